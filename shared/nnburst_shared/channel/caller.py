@@ -1,0 +1,177 @@
+"""The calling end of a channel. Clients use it, and so does the daemon for IBurst over gRPC."""
+
+import os
+import select
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from google.protobuf.message import DecodeError
+
+from .. import forking, limits, sockets, wire
+from ..clock import check_deadline, seconds_left
+from ..errors import (
+    DeadObjectError,
+    GeneralFailureError,
+    MissedDeadlineError,
+    os_errors,
+    past_limit,
+)
+from ..proto import hal_pb2 as pb
+from ..types import ExecutionResult
+from . import mailbox, polling
+from .end import ChannelEnd
+from .mailbox import CALL, CALL_AT, REPEATED, REPLY, REPLY_AT, SEQUENCE_MASK
+from .polling import ASLEEP, NO_RIVAL
+
+# Past this, the wake-up that polling saves is a few percent of the run.
+_POLL_NS = 500_000
+# A sleeper rings again this often, so that a damaged mailbox cannot strand it.
+_RECHECK_SECONDS = 0.25
+
+
+class Caller(ChannelEnd):
+    """Carries one call at a time. `cancel` is told the sequence of a call that was given up."""
+
+    def __init__(
+        self, peer: socket.socket, descriptor: int, polls: bool, cancel: Callable[[int], None]
+    ) -> None:
+        super().__init__(peer, descriptor, polls)
+        self.sequence = 0
+        self._cancel = cancel
+        self._waiter = polling.Waiter(self._reply_word, _POLL_NS)
+        self._readable = select.poll()
+        self._readable.register(peer, select.POLLIN)
+        self._unsettled = False
+        self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
+        self._tenants = [b""] * mailbox.SLOTS
+        self._next_slot = 0
+        forking.watch(self)
+
+    @classmethod
+    def connect(
+        cls, path: str, ticket: bytes, cancel: Callable[[int], None], deadline: int | None
+    ) -> Self:
+        greeting = ticket + bytes((polling.is_available(),))
+        with (
+            os_errors("cannot reach the model's worker", DeadObjectError),
+            sockets.handshake(path, greeting, deadline) as peer,
+        ):
+            answer, descriptors, _, _ = socket.recv_fds(peer, 1, 1)
+            if not descriptors:
+                raise DeadObjectError("the model's worker did not accept the burst")
+            try:
+                return cls(peer, descriptors[0], answer == b"\1", cancel)
+            finally:
+                os.close(descriptors[0])
+
+    def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
+        if deadline is not None:
+            deadline = check_deadline(deadline)
+        if self._unsettled:
+            self.settle(deadline)
+        if bound := self._bound.get(invocation):
+            slot, result = bound
+            kind, length = self._exchange(slot, mode, 0, deadline)
+            if kind == REPEATED:
+                self._unsettled = False
+                return result
+            if kind != mailbox.UNBOUND:
+                return self._accept(invocation, slot, kind, length)
+        else:
+            slot = self._next_slot
+        if (length := len(invocation)) > limits.MESSAGE_BYTES:
+            raise past_limit("bytes in a request", length, limits.MESSAGE_BYTES)
+        self._mailbox[mailbox.REQUEST_BODY_AT : mailbox.REQUEST_BODY_AT + length] = invocation
+        return self._accept(invocation, slot, *self._exchange(slot, mode, length, deadline))
+
+    def settle(self, deadline: int | None) -> None:
+        """Waits until the worker has let go of a call that was given up."""
+        if not self._unsettled:
+            return
+        # The mailbox is the only truth: Ctrl-C may have struck between any two steps of the call.
+        while True:
+            self.sequence = self._request_word.read()
+            if (seen := self._reply_word.read()) == self.sequence:
+                break
+            self._ring(self.sequence)
+            if self._reply_word.wait(seen, 0, NO_RIVAL) == ASLEEP:
+                self._await_doorbell(deadline)
+        self._bound.clear()
+        self._unsettled = False
+
+    def close(self) -> None:
+        """Ends the channel, and wakes a thread that waits on it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _after_fork(self) -> None:
+        self._close_socket()
+
+    def _exchange(self, slot: int, mode: int, length: int, deadline: int | None) -> tuple[int, int]:
+        self._unsettled = True
+        previous = self.sequence
+        self.sequence = sequence = (previous + 1) & SEQUENCE_MASK
+        CALL.pack_into(self._mailbox, CALL_AT, slot, mode, length, deadline or -1)
+        try:
+            if self._request_word.publish(sequence):
+                self._ring(sequence)
+            if self._waiter.wait(previous, NO_RIVAL) == ASLEEP:
+                self._sleep(previous, deadline)
+        except DeadObjectError as error:
+            error.was_running = self._started[0] == sequence
+            raise
+        except BaseException:
+            self._cancel(sequence)
+            raise
+        if self._reply_word.read() != sequence:
+            raise _damaged()
+        return REPLY.unpack_from(self._mailbox, REPLY_AT)
+
+    def _sleep(self, previous: int, deadline: int | None) -> None:
+        while True:
+            doorbell = self._await_doorbell(deadline)
+            ordered = self._polling or doorbell in (None, mailbox.doorbell(self.sequence))
+            if ordered and self._reply_word.read() != previous:
+                return
+            if doorbell is None:
+                if self._request_word.read() != self.sequence:
+                    raise _damaged()
+                self._ring(self.sequence)
+
+    def _await_doorbell(self, deadline: int | None) -> bytes | None:
+        if not self._readable.poll(1000 * seconds_left(deadline, _RECHECK_SECONDS)):
+            if not seconds_left(deadline):
+                raise MissedDeadlineError("the model did not answer by the deadline")
+            return None
+        doorbell = sockets.receive(self._socket, 1)
+        if doorbell != b"":
+            return doorbell
+        if self._reply_word.read() == self.sequence:
+            return None  # It answered before it went.
+        raise DeadObjectError("the model's worker has gone; `nnburst status` gives the reason")
+
+    def _accept(self, invocation: bytes, slot: int, kind: int, length: int) -> ExecutionResult:
+        if kind not in (mailbox.KEPT, mailbox.NOT_KEPT):
+            raise _damaged()
+        body = self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + length]
+        try:
+            reply = pb.ExecutionReply.FromString(bytes(body))
+        except DecodeError:
+            raise _damaged() from None
+        tenant = self._tenants[slot]
+        if self._bound.get(tenant, (None,))[0] == slot:
+            del self._bound[tenant]
+        self._unsettled = False
+        result = wire.decode_result(reply)
+        if kind == mailbox.KEPT:
+            self._tenants[slot] = invocation
+            self._bound[invocation] = slot, result
+            if slot == self._next_slot:
+                self._next_slot = (slot + 1) % mailbox.SLOTS
+        return result
+
+
+def _damaged() -> GeneralFailureError:
+    return GeneralFailureError("something overwrote the burst's mailbox")

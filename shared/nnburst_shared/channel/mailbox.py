@@ -1,0 +1,44 @@
+"""The mailbox's layout. No I/O."""
+
+import struct
+
+from .. import limits
+from ..errors import InvalidArgumentError
+from ..proto import hal_pb2 as pb
+
+REQUEST_WORD = slice(0, 8)
+REPLY_WORD = slice(64, 72)
+CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
+CALL_AT = 8
+REPLY = struct.Struct("=II")  # kind, length
+REPLY_AT = 72
+STARTED = slice(80, 84)
+REQUEST_BODY_AT = 4096
+REPLY_BODY_AT = REQUEST_BODY_AT + limits.MESSAGE_BYTES
+SIZE = REPLY_BODY_AT + limits.MESSAGE_BYTES
+
+SLOTS = 256
+SEQUENCE_MASK = (1 << 31) - 1
+TICKET_BYTES = 16
+
+REPEATED, KEPT, NOT_KEPT, UNBOUND = range(1, 5)
+RUN: int = pb.RUN
+RUN_ALONE: int = pb.RUN_ALONE
+COLLECT: int = pb.COLLECT
+
+
+def decode_call(mailbox: memoryview) -> tuple[int, int, int, bytes]:
+    """A private copy of the posted call: slot, mode, deadline, and the invocation or b""."""
+    slot, mode, length, deadline = CALL.unpack_from(mailbox, CALL_AT)
+    if slot >= SLOTS or mode > COLLECT or length > limits.MESSAGE_BYTES or deadline < -1:
+        raise InvalidArgumentError(
+            f"the mailbox holds no valid call: slot {slot}, mode {mode}, length {length}, "
+            f"deadline {deadline}"
+        )
+    if not length:
+        return slot, mode, deadline, b""
+    return slot, mode, deadline, bytes(mailbox[REQUEST_BODY_AT : REQUEST_BODY_AT + length])
+
+
+def doorbell(sequence: int) -> bytes:
+    return bytes((sequence & 0xFF,))

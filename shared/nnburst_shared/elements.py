@@ -1,0 +1,59 @@
+"""Element types, and how tensors lie in a pool."""
+
+import math
+import struct
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidArgumentError
+from .types import Array, Shape
+
+STRING = np.dtype(object)
+ALIGNMENT = 64
+_LENGTH = struct.Struct("<I")
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The dtype for the lower-case name of an ElementType."""
+    if name == "string":
+        return STRING
+    if name not in np.sctypeDict:
+        import_module("ml_dtypes")  # Teaches NumPy bfloat16, float8 and int4; slow to import.
+    return np.dtype(name)
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.hasobject else dtype.name
+
+
+def byte_size(dtype: np.dtype[Any], shape: Shape) -> int:
+    """A tensor's size; for strings, the least that it can be."""
+    return math.prod(shape) * (_LENGTH.size if dtype.hasobject else dtype.itemsize)
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def encode_strings(strings: Array) -> bytes:
+    encoded = [string.encode() for string in strings.flat]
+    return b"".join(_LENGTH.pack(len(string)) + string for string in encoded)
+
+
+def decode_strings(region: memoryview, shape: Shape) -> Array:
+    strings = []
+    end = 0
+    try:
+        for _ in range(math.prod(shape)):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(region, end)[0]
+            if end > len(region):
+                raise ValueError("it runs past the end of the region")
+            strings.append(str(region[start:end], "utf-8"))
+    except (struct.error, ValueError) as error:
+        raise InvalidArgumentError(
+            f"string {len(strings)} is not a uint32 length followed by UTF-8: {error}"
+        ) from None
+    return np.array(strings, STRING).reshape(shape)

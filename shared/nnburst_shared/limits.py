@@ -1,0 +1,18 @@
+"""The driver's limits. docs/failures.md lists them for users."""
+
+MESSAGE_BYTES = 1 << 20
+MODEL_FILE_BYTES = 2 << 30
+EXTERNAL_WEIGHTS_BYTES = 256 << 30
+RANK = 32
+THREADS = 1024
+POOLS_PER_REQUEST = 256
+HINTS = 256
+HINT_BYTES = 64 << 10
+OBJECTS_PER_CLIENT = 1024
+"""Prepared models and bursts together."""
+POOLS_PER_CLIENT = 4096
+MEMORY_BYTES_PER_CLIENT = 64 << 30
+CLIENTS = 4096
+MODELS = 256
+LOOP_TIMEOUT_NS = 15 * 10**9
+LEASE_NS = 3600 * 10**9

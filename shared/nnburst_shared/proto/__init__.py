@@ -1,0 +1,1 @@
+"""Stubs generated from proto/hal.proto by `make stubs`."""

@@ -1,0 +1,65 @@
+"""Rules for shapes that are partly known."""
+
+from collections.abc import Iterable
+from itertools import zip_longest
+
+from . import limits
+from .errors import InvalidArgumentError
+from .types import UNKNOWN, Shape, TensorSpec
+
+
+def is_known(shape: Shape | None) -> bool:
+    return shape is not None and UNKNOWN not in shape
+
+
+def describe(spec: TensorSpec) -> str:
+    """The declared shape as people write it: (batch, 3, ?)."""
+    if spec.shape is None:
+        return "(any shape)"
+    extents = [
+        str(extent) if extent != UNKNOWN else name or "?"
+        for extent, name in zip_longest(spec.shape, spec.dimension_names)
+    ]
+    return f"({', '.join(extents)}{',' if len(extents) == 1 else ''})"
+
+
+def agree(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(
+        a == b or UNKNOWN in (a, b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def merge(role: str, spec: TensorSpec, given: Shape | None) -> Shape | None:
+    """What the model and the caller know together of a tensor's shape."""
+    if given is None:
+        return spec.shape
+    if len(given) > limits.RANK:
+        raise InvalidArgumentError(
+            f"{role} {spec.name!r} has rank {len(given)}, past the limit of {limits.RANK}"
+        )
+    if min(given, default=0) < UNKNOWN or not (spec.shape is None or agree(spec.shape, given)):
+        raise InvalidArgumentError(
+            f"{role} {spec.name!r} expects shape {describe(spec)}, got {given}"
+        )
+    return given if spec.shape is None else tuple(map(max, spec.shape, given))
+
+
+def named_extents(inputs: Iterable[tuple[TensorSpec, Shape]]) -> dict[str, int]:
+    """The value of each named extent. Engines let inputs disagree on one; it is UNKNOWN then."""
+    extents: dict[str, int] = {}
+    for spec, shape in inputs:
+        for name, extent in zip(spec.dimension_names, shape, strict=False):
+            if name and extents.setdefault(name, extent) != extent:
+                extents[name] = UNKNOWN
+    return extents
+
+
+def predict(spec: TensorSpec, extents: dict[str, int]) -> Shape | None:
+    """The shape that follows from the named extents, if one does. The model may prove it wrong."""
+    if spec.shape is None:
+        return None
+    shape = tuple(
+        extents.get(name, UNKNOWN) if extent == UNKNOWN else extent
+        for extent, name in zip_longest(spec.shape, spec.dimension_names)
+    )
+    return shape if is_known(shape) else None
