@@ -1,0 +1,74 @@
+"""The backend contract. A package adds a backend under the entry-point group `nnburst.backends`.
+
+Backends are imported only in workers. They report failure by raising an nnburst error; any other
+exception becomes GENERAL_FAILURE.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnburst_shared.types import Array, DeviceType, ExecutionConfig, Interface, PrepareOptions
+
+from ..tensors import HOST, TensorHandle
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    type: DeviceType
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    label: str
+    """What to call it in messages."""
+    external_files: tuple[str, ...] = ()
+    """Relative to the model's folder."""
+
+
+class Binding(ABC):
+    """A request bound to the engine. It runs many times, one run at a time."""
+
+    @abstractmethod
+    def run(self) -> Sequence[Array] | None:
+        """Writes every output to its handle and returns None, or returns them all in order."""
+
+    def cancel(self) -> None:  # noqa: B027 (optional)
+        """Called from another thread to end a run early. The binding never runs again."""
+
+
+class Program(ABC):
+    """A prepared model. Several of its bindings may run at once."""
+
+    interface: Interface
+    tensor_factory = HOST
+
+    @abstractmethod
+    def bind(
+        self,
+        inputs: Mapping[str, TensorHandle],
+        outputs: Mapping[str, TensorHandle | None],
+        config: ExecutionConfig,
+    ) -> Binding:
+        """Takes the inputs that have values and the outputs that are wanted.
+
+        An output has a handle if its shape follows from the inputs' and it fits its region.
+        """
+
+
+class Backend(ABC):
+    last_resort = False
+    """Asked after the others: for a format that has no mark to tell it by."""
+
+    @abstractmethod
+    def devices(self) -> Sequence[DeviceInfo]: ...
+
+    @abstractmethod
+    def supports(self, head: bytes) -> bool:
+        """Whether a file that starts with these bytes is in this backend's format."""
+
+    @abstractmethod
+    def prepare(self, file: ModelFile, device: str, options: PrepareOptions) -> Program:
+        """`options.threads` is at least 1."""

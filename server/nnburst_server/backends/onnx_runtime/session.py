@@ -1,0 +1,119 @@
+"""Turns a file and options into an InferenceSession, and reads its interface."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from nnburst_shared.elements import dtype_named
+from nnburst_shared.errors import (
+    DeviceUnavailableError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+from nnburst_shared.types import UNKNOWN, Interface, PrepareOptions, TensorSpec
+
+from ... import onnx_outline
+from .. import ModelFile
+
+_ENUMS = {
+    "execution_mode": ort.ExecutionMode,
+    "execution_order": ort.ExecutionOrder,
+    "graph_optimization_level": ort.GraphOptimizationLevel,
+}
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
+_OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
+
+
+def engine_error(message: str, otherwise: type[Error]) -> Error:
+    exhausted = any(sign in message for sign in _OUT_OF_MEMORY)
+    return (ResourceExhaustedError if exhausted else otherwise)(message)
+
+
+def create_session(file: ModelFile, provider: str, options: PrepareOptions) -> ort.InferenceSession:
+    if options.signature:
+        raise InvalidArgumentError(f"{file.label} is ONNX, which has no signatures; leave it out")
+    given = json.loads(options.options_json or "{}")
+    provider_options = given.pop("provider_options", {})
+    settings = _session_options(options.threads, given)
+    try:
+        # Left to itself the engine maps these files, and its answers change when they do.
+        weights = {
+            name: np.memmap(path, np.uint8, "r")
+            for name in file.external_files
+            if os.path.getsize(path := os.path.join(os.path.dirname(file.path), name))
+        }
+        if weights:
+            settings.add_external_initializers_from_files_in_memory(
+                list(weights), list(weights.values()), [array.size for array in weights.values()]
+            )
+        session = ort.InferenceSession(
+            file.path, settings, providers=[(provider, provider_options)], enable_fallback=False
+        )
+    except Exception as error:
+        message = f"cannot load {file.label} as an ONNX model: {error}"
+        raise engine_error(message, InvalidArgumentError) from None
+    if provider not in session.get_providers():
+        raise DeviceUnavailableError(f"{provider} did not start; the driver's log says why")
+    return session
+
+
+def read_interface(session: ort.InferenceSession, file: ModelFile) -> Interface:
+    inputs, optional = session.get_inputs(), session.get_overridable_initializers()
+    outputs = session.get_outputs()
+    scalars: set[str] = set()
+    if not all(value.shape for value in (*inputs, *optional, *outputs)):
+        scalars = onnx_outline.values_with_rank(Path(file.path).read_bytes())
+
+    def spec(value: ort.NodeArg, is_optional: bool = False) -> TensorSpec:
+        shape = tuple(extent if isinstance(extent, int) else UNKNOWN for extent in value.shape)
+        return TensorSpec(
+            value.name,
+            _dtype(value, file),
+            shape if shape or value.name in scalars else None,
+            tuple(extent if isinstance(extent, str) else "" for extent in value.shape),
+            is_optional,
+        )
+
+    return Interface(
+        (*map(spec, inputs), *(spec(value, True) for value in optional)), tuple(map(spec, outputs))
+    )
+
+
+def _dtype(value: ort.NodeArg, file: ModelFile) -> np.dtype[Any]:
+    if not value.type.startswith("tensor("):
+        raise InvalidArgumentError(
+            f"{value.name!r} of {file.label} is a {value.type}, and only tensors can be passed; "
+            "export the model with tensor inputs and outputs (skl2onnx: zipmap=False)"
+        )
+    name = value.type.removeprefix("tensor(").removesuffix(")")
+    return dtype_named(_NUMPY_NAMES.get(name, name.replace("float8e", "float8_e")))
+
+
+def _session_options(threads: int, given: dict[str, Any]) -> ort.SessionOptions:
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = threads
+    settings.log_severity_level = 3
+    # The engine keeps a pattern for every input shape that it sees, without bound.
+    settings.enable_mem_pattern = False
+    # Its threads would spin between runs, on the cores that the clients need.
+    for name, value in {"session.force_spinning_stop": True, **given}.items():
+        try:
+            if "." in name:
+                settings.add_session_config_entry(
+                    name, str(int(value) if isinstance(value, bool) else value)
+                )
+            elif enum := _ENUMS.get(name):
+                setattr(settings, name, getattr(enum, value) if type(value) is str else enum(value))
+            else:
+                setattr(settings, name, value)
+        except (AttributeError, TypeError, ValueError):
+            raise InvalidArgumentError(
+                f"ONNX Runtime cannot take the option {name!r} = {value!r}; options are the "
+                "attributes of SessionOptions, its dotted config keys, and 'provider_options'"
+            ) from None
+    return settings

@@ -1,0 +1,108 @@
+"""What the daemon and a worker tell each other, pickled over a private socket pair.
+
+The daemon sends `(number, command)`, and the worker answers `(number, result or Error)` unless
+the number is 0. The worker sends `(0, event)` of its own accord.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from nnburst_shared.types import PrepareOptions
+
+from .backends import DeviceInfo, ModelFile
+
+
+@dataclass(frozen=True)
+class Load:
+    """Answered with the model's Interface."""
+
+    model: int
+    file: ModelFile
+    device: str
+    options: PrepareOptions
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Answered once the model's executions have ended."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class OpenBurst:
+    """The burst's channel goes to whoever connects with `ticket`, which also names the burst."""
+
+    ticket: bytes
+    model: int
+    client: int
+    takes_hints: bool
+
+
+@dataclass(frozen=True)
+class CloseBurst:
+    ticket: bytes
+
+
+@dataclass(frozen=True)
+class ReleaseMemory:
+    ticket: bytes
+    token: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ticket: bytes
+    sequence: int
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Answered with a Report."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Finish the calls that have been posted, then exit."""
+
+
+Command = Load | Unload | OpenBurst | CloseBurst | ReleaseMemory | Cancel | Ping | Drain
+
+
+@dataclass(frozen=True)
+class Started:
+    devices: tuple[DeviceInfo, ...]
+    polling: bool
+
+
+@dataclass(frozen=True)
+class FirstAnswer:
+    """The model has run successfully in this worker."""
+
+    model: int
+
+
+@dataclass(slots=True)
+class Counters:
+    executions: int = 0
+    bytes_imported: int = 0
+    bytes_copied: int = 0
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(
+            self.executions + other.executions,
+            self.bytes_imported + other.bytes_imported,
+            self.bytes_copied + other.bytes_copied,
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    counters: dict[int, Counters]
+    bursts: dict[int, int]
+    longest_run_seconds: float
+
+
+def start_logging() -> None:
+    """The daemon and its workers share stderr, so they share a format."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s", level="INFO")

@@ -1,0 +1,101 @@
+"""What a session can own: prepared models and bursts."""
+
+import os
+import threading
+
+from nnburst_shared.channel import mailbox
+from nnburst_shared.channel.caller import Caller
+from nnburst_shared.clock import deadline_after, seconds_left
+from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError, MissedDeadlineError
+from nnburst_shared.types import ExecutionResult
+
+from .. import control
+from .loaded_model import Instance
+from .models import Models
+
+_RELEASE_SECONDS = 1.0
+
+
+class PreparedModel:
+    """Takes over a hold on the model."""
+
+    def __init__(self, models: Models, instance: Instance) -> None:
+        self.models = models
+        self.instance = instance
+
+    def close(self) -> None:
+        self.models.release(self.instance.model)
+
+
+class Burst:
+    """A burst in a worker. Unless the client takes its channel, the daemon calls through it."""
+
+    def __init__(self, prepared: PreparedModel) -> None:
+        self.ticket = os.urandom(mailbox.TICKET_BYTES)
+        self.worker = prepared.instance.worker
+        self._prepared = prepared
+        self._caller: Caller | None = None
+        self._in_flight = threading.Lock()
+        self._running = 0
+        self._cancelled = 0
+        prepared.models.retain(prepared.instance.model)
+
+    def open(self, client: int, takes_hints: bool, relay: bool, deadline: int | None) -> None:
+        ticket, worker = self.ticket, self.worker
+        command = control.OpenBurst(ticket, self._prepared.instance.number, client, takes_hints)
+        worker.call(command, deadline)
+        if relay:
+            self._caller = Caller.connect(
+                worker.socket_path,
+                ticket,
+                lambda sequence: worker.post(control.Cancel(ticket, sequence)),
+                deadline,
+            )
+
+    def execute(
+        self, invocation: bytes, deadline: int | None, sequence: int = 0, mode: int = mailbox.RUN
+    ) -> ExecutionResult:
+        if not self._caller:
+            raise InvalidArgumentError("this burst executes through its channel")
+        if not self._in_flight.acquire(blocking=False):
+            raise GeneralFailureError("the burst already has an execution in flight")
+        try:
+            self._running = sequence
+            if 0 < sequence <= self._cancelled:
+                raise MissedDeadlineError("the execution was cancelled")
+            return self._caller.execute(invocation, deadline, mode)
+        finally:
+            self._in_flight.release()
+
+    def cancel(self, sequence: int) -> None:
+        """`sequence` counts the client's calls: on the channel if it has it, else over gRPC."""
+        if not self._caller:
+            self.worker.post(control.Cancel(self.ticket, sequence))
+            return
+        self._cancelled = max(self._cancelled, sequence)
+        posted = self._caller.sequence  # Read first, so that it cannot be a later call's.
+        if self._running <= sequence and self._in_flight.locked():
+            self.worker.post(control.Cancel(self.ticket, posted))
+
+    def settle(self, deadline: int | None) -> None:
+        """Waits until the worker has let go of the last execution."""
+        if not self._in_flight.acquire(timeout=seconds_left(deadline)):
+            raise MissedDeadlineError("the cancelled execution was still running at the deadline")
+        try:
+            if self._caller:
+                self._caller.settle(deadline)
+        finally:
+            self._in_flight.release()
+
+    def release_memory(self, token: int, wait: bool) -> None:
+        command = control.ReleaseMemory(self.ticket, token)
+        if wait:
+            self.worker.call(command, deadline_after(_RELEASE_SECONDS))
+        else:
+            self.worker.post(command)
+
+    def close(self) -> None:
+        self.worker.post(control.CloseBurst(self.ticket))
+        if self._caller:
+            self._caller.close()
+        self._prepared.close()  # Gives back the hold that __init__ took.

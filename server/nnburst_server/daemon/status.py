@@ -1,0 +1,51 @@
+"""What `nnburst status` shows."""
+
+import os
+
+from nnburst_shared import __version__, wire
+from nnburst_shared.proto import hal_pb2 as pb
+
+from ..control import Counters
+from .driver import Driver
+from .loaded_model import LoadedModel
+
+
+def describe(driver: Driver) -> pb.DriverStatus:
+    driver.workers.refresh_reports()
+    models = driver.models
+    with models.changed:
+        rows = []
+        for model in models.loaded.values():
+            names = [name for name, (_, served) in models.served.items() if served is model]
+            rows += [_describe_model(model, name) for name in names or [model.name]]
+    return pb.DriverStatus(
+        pid=os.getpid(),
+        version=__version__,
+        feature_level=driver.feature_level,
+        polling=driver.workers.first_started.result().polling,
+        clients=len(driver.sessions),
+        devices=[
+            pb.DeviceStatus(name=device.name, type=pb.DeviceType.ValueType(device.type))
+            for device in driver.devices
+        ],
+        models=rows,
+    )
+
+
+def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
+    counters, bursts = model.past_counters, 0
+    if instance := model.instance:
+        counters += instance.worker.report.counters.get(instance.number, Counters())
+        bursts = instance.worker.report.bursts.get(instance.number, 0)
+    return pb.ModelStatus(
+        name=wire.encode_text(name),
+        state=model.state,
+        reason=wire.encode_text(str(model.error or "")),
+        device=model.key.device.name,
+        worker_pid=model.worker.pid if model.worker else 0,
+        executions=counters.executions,
+        restarts=model.restarts,
+        bursts=bursts,
+        bytes_imported=counters.bytes_imported,
+        bytes_copied=counters.bytes_copied,
+    )

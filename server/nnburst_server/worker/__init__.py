@@ -1,0 +1,1 @@
+"""The process that holds prepared models and runs them."""

@@ -1,0 +1,30 @@
+"""Started by the daemon: CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+from ..control import start_logging
+from .service import Service
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """A worker that has lost a thread would hang; one that exits is replaced."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
+threading.excepthook = _die
+descriptor, socket_path, daemon = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+# The kernel's doing, so it also ends a worker that is stopped or stuck.
+ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+if os.getppid() == daemon:
+    os.set_inheritable(descriptor, False)
+    start_logging()
+    Service(Connection(descriptor), socket_path).run()
+os._exit(0)  # An engine's clean-up may wait for a run that never ends.

@@ -1,0 +1,137 @@
+"""A burst in the worker: its memory tokens, its bound requests, and the one execution function."""
+
+import threading
+
+from nnburst_shared import wire
+from nnburst_shared.channel.mailbox import COLLECT
+from nnburst_shared.clock import check_deadline, now
+from nnburst_shared.errors import InvalidArgumentError, MissedDeadlineError
+from nnburst_shared.segments import Segment
+from nnburst_shared.types import NO_TOKEN, Array, ExecutionResult, Pool, Timing
+from nnburst_shared.validation import check_invocation
+
+from ..backends import Binding
+from .mappings import ClientMappings
+from .model import Model
+from .request import BoundRequest
+
+
+class Burst:
+    """One executor at a time calls `bind` and `execute`. The control thread calls the rest."""
+
+    def __init__(self, model: Model, mappings: ClientMappings, takes_hints: bool) -> None:
+        self.model = model
+        self.slots: dict[int, BoundRequest] = {}
+        self.sequence = 0
+        """Of the call that is being served."""
+        self._mappings = mappings
+        self._takes_hints = takes_hints
+        self._lock = threading.Lock()
+        self._cached: dict[int, Segment] = {}
+        self._kept: dict[str, Array] | None = None
+        self._running: Binding | None = None
+        self._cancelled = -1
+        self._abandoned = False
+
+    def bind(self, slot: int, encoded: bytes, deadline: int) -> BoundRequest:
+        """Validates and binds a request. It stays in `slot` unless a pool of it has no token."""
+        invocation = wire.decode_invocation(encoded)
+        if not self._takes_hints:
+            config = invocation.config._replace(hints=(), extension_name_to_prefix=())
+            invocation = invocation._replace(config=config)
+        request = check_invocation(self.model.program.interface, invocation)
+        with self._lock:
+            # A call that was given up must not cache tokens that have been released since.
+            self._check_wanted(deadline)
+            segments = list(map(self._resolve, invocation.pools, invocation.tokens))
+            bound = BoundRequest(self.model, invocation, request, segments)
+            if NO_TOKEN not in invocation.tokens:
+                self.slots[slot] = bound
+        return bound
+
+    def execute(self, bound: BoundRequest, deadline: int, mode: int) -> ExecutionResult:
+        if mode == COLLECT:
+            return self._collect(bound)
+        entered = now() if bound.measure else 0
+        self._kept = None
+        self._running = binding = bound.binding
+        try:
+            if deadline != -1 or self._abandoned or self._cancelled == self.sequence:
+                self._check_wanted(deadline)
+            if bound.staged_inputs:
+                bound.copy_inputs()
+            began = entered and now()
+            arrays = binding.run()
+        except Exception:
+            if self._cancelled == self.sequence:
+                raise MissedDeadlineError("the execution was cancelled") from None
+            raise
+        finally:
+            self._running = None
+        ran = entered and now()
+
+        counters = self.model.counters
+        if not counters.executions:
+            self.model.on_first_answer()
+        counters.executions += 1
+        counters.bytes_imported += bound.input_bytes_imported
+        counters.bytes_copied += bound.input_bytes_copied
+        if arrays is None and (result := bound.in_place_result):
+            counters.bytes_imported += bound.output_bytes_imported
+        else:
+            arrays = arrays or bound.output_arrays()
+            result, fits = bound.store(arrays)
+            if not fits:
+                if bound.invocation.growable_outputs:
+                    self._kept = dict(zip(bound.output_names, arrays, strict=True))
+                return result
+        if entered:
+            return result._replace(timing=Timing(ran - began, now() - entered))
+        return result
+
+    def release_memory(self, token: int) -> None:
+        with self._lock:
+            self._cached.pop(token, None)
+            for slot, bound in list(self.slots.items()):
+                if token in bound.invocation.tokens:
+                    self.slots.pop(slot, None)
+
+    def cancel(self, sequence: int) -> None:
+        """Ends the call `sequence` if it runs, and keeps it from starting if it waits."""
+        self._cancelled = sequence
+        # In this order, the binding cannot be that of a later call.
+        if (binding := self._running) and self.sequence == sequence:
+            binding.cancel()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self.cancel(self.sequence)
+
+    def _check_wanted(self, deadline: int) -> None:
+        if self._abandoned or self._cancelled == self.sequence:
+            raise MissedDeadlineError("the execution was cancelled")
+        try:
+            check_deadline(deadline)
+        except MissedDeadlineError:  # It was in time when it arrived, so this one is transient.
+            raise MissedDeadlineError("the deadline passed while the call waited") from None
+
+    def _collect(self, bound: BoundRequest) -> ExecutionResult:
+        if self._kept is None or list(self._kept) != bound.output_names:
+            raise InvalidArgumentError("the burst has kept no results for these outputs")
+        result, fits = bound.store(list(self._kept.values()))
+        if fits:
+            self._kept = None
+        return result
+
+    def _resolve(self, pool: Pool, token: int) -> Segment:
+        if token == NO_TOKEN:
+            return self._mappings.attach(pool)
+        if (segment := self._cached.get(token)) is None:
+            segment = self._cached[token] = self._mappings.attach(pool)
+        elif (segment.name, segment.size) != (pool.name.lstrip("/"), pool.size):
+            raise InvalidArgumentError(
+                f"token {token} names the pool {segment.name!r} of {segment.size} bytes; "
+                "release it before giving it to another"
+            )
+        segment.check_not_shrunk()
+        return segment

@@ -1,0 +1,106 @@
+"""The worker's end of a burst channel."""
+
+import fcntl
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from nnburst_shared import errors, limits, sockets, wire
+from nnburst_shared.channel import mailbox, polling
+from nnburst_shared.channel.end import ChannelEnd
+from nnburst_shared.channel.mailbox import REPEATED, REPLY, REPLY_AT, decode_call
+from nnburst_shared.proto import hal_pb2 as pb
+
+from .burst import Burst
+
+# Long enough for a client that was asleep to wake and call again.
+_POLL_NS = 100_000
+
+
+class Channel(ChannelEnd):
+    def __init__(self, peer: socket.socket, descriptor: int, polls: bool, burst: Burst) -> None:
+        super().__init__(peer, descriptor, polls)
+        self.burst = burst
+        self.descriptor = peer.fileno()
+        self.waiter = polling.Waiter(self._request_word, _POLL_NS)
+        self.closing = False
+        self.closed = threading.Event()
+        self._request_word.wait(0, 0, polling.NO_RIVAL)  # Starts asleep.
+
+    @classmethod
+    def accept(cls, peer: socket.socket, peer_polls: bool, burst: Burst) -> Self:
+        polls = peer_polls and polling.is_available()
+        descriptor = os.memfd_create("nnburst-mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(descriptor, mailbox.SIZE)
+            # Sealed, so that the client cannot shrink it under the worker.
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            channel = cls(peer, descriptor, polls, burst)
+            socket.send_fds(peer, [bytes((polls,))], [descriptor])
+        finally:
+            os.close(descriptor)
+        return channel
+
+    def answer_doorbell(self) -> bool:
+        """Reads the socket, and says whether a call is waiting."""
+        doorbell = sockets.receive(self._socket, 1)
+        posted = self._request_word.read()
+        if doorbell == b"":
+            self.closing = True
+        elif not self._polling and doorbell != mailbox.doorbell(posted):
+            return False
+        return posted != self._reply_word.read()
+
+    def serve(self, admit: Callable[[int], None]) -> int:
+        """Answers the posted call, and returns its sequence. `admit` says when it may start."""
+        burst = self.burst
+        burst.sequence = sequence = self._request_word.read()
+        slot = -1
+        try:
+            slot, mode, deadline, invocation = decode_call(self._mailbox)
+            admit(mode)
+            self._started[0] = sequence
+            if invocation:
+                burst.slots.pop(slot, None)
+                bound = burst.bind(slot, invocation, deadline)
+            elif (known := burst.slots.get(slot)) is not None:
+                bound = known
+            else:
+                return self._publish(sequence, mailbox.UNBOUND, 0)
+            result = burst.execute(bound, deadline, mode)
+            if result == bound.last_result:
+                return self._publish(sequence, REPEATED, 0)
+            bound.last_result = result
+            reply = wire.encode_result(result)
+        except Exception as exception:
+            reply = wire.encode_failure(errors.from_exception(exception))
+        if reply.status.code or not reply.output_sufficient_size:
+            burst.slots.pop(slot, None)
+        return self._send(sequence, reply, kept=slot in burst.slots)
+
+    def finish(self) -> None:
+        """Has an executor answer the posted call, if there is one, and then close the channel."""
+        self.closing = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def close(self) -> None:
+        self._close_socket()
+        self.closed.set()
+
+    def _send(self, sequence: int, reply: pb.ExecutionReply, kept: bool) -> int:
+        body = reply.SerializeToString()
+        if len(body) > limits.MESSAGE_BYTES:
+            error = errors.past_limit("bytes in a reply", len(body), limits.MESSAGE_BYTES)
+            return self._send(sequence, wire.encode_failure(error), kept=False)
+        self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + len(body)] = body
+        return self._publish(sequence, mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body))
+
+    def _publish(self, sequence: int, kind: int, length: int) -> int:
+        REPLY.pack_into(self._mailbox, REPLY_AT, kind, length)
+        if self._reply_word.publish(sequence):
+            self._ring(sequence)
+        return sequence

@@ -1,0 +1,132 @@
+"""A validated request, bound to the engine through tensor handles."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnburst_shared import shapes
+from nnburst_shared.elements import byte_size, decode_strings, encode_strings
+from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.segments import Segment
+from nnburst_shared.types import Array, ExecutionResult, Invocation, OutputShape, Shape
+from nnburst_shared.validation import CheckedArgument, CheckedRequest
+
+from ..tensors import TensorHandle, TensorInfo
+from .model import Model
+
+_OMITTED = OutputShape((), True, 0)
+
+
+class _Output(NamedTuple):
+    name: str
+    position: int
+    region: memoryview
+    dimensions: Shape | None
+    """As the caller gave them."""
+    handle: TensorHandle | None
+
+
+class BoundRequest:
+    """Whether each tensor is imported or copied is settled here, once."""
+
+    def __init__(
+        self,
+        model: Model,
+        invocation: Invocation,
+        request: CheckedRequest,
+        segments: Sequence[Segment],
+    ) -> None:
+        self.invocation = invocation
+        self.measure = invocation.config.measure
+        self.last_result: ExecutionResult | None = None
+        self.staged_inputs: list[tuple[memoryview, TensorHandle]] = []
+        self.input_bytes_imported = self.input_bytes_copied = 0
+        self.output_bytes_imported = 0
+        self.in_place_result: ExecutionResult | None = None
+        """The result of a run that writes straight to every output's region, if one can."""
+        self._model = model
+        self._segments = segments
+
+        known = [(tensor, tensor.shape or ()) for tensor in request.inputs]
+        inputs = {tensor.spec.name: self._take_input(tensor, shape) for tensor, shape in known}
+        extents = shapes.named_extents((tensor.spec, shape) for tensor, shape in known)
+        positions = [i for i, argument in enumerate(invocation.outputs) if argument]
+        self._outputs: list[_Output] = []
+        imported = []
+        for position, tensor in zip(positions, request.outputs, strict=True):
+            shape = shapes.predict(tensor.spec, extents) if tensor.shape is None else tensor.shape
+            handle, is_imported = self._take_output(tensor, shape)
+            region, dimensions = self._region(tensor), tensor.argument.dimensions
+            self._outputs.append(_Output(tensor.spec.name, position, region, dimensions, handle))
+            imported.append(is_imported)
+        if all(imported):
+            arrays = self.output_arrays()
+            self.in_place_result = self._describe(arrays, [array.nbytes for array in arrays])
+            self.output_bytes_imported = sum(array.nbytes for array in arrays)
+        self.output_names = [output.name for output in self._outputs]
+        outputs = {output.name: output.handle for output in self._outputs}
+        self.binding = model.program.bind(inputs, outputs, invocation.config)
+
+    def copy_inputs(self) -> None:
+        for region, handle in self.staged_inputs:
+            dtype, shape = handle.info
+            handle.map()[...] = (
+                decode_strings(region, shape)
+                if dtype.hasobject
+                else np.ndarray(shape, dtype, buffer=region)
+            )
+
+    def output_arrays(self) -> list[Array]:
+        return [output.handle.map() for output in self._outputs if output.handle]
+
+    def store(self, arrays: Sequence[Array]) -> tuple[ExecutionResult, bool]:
+        """Copies results to their regions if they all fit, and says whether they did."""
+        data = [
+            np.frombuffer(encode_strings(array), np.uint8) if array.dtype.hasobject else array
+            for array in arrays
+        ]
+        result = self._describe(arrays, [array.nbytes for array in data])
+        if not all(shape.is_sufficient for shape in result.output_shapes):
+            return result, False
+        for output, array in zip(self._outputs, data, strict=True):
+            np.ndarray(array.shape, array.dtype, buffer=output.region)[...] = array
+            self._model.counters.bytes_copied += array.nbytes
+        return result, True
+
+    def _describe(self, arrays: Sequence[Array], sizes: Sequence[int]) -> ExecutionResult:
+        described = [_OMITTED] * len(self.invocation.outputs)
+        for output, array, size in zip(self._outputs, arrays, sizes, strict=True):
+            if output.dimensions is not None and not shapes.agree(output.dimensions, array.shape):
+                raise InvalidArgumentError(
+                    f"output {output.name!r} has shape {array.shape}, not {output.dimensions}"
+                )
+            described[output.position] = OutputShape(array.shape, size <= len(output.region), size)
+        return ExecutionResult(tuple(described))
+
+    def _region(self, tensor: CheckedArgument) -> memoryview:
+        at = tensor.argument
+        return self._segments[at.pool_index].buf[at.offset : at.offset + at.length]
+
+    def _handle(self, tensor: CheckedArgument, shape: Shape) -> tuple[TensorHandle, bool]:
+        info, factory = TensorInfo(tensor.spec.dtype, shape), self._model.program.tensor_factory
+        try:
+            return self._model.registry.handle_for(self._region(tensor), info, factory)
+        except ValueError as error:  # Empty, so that it fits, but with absurd other extents.
+            raise InvalidArgumentError(f"{tensor.spec.name!r} of shape {shape}: {error}") from None
+
+    def _take_input(self, tensor: CheckedArgument, shape: Shape) -> TensorHandle:
+        handle, is_imported = self._handle(tensor, shape)
+        if is_imported:
+            self.input_bytes_imported += tensor.argument.length
+        else:
+            self.input_bytes_copied += tensor.argument.length
+            self.staged_inputs.append((self._region(tensor), handle))
+        return handle
+
+    def _take_output(
+        self, tensor: CheckedArgument, shape: Shape | None
+    ) -> tuple[TensorHandle | None, bool]:
+        if shape is None or byte_size(tensor.spec.dtype, shape) > tensor.argument.length:
+            return None, False
+        return self._handle(tensor, shape)

@@ -1,0 +1,159 @@
+"""The worker's main thread: obeys the daemon, and hands new channels to the executors."""
+
+import ctypes
+import dataclasses
+import gc
+import os
+import selectors
+import socket
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from nnburst_shared import errors, sockets
+from nnburst_shared.channel import mailbox, polling
+from nnburst_shared.types import Interface
+
+from .. import control, tensors
+from ..backends.discovery import Backends
+from .burst import Burst
+from .channel import Channel
+from .executors import Executors
+from .mappings import ClientMappings
+from .model import Model
+
+
+class Service:
+    def __init__(self, daemon: Connection, socket_path: str) -> None:
+        self._daemon = daemon
+        self._send_lock = threading.Lock()
+        self._cores = len(os.sched_getaffinity(0))
+        self._backends = Backends()
+        self._registry = tensors.default_registry()
+        self._executors = Executors(self._cores)
+        self._listener = sockets.listen(socket_path)
+        self._selector = selectors.DefaultSelector()
+        self._models: dict[int, Model] = {}
+        self._unclaimed: dict[bytes, Burst] = {}
+        # Weak, since the executors own a channel: it ends when its client hangs up.
+        self._channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
+        self._mappings: weakref.WeakValueDictionary[int, ClientMappings]
+        self._mappings = weakref.WeakValueDictionary()
+
+    def run(self) -> None:
+        """Returns when the daemon has gone."""
+        gc.freeze()  # Keeps the imported modules out of the collections that pause executions.
+        self._selector.register(self._daemon, selectors.EVENT_READ, self._obey)
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._send(0, control.Started(self._backends.devices(), polling.is_available()))
+        try:
+            while True:
+                for key, _ in self._selector.select():
+                    key.data()
+        except (EOFError, ConnectionError):
+            return
+
+    def _send(self, number: int, message: object) -> None:
+        with self._send_lock:
+            self._daemon.send((number, message))
+
+    def _answer(self, number: int, work: Callable[[], object]) -> None:
+        try:
+            result = work()
+        except Exception as exception:
+            result = errors.from_exception(exception)
+        if number:
+            self._send(number, result)
+
+    def _obey(self) -> None:
+        number, command = self._daemon.recv()
+        job = (number, lambda: self._carry_out(command))
+        if isinstance(command, control.Load | control.Unload | control.Drain):
+            threading.Thread(target=self._answer, args=job, daemon=True).start()
+        else:
+            self._answer(*job)
+
+    def _carry_out(self, command: control.Command) -> object:
+        match command:
+            case control.Load():
+                return self._load(command)
+            case control.Unload(model):
+                self._unload(model)
+            case control.OpenBurst(ticket, model, client, takes_hints):
+                mappings = self._mappings.setdefault(client, ClientMappings())
+                self._unclaimed[ticket] = Burst(self._models[model], mappings, takes_hints)
+            case control.CloseBurst(ticket):
+                self._unclaimed.pop(ticket, None)
+                if channel := self._channels.get(ticket):
+                    channel.burst.abandon()
+                    channel.finish()
+            case control.ReleaseMemory(ticket, token) if channel := self._channels.get(ticket):
+                channel.burst.release_memory(token)
+            case control.Cancel(ticket, sequence) if channel := self._channels.get(ticket):
+                channel.burst.cancel(sequence)
+            case control.Ping():
+                return self._report()
+            case control.Drain():
+                self._unclaimed.clear()
+                _finish(list(self._executors.channels.values()))
+                os._exit(0)
+        return None
+
+    def _load(self, command: control.Load) -> Interface:
+        threads = command.options.threads or self._cores
+        options = dataclasses.replace(command.options, threads=threads)
+        program = self._backends.prepare(command.file, command.device, options)
+        first_answer = control.FirstAnswer(command.model)
+        self._models[command.model] = Model(
+            program, self._registry, lambda: self._send(0, first_answer)
+        )
+        _return_free_memory()
+        return program.interface
+
+    def _unload(self, number: int) -> None:
+        model = self._models.pop(number, None)
+        _finish([c for c in list(self._executors.channels.values()) if c.burst.model is model])
+        del model
+        gc.collect()
+        _return_free_memory()
+
+    def _report(self) -> control.Report:
+        models = dict(self._models)
+        bursts = Counter(c.burst.model for c in list(self._executors.channels.values()))
+        return control.Report(
+            {number: model.counters for number, model in models.items()},
+            {number: bursts[model] for number, model in models.items()},
+            self._executors.longest_run_seconds(),
+        )
+
+    def _accept(self) -> None:
+        if peer := sockets.accept(self._listener):
+            self._selector.register(peer, selectors.EVENT_READ, lambda: self._greet(peer))
+
+    def _greet(self, peer: socket.socket) -> None:
+        if (greeting := sockets.receive(peer, mailbox.TICKET_BYTES + 1)) is None:
+            return
+        self._selector.unregister(peer)
+        ticket = greeting[:-1]
+        try:
+            channel = Channel.accept(peer, greeting[-1:] == b"\1", self._unclaimed.pop(ticket))
+        except (KeyError, OSError):
+            peer.close()
+        else:
+            self._channels[ticket] = channel
+            self._executors.add(channel)
+
+
+def _finish(channels: list[Channel]) -> None:
+    for channel in channels:
+        channel.finish()
+    for channel in channels:
+        channel.closed.wait()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what an engine freed after loading: about a model's size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
