@@ -1,0 +1,39 @@
+"""Run a neural network in another process at the speed of running it in your own."""
+
+from nnburst_shared import __version__
+from nnburst_shared.errors import (
+    DeadObjectError,
+    DeviceUnavailableError,
+    Error,
+    ErrorStatus,
+    GeneralFailureError,
+    InvalidArgumentError,
+    MissedDeadlineError,
+    OutputInsufficientSizeError,
+    ResourceExhaustedError,
+)
+from nnburst_shared.types import TensorSpec
+
+from . import hal
+from ._bound_call import BoundCall
+from ._model import Model, load
+from ._shared_arrays import empty
+
+__all__ = [
+    "BoundCall",
+    "DeadObjectError",
+    "DeviceUnavailableError",
+    "Error",
+    "ErrorStatus",
+    "GeneralFailureError",
+    "InvalidArgumentError",
+    "MissedDeadlineError",
+    "Model",
+    "OutputInsufficientSizeError",
+    "ResourceExhaustedError",
+    "TensorSpec",
+    "__version__",
+    "empty",
+    "hal",
+    "load",
+]

@@ -1,0 +1,92 @@
+"""A Model's tie to its driver, which can be made again."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nnburst_shared import forking
+from nnburst_shared.clock import seconds_left
+from nnburst_shared.errors import GeneralFailureError, MissedDeadlineError
+
+from . import hal
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to get the same model again, in any process."""
+
+    source: str | bytes
+    address: str | None
+    device: str
+    feature_level: int | None
+    transport: str
+    engine: dict[str, Any]
+    """The keywords for `prepare_model`."""
+    digest: bytes = b""
+
+
+class Link:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.closed = False
+        self._leader: dict[None, threading.Event] = {}
+        self._connection: hal.Connection | None = None
+        self._device: hal.Device | None = None
+        self._prepared: hal.PreparedModel | None = None
+        forking.watch(self)
+
+    def prepared(
+        self, deadline: int | None, dead: hal.PreparedModel | None = None
+    ) -> hal.PreparedModel:
+        """The prepared model; a new one if there is none yet, or it is the `dead` one."""
+        # Not a lock: a caller must leave at its deadline, and Ctrl-C must not leave it held.
+        mine = threading.Event()
+        while (prepared := self._prepared) is None or prepared is dead:
+            try:
+                if (leader := self._leader.setdefault(None, mine)) is mine:
+                    if self._prepared is prepared:
+                        self._prepare(deadline)
+                elif not leader.wait(seconds_left(deadline)):
+                    raise MissedDeadlineError("the model was not ready by the deadline")
+            finally:
+                if self._leader.get(None) is mine:
+                    del self._leader[None]
+                    mine.set()
+        return prepared
+
+    def close(self) -> None:
+        self.closed = True
+        self._prepared = self._device = None
+        if connection := self._connection:
+            connection.close()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise GeneralFailureError("the model is closed")
+
+    def _after_fork(self) -> None:
+        self._leader = {}
+        self._connection = self._device = self._prepared = None
+
+    def _prepare(self, deadline: int | None) -> None:
+        self.check_open()
+        recipe, device = self.recipe, self._device
+        try:
+            if not device or not self._connection or not self._connection.is_alive:
+                self._device = None
+                self._connection = connection = hal.connect(
+                    recipe.address,
+                    recipe.feature_level,
+                    transport=recipe.transport,
+                    deadline=deadline,
+                )
+                self._device = device = connection.device(recipe.device, deadline=deadline)
+            # The dead one is kept until now, so that the driver goes on reloading the model.
+            self._prepared = prepared = device.prepare_model(
+                recipe.source, deadline=deadline, digest=recipe.digest, **recipe.engine
+            )
+        finally:
+            if self.closed:
+                self.close()
+        self.check_open()
+        self.recipe = replace(recipe, digest=prepared.digest)

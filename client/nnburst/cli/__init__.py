@@ -1,0 +1,55 @@
+"""The `nnburst` command."""
+
+import argparse
+import os
+import signal
+import sys
+
+from nnburst_shared import __version__, serve_options
+from nnburst_shared.errors import Error
+
+from ..hal._launch import DAEMON_COMMAND
+from . import bench, control, run
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    try:
+        arguments.command(arguments)
+    except Error as error:
+        print(f"nnburst: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # Or Python would complain as it flushes stdout.
+    return 0
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    os.execv(sys.executable, [*DAEMON_COMMAND, *sys.argv[sys.argv.index("serve") + 1 :]])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nnburst", description="Run neural networks in a shared driver process."
+    )
+    parser.add_argument("--version", action="version", version=f"nnburst {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary, command, add_options in [
+        ("serve", "run the driver in the foreground", _serve, serve_options.add_to),
+        ("run", "run a model once", run.run, run.add_options),
+        ("status", "show the driver's devices and models", control.status, control.add_options),
+        ("stop", "stop the driver once its running calls end", control.stop, None),
+        ("bench", "time each transport beside the engine", bench.bench, bench.add_options),
+    ]:
+        sub = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        sub.set_defaults(command=command)
+        if add_options:
+            add_options(sub)
+        sub.add_argument(
+            "--address",
+            metavar="unix:PATH",
+            help="the driver's socket (default: $NNBURST_ADDRESS, or this environment's own)",
+        )
+    return parser

@@ -1,0 +1,137 @@
+"""IBurst, and its reusable executions."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from nnburst_shared import forking
+from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
+from nnburst_shared.errors import DeadObjectError, GeneralFailureError, InvalidArgumentError
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.types import ExecutionResult, Interface
+
+from ._closing import Closing
+from ._memory import Hold, Memory, MemoryCache
+from ._request import Request, SharedRequest, execution_config
+from ._session import Session
+from ._transports import EndedTransport, Transport
+
+
+class Burst(Closing):
+    """Runs one prepared model repeatedly, one execution at a time. It dies with its worker."""
+
+    def __init__(
+        self,
+        session: Session,
+        interface: Interface,
+        feature_level: int,
+        open_transport: Callable[[pb.ObjectRef], Transport],
+    ) -> None:
+        self.feature_level = feature_level
+        self._interface = interface
+        self._session = session
+        self._idle = True
+        self._scratch: dict[str, Memory] = {}
+        reference, self._release = session.new_object(self)
+        notify = session.lifeline.notify
+        self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, reference.id))
+        try:
+            self._transport = open_transport(reference)
+        except BaseException:
+            self._release()  # The driver may have gone on without us.
+            raise
+        forking.watch(self)
+
+    def cache_memory(self, memory: Memory) -> Hold:
+        """Gives a pool a token, so that the driver keeps it mapped while the hold lives."""
+        if not isinstance(memory, Memory):
+            raise InvalidArgumentError(f"expected a hal.Memory, got {type(memory).__name__}")
+        return self._cache.cache(memory)
+
+    def execute(
+        self,
+        request: Request,
+        measure: bool = False,
+        deadline: int | None = None,
+        loop_timeout: int | None = None,
+        hints: Iterable[tuple[int, bytes]] = (),
+        extension_name_to_prefix: Iterable[tuple[str, int]] = (),
+    ) -> ExecutionResult:
+        """Runs once, and returns the output shapes and the timing."""
+        config = execution_config(
+            self.feature_level, measure, loop_timeout, hints, extension_name_to_prefix
+        )
+        shared = SharedRequest(request, self._interface, config, self._scratch_pool, self._cache)
+        return self._run(shared, deadline, RUN)
+
+    def create_reusable_execution(
+        self,
+        request: Request,
+        measure: bool = False,
+        loop_timeout: int | None = None,
+        hints: Iterable[tuple[int, bytes]] = (),
+        extension_name_to_prefix: Iterable[tuple[str, int]] = (),
+    ) -> "Execution":
+        """Fixes a request, with the tokens that its pools have now."""
+        config = execution_config(
+            self.feature_level, measure, loop_timeout, hints, extension_name_to_prefix
+        )
+        shared = SharedRequest(request, self._interface, config, self._new_pool, self._cache)
+        return Execution(self, shared)
+
+    def close(self) -> None:
+        """Cancels a running execution."""
+        transport = self._transport
+        self._transport = EndedTransport(GeneralFailureError, "the burst is closed")
+        self._release()
+        transport.close()
+        self._scratch.clear()
+
+    def _after_fork(self) -> None:
+        self._transport = EndedTransport(DeadObjectError, "the burst was inherited through fork()")
+        self._idle = True
+
+    def _run(self, request: SharedRequest, deadline: int | None, mode: int) -> ExecutionResult:
+        try:
+            # An atomic test-and-clear. Ctrl-C can strike between a Lock's acquire() and `try`.
+            del self._idle
+        except AttributeError:
+            raise GeneralFailureError("the burst already has an execution in flight") from None
+        try:
+            if not request.relocates:
+                return self._transport.execute(request.encoded, deadline, mode)
+            self._transport.settle(deadline)
+            request.copy_in()
+            result = self._transport.execute(request.encoded, deadline, mode)
+            request.copy_out(result.output_shapes)
+            return result
+        finally:
+            self._idle = True
+
+    def _new_pool(self, role: str, size: int) -> Memory:
+        pool = Memory(size)
+        pool.keep(self.cache_memory(pool))
+        return pool
+
+    def _scratch_pool(self, role: str, size: int) -> Memory:
+        pool = self._scratch.get(role)
+        if pool is None or pool.size < size:
+            pool = self._scratch[role] = self._new_pool(role, size)
+        return pool
+
+
+class Execution:
+    """A request that can run again and again. It keeps its burst, its pools and their tokens."""
+
+    __slots__ = ("_request", "_run")
+
+    def __init__(self, burst: Burst, request: SharedRequest) -> None:
+        self._run = burst._run
+        self._request = request
+
+    def compute(self, deadline: int | None = None, *, alone: bool = False) -> ExecutionResult:
+        """With `alone`, the worker runs nothing else meanwhile, so a crash is this request's."""
+        return self._run(self._request, deadline, RUN_ALONE if alone else RUN)
+
+    def collect(self, deadline: int | None = None) -> ExecutionResult:
+        """Takes the results that did not fit the burst's last, growable, request. Runs nothing."""
+        return self._run(self._request, deadline, COLLECT)

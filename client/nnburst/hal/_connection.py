@@ -1,0 +1,73 @@
+"""Connecting to a driver."""
+
+import os
+
+from nnburst_shared.address import Address, chosen_path, default_path
+from nnburst_shared.clock import check_deadline
+from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, InvalidArgumentError
+from nnburst_shared.types import FEATURE_LEVELS
+
+from . import _launch
+from ._closing import Closing
+from ._device import Device
+from ._session import Session
+
+
+def connect(
+    address: Address | None = None,
+    feature_level: int | None = None,
+    *,
+    transport: str = "channel",
+    deadline: int | None = None,
+) -> "Connection":
+    """Connects to the driver at `address` or NNBURST_ADDRESS.
+
+    With neither, it uses this environment's own driver, and starts it if need be.
+    `feature_level` is a ceiling. `transport` is what bursts use: "channel" or "grpc".
+    """
+    if feature_level is not None and feature_level not in FEATURE_LEVELS:
+        raise InvalidArgumentError(f"feature_level must be 5, 6, 7 or 8, not {feature_level!r}")
+    if transport not in ("channel", "grpc"):
+        raise InvalidArgumentError(f"transport must be 'channel' or 'grpc', not {transport!r}")
+    deadline = check_deadline(deadline)
+    if path := chosen_path(address):
+        try:
+            session = Session(path, deadline)
+        except DeadObjectError:
+            raise no_driver(path) from None
+    else:
+        session = _launch.open_session(default_path(), deadline)
+    uses_channel = transport == "channel" and "channel" in session.features
+    return Connection(session, feature_level or max(FEATURE_LEVELS), uses_channel)
+
+
+def no_driver(path: str) -> DeviceUnavailableError:
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        return DeviceUnavailableError(f"the driver at {path!r} admits only the user that runs it")
+    return DeviceUnavailableError(f"no driver answers at {path!r}; `nnburst serve` starts one")
+
+
+class Connection(Closing):
+    """One client of a driver. Closing it, or dropping all its objects, releases what it holds."""
+
+    def __init__(self, session: Session, ceiling: int, uses_channel: bool) -> None:
+        self.device_names = session.devices
+        self._session = session
+        self._ceiling = ceiling
+        self._uses_channel = uses_channel
+
+    @property
+    def is_alive(self) -> bool:
+        """False once it is closed, or its daemon has gone."""
+        return not self._session.lifeline.is_cut()
+
+    def device(self, name: str = "cpu", *, deadline: int | None = None) -> Device:
+        """`name` is one of `device_names`, or an ONNX Runtime provider's full name."""
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"device must be one of {self.device_names}, not {name!r}")
+        if name.endswith("ExecutionProvider"):
+            name = name.removesuffix("ExecutionProvider").lower()
+        return Device(self._session, name, self._ceiling, self._uses_channel, deadline)
+
+    def close(self) -> None:
+        self._session.close()

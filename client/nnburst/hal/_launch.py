@@ -1,0 +1,100 @@
+"""Starts the default driver when none runs."""
+
+import fcntl
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from nnburst_shared.address import log_path
+from nnburst_shared.clock import deadline_after, seconds_left
+from nnburst_shared.errors import (
+    DeadObjectError,
+    DeviceUnavailableError,
+    MissedDeadlineError,
+    os_errors,
+)
+from nnburst_shared.serve_options import ADDRESS_IN_USE, ON_DEMAND, READY
+
+from ._session import Session
+
+DAEMON_COMMAND = (sys.executable, "-P", "-m", "nnburst_server")
+_IDLE_SECONDS = 60
+_START_SECONDS = 120
+_RETRY_SECONDS = 0.01
+
+
+def open_session(path: str, deadline: int | None) -> Session:
+    with suppress(DeadObjectError):
+        return Session(path, deadline)
+    deadline = deadline or deadline_after(_START_SECONDS)
+    with os_errors("cannot start the driver", DeviceUnavailableError), _one_starter(path, deadline):
+        while True:
+            with suppress(DeadObjectError):
+                return Session(path, deadline)
+            _start(path, deadline)
+
+
+@contextmanager
+def _one_starter(path: str, deadline: int | None) -> Iterator[None]:
+    directory = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        while not _try_lock(directory):
+            _pause(deadline)
+        yield
+    finally:
+        fcntl.flock(directory, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
+        os.close(directory)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _pause(deadline: int | None) -> None:
+    if not seconds_left(deadline):
+        raise MissedDeadlineError("the driver did not start in time")
+    time.sleep(seconds_left(deadline, _RETRY_SECONDS))
+
+
+def _start(path: str, deadline: int | None) -> None:
+    """Returns once a driver listens, or has been found to hold the address already."""
+    log = Path(log_path(path))
+    options = [f"--address={path}", f"--idle-exit={_IDLE_SECONDS}", ON_DEMAND]
+    with log.open("ab") as output:
+        logged = output.tell()
+        # The driver forks first thing, so that it is no child of this process.
+        with subprocess.Popen(
+            [*DAEMON_COMMAND, *options],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            cwd="/",
+            env=_environment(),
+            start_new_session=True,
+        ) as launcher:
+            assert launcher.stdout
+            poll = select.poll()
+            poll.register(launcher.stdout, select.POLLIN)
+            while not poll.poll(1000 * seconds_left(deadline, 1.0)):
+                _pause(deadline)
+            outcome = launcher.stdout.readline()
+    if outcome == ADDRESS_IN_USE:
+        _pause(deadline)  # That one is starting, or stopping.
+    elif outcome != READY:
+        said = log.read_bytes()[logged:][-2000:].decode(errors="replace")
+        raise DeviceUnavailableError(f"the driver did not start; {str(log)!r} says:\n{said}")
+
+
+def _environment() -> dict[str, str]:
+    """The driver runs in another directory, so its module path must be absolute."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(e) for e in entries if e)}

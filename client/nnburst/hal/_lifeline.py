@@ -1,0 +1,88 @@
+"""The socket whose closing tells the daemon that this client has gone."""
+
+import _thread
+import os
+import select
+import socket
+import weakref
+from collections import deque
+from contextlib import suppress
+
+from nnburst_shared import forking, sockets
+from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, os_errors
+from nnburst_shared.proto import hal_pb2 as pb
+
+
+class Lifeline:
+    """Also carries releases and cancellations.
+
+    These come from finalisers, which can run inside any other call, and from calls whose deadline
+    has passed. So sending one takes no lock, never blocks, and never fails.
+    """
+
+    def __init__(self, path: str, secret: bytes, deadline: int | None) -> None:
+        if not os.path.exists(path):
+            raise DeviceUnavailableError(
+                "the driver sees another /dev/shm than this process, so they cannot share tensors; "
+                "give both the same one (Docker: --ipc=host or --ipc=container:NAME; Kubernetes: "
+                "one Memory emptyDir mounted at /dev/shm in both containers)"
+            )
+        with (
+            os_errors("cannot reach the driver", DeadObjectError),
+            sockets.handshake(path, secret, deadline) as self._socket,
+        ):
+            self._close_socket = weakref.finalize(self, self._socket.close)
+        self._backlog: deque[bytes] = deque()
+        self._no_flusher = True
+        forking.watch(self)
+
+    def notify(self, kind: pb.Notice.Kind.ValueType, object_id: int, value: int = 0) -> None:
+        packet = pb.Notice(kind=kind, id=object_id, value=value).SerializeToString()
+        if not self._try_send(packet):
+            self._backlog.append(packet)
+            self._start_flusher()
+
+    def is_cut(self, wait_seconds: float | None = 0) -> bool:
+        """Whether the daemon has gone."""
+        return self._await(select.POLLIN, wait_seconds)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._close_socket()
+
+    def _after_fork(self) -> None:
+        self._close_socket()
+
+    def _await(self, event: int, seconds: float | None) -> bool:
+        if not self._close_socket.alive:
+            return True
+        poll = select.poll()
+        poll.register(self._socket, event)
+        return bool(poll.poll(None if seconds is None else seconds * 1000))
+
+    def _try_send(self, packet: bytes) -> bool:
+        try:
+            self._socket.send(packet, sockets.NO_WAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # The session is over, which released everything.
+        return True
+
+    def _start_flusher(self) -> None:
+        # threading.Thread takes locks, and at interpreter shutdown no thread can start.
+        with suppress(AttributeError, RuntimeError):
+            del self._no_flusher  # An atomic test-and-clear.
+            _thread.start_new_thread(self._flush, ())
+
+    def _flush(self) -> None:
+        while self._backlog:
+            if self._try_send(self._backlog[0]):
+                self._backlog.popleft()
+            else:
+                with suppress(ValueError):  # Closed meanwhile.
+                    self._await(select.POLLOUT, None)
+        self._no_flusher = True
+        if self._backlog:
+            self._start_flusher()

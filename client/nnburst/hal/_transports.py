@@ -1,0 +1,122 @@
+"""The two ways in which a burst reaches its worker."""
+
+from functools import partial
+from typing import NoReturn, Protocol
+
+from nnburst_shared import wire
+from nnburst_shared.channel.caller import Caller
+from nnburst_shared.clock import check_deadline
+from nnburst_shared.errors import Error
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult
+
+from ._rpc import CutShortError
+from ._session import Session
+
+
+class Transport(Protocol):
+    def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
+        """Settles, then runs an encoded Invocation. A call that is given up is cancelled."""
+
+    def settle(self, deadline: int | None) -> None:
+        """Waits until the worker has let go of a call that was given up."""
+
+    def close(self) -> None: ...
+
+
+def open_transport(
+    session: Session,
+    prepared_model: pb.ObjectRef,
+    burst: pb.ObjectRef,
+    feature_level: int,
+    uses_channel: bool,
+    deadline: int | None,
+) -> Transport:
+    request = pb.ConfigureBurstRequest(
+        prepared_model=prepared_model, id=burst.id, channel=uses_channel, deadline_ns=deadline
+    )
+    reply = session.rpc.call(lambda s: s.prepared_model.configureExecutionBurst, request, deadline)
+    if not uses_channel:
+        return _GrpcTransport(session, burst, feature_level)
+    cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
+    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline)
+
+
+class EndedTransport:
+    def __init__(self, kind: type[Error], reason: str) -> None:
+        self._kind = kind
+        self._reason = reason
+
+    def execute(self, invocation: bytes, deadline: int | None, mode: int) -> NoReturn:
+        self.settle(deadline)
+
+    def settle(self, deadline: int | None) -> NoReturn:
+        raise self._kind(self._reason)
+
+    def close(self) -> None:
+        pass
+
+
+class _GrpcTransport:
+    def __init__(self, session: Session, burst: pb.ObjectRef, feature_level: int) -> None:
+        self._session = session
+        self._burst = burst
+        self._feature_level = feature_level
+        self._sequence = 0
+        self._unsettled = False
+
+    def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
+        while True:
+            deadline = check_deadline(deadline)
+            self.settle(deadline)
+            self._unsettled = True
+            self._sequence += 1
+            try:
+                reply = self._send(pb.Invocation.FromString(invocation), deadline, mode)
+            except BaseException as failure:
+                self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+                if isinstance(failure, CutShortError):
+                    continue
+                raise
+            self._unsettled = reply.status.code == pb.MISSED_DEADLINE_TRANSIENT
+            return wire.decode_result(reply)
+
+    def settle(self, deadline: int | None) -> None:
+        if self._unsettled:
+            cancel = pb.CancelRequest(
+                burst=self._burst, sequence=self._sequence, deadline_ns=deadline
+            )
+            self._session.rpc.call(lambda s: s.burst.cancel, cancel, deadline)
+            self._unsettled = False
+
+    def close(self) -> None:
+        pass
+
+    def _send(
+        self, invocation: pb.Invocation, deadline: int | None, mode: int
+    ) -> pb.ExecutionReply:
+        rpc, config = self._session.rpc, invocation.config
+        if self._feature_level >= CONFIG_LEVEL:
+            with_config = pb.BurstExecuteWithConfigRequest(
+                burst=self._burst,
+                request=invocation.request,
+                memory_identifier_tokens=invocation.memory_identifier_tokens,
+                config=config,
+                deadline_ns=deadline,
+                sequence=self._sequence,
+                mode=pb.ExecutionMode.ValueType(mode),
+            )
+            return rpc.call_once(
+                lambda s: s.burst.executeSynchronouslyWithConfig, with_config, deadline
+            )
+        plain = pb.BurstExecuteRequest(
+            burst=self._burst,
+            request=invocation.request,
+            memory_identifier_tokens=invocation.memory_identifier_tokens,
+            measure_timing=config.measure_timing,
+            deadline_ns=deadline,
+            loop_timeout_duration_ns=wire.loop_timeout_of(config),
+            sequence=self._sequence,
+            mode=pb.ExecutionMode.ValueType(mode),
+        )
+        return rpc.call_once(lambda s: s.burst.executeSynchronously, plain, deadline)
