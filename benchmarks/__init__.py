@@ -1,0 +1,1 @@
+import tests  # noqa: F401 (sets the environment for ONNX Runtime)

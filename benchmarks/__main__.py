@@ -1,0 +1,25 @@
+"""`make bench`: every performance target, beside its figure. Run it on a quiet machine."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from . import failures, latency, throughput
+from .report import Report
+
+PARTS = {
+    "latency": latency.channel,
+    "grpc": latency.over_grpc,
+    "throughput": throughput.eight_clients,
+    "faults": failures.faults,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+report = Report()
+for part in parser.parse_args().only:
+    with tempfile.TemporaryDirectory() as folder:
+        PARTS[part](report, Path(folder))
+print(f"\n{len(report.missed)} targets missed")
+sys.exit(bool(report.missed))

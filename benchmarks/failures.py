@@ -1,0 +1,128 @@
+"""How quickly faults are overcome, and what an idle driver costs."""
+
+import statistics
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import psutil
+
+import nnburst
+from nnburst.cli.timing import compare
+from tests.support import onnx_models
+from tests.support.drivers import Driver, client, shm_entries, suspended
+from tests.support.waiting import eventually
+
+from .latency import relu
+
+TRIALS = 20
+IDLE_SECONDS = 10
+TIMEOUT = 0.05
+
+
+def seconds_taken(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def worst(report, label, seconds, at_most):
+    detail = f"median {1000 * statistics.median(seconds):.1f} ms"
+    report.row(label, 1000 * max(seconds), detail, at_most)
+
+
+def recovery(report, driver, path, feeds):
+    with nnburst.load(path, address=driver.address) as model:
+        for label, is_warm in ("with the spare ready", True), ("kills back to back", False):
+            times = []
+            for _ in range(TRIALS):
+                if is_warm:
+                    driver.await_spare()
+                driver.worker(path.stem).kill()
+                times.append(seconds_taken(lambda: model.run(feeds)))
+            worst(report, f"answer after SIGKILL, {label}", times, 500)
+
+
+def timeouts(report, driver, path, feeds):
+    for transport in "channel", "grpc":
+        with nnburst.load(path, address=driver.address, transport=transport) as model:
+            driver.await_spare()
+
+            def time_out(model=model):
+                with suppress(nnburst.MissedDeadlineError):
+                    model.run(feeds, timeout=TIMEOUT)
+                    raise AssertionError("a stopped worker answered")
+
+            worker = driver.worker(path.stem)
+            for label, victims in ("worker", [worker]), ("both", [worker, driver.process]):
+                late = []
+                for trial in range(TRIALS):
+                    model.run(feeds)
+                    with ExitStack() as stack:
+                        for victim in victims:
+                            stack.enter_context(suspended(victim))
+                        # A second call finds no open burst, and so waits for the daemon.
+                        late += [seconds_taken(time_out) - TIMEOUT for _ in range(1 + trial % 2)]
+                worst(report, f"past the deadline, {transport}, {label} stopped", late, 20)
+
+
+def reclaiming(report, driver, path, feeds):
+    times = []
+    script = (
+        "call = nnburst.load(sys.argv[1], address=sys.argv[2]).bind(); call.run(); input('\\n')"
+    )
+    for _ in range(TRIALS // 2):
+        before = shm_entries()
+
+        def is_clean(before=before):
+            pools = {name for name in shm_entries() - before if "worker" not in name}
+            return not pools and not driver.status()["models"]
+
+        with client(script, path, driver.address) as victim:
+            victim.stdout.readline()
+            victim.kill()
+            times.append(seconds_taken(lambda: eventually(is_clean)))
+    worst(report, "all reclaimed after a client's SIGKILL", times, 2000)
+
+
+def idling(report, driver, path, feeds):
+    with ExitStack() as stack:
+        for transport, threads in ("channel", None), ("grpc", 1):
+            model = nnburst.load(path, address=driver.address, transport=transport, threads=threads)
+            stack.enter_context(model).run(feeds)
+        driver.await_spare()
+        processes = [psutil.Process(), *driver.processes()]
+
+        def cpu_seconds():
+            # Each process's own CPU clock: /proc counts in steps too coarse for this.
+            return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+        before = cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        used = 100 * (cpu_seconds() - before) / IDLE_SECONDS
+    report.heading("Idle, with two models and their bursts open")
+    report.row("percent of a core, all processes", used, at_most=1)
+
+
+def alternating(report, driver, folder):
+    with ExitStack() as stack:
+        calls = {}
+        for count in 10_000, 10_001, 10_002:
+            path = onnx_models.save(onnx_models.looping(), folder / "looping.onnx")
+            model = nnburst.load(path, address=driver.address, options={"logid": str(count)})
+            calls[count] = partial(stack.enter_context(model).run, count)
+        driver.await_spare()
+        alone = list(calls.values())
+        found = compare({**calls, "chain": lambda: [call() for call in alone]}, 1.0)
+    chain, total = found.pop("chain").median_us, sum(f.median_us for f in found.values())
+    report.heading("Three models in turn")
+    report.row("of the sum of their times alone", chain / total, f"{chain / 1000:.1f} ms")
+
+
+def faults(report, folder):
+    path, feeds = relu(folder, 64)
+    with Driver(folder) as driver:
+        report.heading("Faults: the worst of all trials, in ms")
+        for measure in recovery, timeouts, reclaiming, idling:
+            measure(report, driver, path, feeds)
+        alternating(report, driver, folder)

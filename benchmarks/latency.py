@@ -1,0 +1,101 @@
+"""One client's latency, beside the engine in its own process."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+
+import grpc
+import numpy as np
+
+import nnburst
+from nnburst.cli.timing import compare
+from tests.support import onnx_models, real_models
+from tests.support.drivers import ROOT, Driver
+
+SECONDS = 2.0
+GAP = 0.002
+LARGE = 6 * 2**20 // 4
+
+
+def relu(folder, count):
+    path = onnx_models.save(onnx_models.relu([count]), folder / f"relu{count}.onnx")
+    return path, {"x": np.random.default_rng(0).normal(size=count).astype(np.float32)}
+
+
+def calls_on(model, path, feeds):
+    """The three ways to run, after checking that they agree."""
+    session = onnx_models.in_process(path)
+    call = model.bind({name: array.shape for name, array in feeds.items()})
+    for name, array in feeds.items():
+        call.inputs[name][...] = array
+    call.run()
+    copied = model.run(feeds)
+    for spec, expected in zip(model.outputs, session.run(None, feeds), strict=True):
+        np.testing.assert_array_equal(call.outputs[spec.name], expected)
+        np.testing.assert_array_equal(copied[spec.name], expected)
+    return {
+        "in-process": partial(session.run, None, feeds),
+        "call.run()": call.run,
+        "model.run()": partial(model.run, feeds),
+    }
+
+
+def measure(report, folder, title, path, feeds, targets):
+    with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
+        calls = calls_on(model, path, feeds)
+        driver.await_spare()
+        for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, (None, None)):
+            found = compare(calls, SECONDS, gap)
+            base = found.pop("in-process")
+            report.heading(f"{title}, {pace}: in-process {_figures(base)}")
+            for (name, latency), limit in zip(found.items(), limits, strict=True):
+                report.row(name, latency.median_us / base.median_us, _figures(latency), limit)
+
+
+@contextmanager
+def one_core():
+    """Pins this thread, and so the driver that it starts."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def channel(report, folder):
+    measure(report, folder, "Relu over 64 floats", *relu(folder, 64), (1.0, 1.5))
+    with one_core():
+        measure(report, folder, "The same on one core", *relu(folder, 64), (2.5, 3.5))
+    if real_models.SILERO.exists():
+        silero = real_models.SILERO, real_models.silero_feeds()
+        measure(report, folder, "silero VAD", *silero, (1.25, 1.3))
+    else:
+        report.heading(f"Skipped: {real_models.SILERO} is missing")
+    measure(report, folder, "Relu over 6 MB", *relu(folder, LARGE), (1.25, None))
+
+
+def over_grpc(report, folder):
+    path, feeds = relu(folder, 64)
+    target = f"unix:{folder}/echo.sock"
+    command = [sys.executable, "-m", "benchmarks.echo_server", target]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT),
+        grpc.insecure_channel(target, [("grpc.enable_retries", 0)]) as bare,
+        Driver(folder) as driver,
+        nnburst.load(path, address=driver.address, threads=1, transport="grpc") as model,
+    ):
+        echo = bare.unary_unary("/Echo/echo", _registered_method=True)
+        echo(b"x", wait_for_ready=True, timeout=30)
+        burst = calls_on(model, path, feeds)["call.run()"]
+        driver.await_spare()
+        found = compare({"echo": partial(echo, b"x"), "burst": burst}, SECONDS)
+    report.heading(f"IBurst over gRPC: a bare echo takes {_figures(found['echo'])}")
+    ratio = found["burst"].median_us / found["echo"].median_us
+    report.row("Relu over 64 floats", ratio, _figures(found["burst"]), at_most=1.5)
+
+
+def _figures(latency):
+    return f"median {latency.median_us:.1f} µs, p99 {latency.p99_us:.1f} µs"

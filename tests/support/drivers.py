@@ -1,0 +1,164 @@
+"""Real drivers and clients, as child processes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+import nnburst
+from nnburst.cli.control import read_status
+
+from .waiting import PATIENCE, eventually
+
+ROOT = Path(__file__).parents[2]
+PLUGIN = Path(__file__).with_name("plugin")
+NNBURST = [sys.executable, "-m", "nnburst"]
+
+
+class Driver:
+    """`nnburst serve`, with the puppet backend installed."""
+
+    def __init__(self, folder, *arguments, prefix=(), start=True):
+        self.path = str(Path(folder) / "driver.sock")
+        self.address = f"unix:{self.path}"
+        self.log = Path(folder) / "driver.log"
+        self._command = [*prefix, *NNBURST, "serve", *arguments, "--address", self.address]
+        self.process = None
+        if start:
+            self.start()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, stderr=log, cwd="/", env={**os.environ, "PYTHONPATH": str(PLUGIN)}
+            )
+        eventually(self._answers)
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with suppress(nnburst.DeviceUnavailableError):
+            return self.status()
+
+    def status(self):
+        return read_status(self.path)
+
+    def model(self, name):
+        """The model's row in the status, or None."""
+        return next((row for row in self.status()["models"] if row["name"] == name), None)
+
+    def worker(self, name):
+        def ready():
+            row = self.model(name)
+            return row and row["state"] == "ready" and row["worker_pid"]
+
+        return psutil.Process(eventually(ready))
+
+    def processes(self):
+        daemon = psutil.Process(self.process.pid)
+        return [daemon, *daemon.children(recursive=True)]
+
+    def await_spare(self):
+        """Returns once every worker has finished starting."""
+
+        def listening(worker):
+            return Path(worker.cmdline()[-2]).exists()
+
+        def settled():
+            with suppress(psutil.Error, IndexError):
+                workers = self.processes()[1:]
+                busy = {row["worker_pid"] for row in self.status()["models"]}
+                return len({w.pid for w in workers} - busy) == 1 and all(map(listening, workers))
+
+        eventually(settled)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.terminate()
+        try:
+            return self.process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def cli(*arguments, **keywords):
+    command = [*NNBURST, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **keywords)
+
+
+_PRELUDE = "import os, sys, numpy as np, nnburst\n"
+
+
+@contextmanager
+def client(source, *arguments, prefix=()):
+    """Runs a script with pipes, and kills it at the end if it still runs."""
+    command = [*prefix, sys.executable, "-uc", _PRELUDE + textwrap.dedent(source)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*command, *map(str, arguments)], text=True, cwd=ROOT, **pipes) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def finish(child):
+    """A script's output. It must succeed with nothing on stderr."""
+    output, complaints = child.communicate(timeout=3 * PATIENCE)
+    assert (child.returncode, complaints) == (0, ""), complaints
+    return output
+
+
+def run_client(source, *arguments, **keywords):
+    with client(source, *arguments, **keywords) as child:
+        return finish(child)
+
+
+@contextmanager
+def suspended(process):
+    process = psutil.Process(process.pid)
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def is_gone(process):
+    try:
+        # A zombie's other threads may still hold its descriptors.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(process):
+    process.kill()
+    eventually(lambda: is_gone(process))
+
+
+def shm_entries():
+    return {name for name in os.listdir("/dev/shm") if name.startswith("nnburst-")}
+
+
+def mapped_pools(process):
+    maps = Path(f"/proc/{process.pid}/maps").read_text()
+    return set(re.findall(r"/dev/shm/(\S+)", maps))

@@ -1,0 +1,95 @@
+"""A backend that crashes, waits or fails when told to. See tests/support/puppet.py."""
+
+import ctypes
+import json
+import resource
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nnburst_server.backends import Backend, Binding, DeviceInfo, Program
+from nnburst_shared.types import DeviceType, Interface, TensorSpec
+
+MARK = b"PUPPET"
+CRASH, HOLD, HOLD_UNCANCELLABLY, FAIL, FREEZE = -1, -2, -3, -4, -5
+FLOAT = np.dtype("float32")
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def wait_at(gate, peer):
+    peer.connect(gate)
+    peer.recv(1)
+
+
+class PuppetBackend(Backend):
+    def devices(self):
+        return [DeviceInfo("cpu", DeviceType.CPU), DeviceInfo("puppet-gpu", DeviceType.GPU)]
+
+    def supports(self, head):
+        return head.startswith(MARK)
+
+    def prepare(self, file, device, options):
+        script = json.loads(Path(file.path).read_bytes()[len(MARK) :])
+        with open(script["loads"], "a") as loads:
+            print("load", file=loads)
+        if script["on_prepare"] == "crash":
+            segfault()
+        if script["on_prepare"] == "hold":
+            with socket.socket(socket.AF_UNIX) as peer:
+                wait_at(script["gate"], peer)
+        return PuppetProgram(script, options)
+
+
+class PuppetProgram(Program):
+    interface = Interface(
+        (TensorSpec("x", FLOAT, (4,)),),
+        (TensorSpec("y", FLOAT, (4,)), TensorSpec("seen", np.dtype("uint8"), (-1,))),
+    )
+
+    def __init__(self, script, options):
+        self.script, self.options = script, options
+
+    def bind(self, inputs, outputs, config):
+        seen = {
+            "hints": [[token, value.decode()] for token, value in config.hints],
+            "prefixes": config.extension_name_to_prefix,
+            "loop_timeout": config.loop_timeout,
+            "compilation_hints": [[token, value.decode()] for token, value in self.options.hints],
+            "threads": self.options.threads,
+        }
+        return PuppetBinding(self.script, inputs["x"].map(), list(outputs), json.dumps(seen))
+
+
+class PuppetBinding(Binding):
+    def __init__(self, script, x, wanted, seen):
+        self.script, self.x, self.wanted = script, x, wanted
+        self.seen = np.frombuffer(seen.encode(), np.uint8)
+        self.cancellable = None
+
+    def run(self):
+        x = self.x.copy()
+        if x[0] == CRASH:
+            segfault()
+        elif x[0] == FAIL:
+            raise RuntimeError("the puppet was told to fail")
+        elif x[0] == FREEZE:
+            ctypes.PyDLL(None).sleep(1000)  # Holds the GIL.
+        elif x[0] in (HOLD, HOLD_UNCANCELLABLY):
+            with socket.socket(socket.AF_UNIX) as peer:
+                self.cancellable = peer if x[0] == HOLD else None
+                wait_at(self.script["gate"], peer)
+        time.sleep(self.script["run_seconds"])
+        results = {"y": x + 1, "seen": self.seen}
+        return [results[name] for name in self.wanted]
+
+    def cancel(self):
+        if self.cancellable:
+            with suppress(OSError):
+                self.cancellable.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,31 @@
+"""Third-party models, which are not part of the repository."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+MODELS = Path(os.environ.get("NNBURST_TEST_MODELS", Path(__file__).parents[3] / "shared/models"))
+SILERO = MODELS / "silero_vad_16k_op15.onnx"
+
+
+def silero_feeds():
+    return {
+        "input": np.random.default_rng(0).normal(0, 0.1, (1, 576)).astype(np.float32),
+        "state": np.zeros((2, 1, 128), np.float32),
+        "sr": np.array(16000),
+    }
+
+
+def minilm(download=True):
+    """The model's path, or None if it is not cached and may not be downloaded."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    name = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    cached = try_to_load_from_cache(*name)
+    return cached if cached or not download else hf_hub_download(*name)
+
+
+def minilm_feeds(tokens=32):
+    ids = np.random.default_rng(tokens).integers(1000, 30000, (1, tokens))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
