@@ -13,8 +13,8 @@ from tests.support import onnx_models, real_models
 from tests.support.drivers import ROOT, Driver
 
 CLIENTS = 8
-ROUNDS = 7
-ROUND_SECONDS = 1.5
+ROUNDS = 15
+ROUND_SECONDS = 1.0
 
 
 def calls_per_second(clients, seconds):

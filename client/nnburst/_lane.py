@@ -20,6 +20,7 @@ from ._signature import Signature
 _MOST_PLANS = 256
 _MOST_ATTEMPTS = 8
 _PAGE = 4096
+_AFTER_CRASH, _AFTER_LOSS = "it died under this call", "it died before this call"
 
 
 class Lane:
@@ -47,16 +48,19 @@ class Lane:
         plan.place_fixed(self._pool("fixed", plan.fixed_size))
         self.plans[key] = plan
 
-    def execute(self, plan: Plan, deadline: int | None, retrying: bool | None = None) -> None:
+    def execute(self, plan: Plan, deadline: int | None, retry: str = "") -> None:
         """Runs a plan whose inputs are in place, and leaves the results in `plan.outputs`."""
         try:
             execution = plan.execution or self.attach(plan, deadline)
             try:
-                shapes = execution.compute(deadline, alone=retrying is True)[0]
+                if retry is _AFTER_CRASH:
+                    shapes = execution.compute_alone(deadline)[0]
+                else:
+                    shapes = execution.compute(deadline)[0]
             except OutputInsufficientSizeError as error:
                 shapes = self._grow(plan, error, deadline).collect(deadline)[0]
         except DeadObjectError as error:
-            if retrying is not None:
+            if retry:
                 raise
             return self._recover(plan, deadline, error)
         if shapes is not plan.shapes:
@@ -106,7 +110,7 @@ class Lane:
                 raise DeadObjectError(f"this call crashed or hung twice: {error}", was_running=True)
             try:
                 self._reconnect(deadline, error)
-                return self.execute(plan, deadline, retrying=crashes > 0)
+                return self.execute(plan, deadline, _AFTER_CRASH if crashes else _AFTER_LOSS)
             except _CannotRecoverError as failure:
                 raise DeadObjectError(str(failure)) from None
             except DeadObjectError as again:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from nnburst_shared import shapes
 from nnburst_shared.errors import InvalidArgumentError
@@ -24,12 +25,10 @@ class Signature:
 
     def feeds(self, inputs: Any) -> dict[str, Array]:
         """The inputs by name, as arrays of the model's dtypes."""
-        feeds = {}
-        for name, value in (inputs if type(inputs) is dict else self._named(inputs)).items():
-            if type(value) is np.ndarray and value.dtype is self._numeric_dtypes.get(name):
-                feeds[name] = value
-            else:
-                feeds[name] = coerce(_find("input", self.inputs, name), value)
+        feeds = inputs if type(inputs) is dict else dict(self._named(inputs))
+        for name, value in feeds.items():
+            if type(value) is not ndarray or value.dtype is not self._numeric_dtypes.get(name):
+                feeds = feeds | {name: coerce(_find("input", self.inputs, name), value)}
         return feeds
 
     def wanted(self, outputs: Iterable[str] | None) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 @contextmanager
 def handshake(path: str, greeting: bytes, deadline: int | None) -> Iterator[socket.socket]:
-    """Connects and greets. The block runs under the deadline; after it, the socket never blocks."""
+    """Connects and greets. The socket obeys the deadline, and is closed if the block fails."""
     peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         try:
@@ -48,7 +48,6 @@ def handshake(path: str, greeting: bytes, deadline: int | None) -> Iterator[sock
             yield peer
         except TimeoutError:
             raise MissedDeadlineError("the driver did not answer by the deadline") from None
-        peer.setblocking(False)
     except BaseException:
         peer.close()
         raise

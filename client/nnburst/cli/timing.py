@@ -1,5 +1,6 @@
 """Times several ways of doing one thing, side by side."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -20,7 +21,11 @@ def compare(
 ) -> dict[str, Latency]:
     """Gives each call about `seconds`, in alternating rounds, with `gap` seconds between calls."""
     samples: dict[str, list[int]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
+    cores = sorted(os.sched_getaffinity(0))
+    for round_number in range(_ROUNDS):
+        # Cores differ from moment to moment, in a VM by half, so no side keeps one to itself.
+        os.sched_setaffinity(0, [cores[round_number % len(cores)]])
+        os.sched_setaffinity(0, cores)
         for name, call in calls.items():
             _sample(call, seconds / _ROUNDS * _WARM_UP_SHARE, gap)
             samples[name] += _sample(call, seconds / _ROUNDS, gap)

@@ -61,7 +61,7 @@ class Burst(Closing):
             self.feature_level, measure, loop_timeout, hints, extension_name_to_prefix
         )
         shared = SharedRequest(request, self._interface, config, self._scratch_pool, self._cache)
-        return self._run(shared, deadline, RUN)
+        return Execution(self, shared).compute(deadline)
 
     def create_reusable_execution(
         self,
@@ -90,23 +90,6 @@ class Burst(Closing):
         self._transport = EndedTransport(DeadObjectError, "the burst was inherited through fork()")
         self._idle = True
 
-    def _run(self, request: SharedRequest, deadline: int | None, mode: int) -> ExecutionResult:
-        try:
-            # An atomic test-and-clear. Ctrl-C can strike between a Lock's acquire() and `try`.
-            del self._idle
-        except AttributeError:
-            raise GeneralFailureError("the burst already has an execution in flight") from None
-        try:
-            if not request.relocates:
-                return self._transport.execute(request.encoded, deadline, mode)
-            self._transport.settle(deadline)
-            request.copy_in()
-            result = self._transport.execute(request.encoded, deadline, mode)
-            request.copy_out(result.output_shapes)
-            return result
-        finally:
-            self._idle = True
-
     def _new_pool(self, role: str, size: int) -> Memory:
         pool = Memory(size)
         pool.keep(self.cache_memory(pool))
@@ -122,16 +105,36 @@ class Burst(Closing):
 class Execution:
     """A request that can run again and again. It keeps its burst, its pools and their tokens."""
 
-    __slots__ = ("_request", "_run")
+    __slots__ = ("_burst", "_mode", "_request")
 
-    def __init__(self, burst: Burst, request: SharedRequest) -> None:
-        self._run = burst._run
+    def __init__(self, burst: Burst, request: SharedRequest, mode: int = RUN) -> None:
+        self._burst = burst
         self._request = request
+        self._mode = mode
 
-    def compute(self, deadline: int | None = None, *, alone: bool = False) -> ExecutionResult:
-        """With `alone`, the worker runs nothing else meanwhile, so a crash is this request's."""
-        return self._run(self._request, deadline, RUN_ALONE if alone else RUN)
+    def compute(self, deadline: int | None = None) -> ExecutionResult:
+        """Runs once, and returns the output shapes and the timing."""
+        burst, request = self._burst, self._request
+        try:
+            # An atomic test-and-clear. Ctrl-C can strike between a Lock's acquire() and `try`.
+            del burst._idle
+        except AttributeError:
+            raise GeneralFailureError("the burst already has an execution in flight") from None
+        try:
+            if not request.relocates:
+                return burst._transport.execute(request.encoded, deadline, self._mode)
+            burst._transport.settle(deadline)
+            request.copy_in()
+            result = burst._transport.execute(request.encoded, deadline, self._mode)
+            request.copy_out(result.output_shapes)
+            return result
+        finally:
+            burst._idle = True
+
+    def compute_alone(self, deadline: int | None = None) -> ExecutionResult:
+        """Runs while the worker runs nothing else, so that a crash is this request's own."""
+        return Execution(self._burst, self._request, RUN_ALONE).compute(deadline)
 
     def collect(self, deadline: int | None = None) -> ExecutionResult:
         """Takes the results that did not fit the burst's last, growable, request. Runs nothing."""
-        return self._run(self._request, deadline, COLLECT)
+        return Execution(self._burst, self._request, COLLECT).compute(deadline)

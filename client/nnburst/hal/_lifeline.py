@@ -31,6 +31,7 @@ class Lifeline:
             os_errors("cannot reach the driver", DeadObjectError),
             sockets.handshake(path, secret, deadline) as self._socket,
         ):
+            self._socket.setblocking(False)
             self._close_socket = weakref.finalize(self, self._socket.close)
         self._backlog: deque[bytes] = deque()
         self._no_flusher = True

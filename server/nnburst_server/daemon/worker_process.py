@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from nnburst_shared.clock import seconds_left
@@ -21,6 +22,7 @@ from nnburst_shared.lockfile import remove
 
 from .. import control
 
+_IDLE_PING_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -44,6 +46,8 @@ class WorkerProcess:
         self._pending: dict[int, Future[Any]] = {}
         self._outbox: queue.SimpleQueue[tuple[int, control.Command] | None] = queue.SimpleQueue()
         self._ping: Future[control.Report] | None = None
+        self._pinged_at = 0.0
+        self._is_busy = False
         self._silent_seconds = 0.0
         self._cpu_seconds = 0.0
         self._connection, self._far_end = Pipe()
@@ -92,8 +96,13 @@ class WorkerProcess:
             self._silent_seconds = 0
         if stuck:
             self.kill(f"the worker was stuck for {hang_timeout:g} s (--hang-timeout)")
-        elif responsive:
-            self._ping = self.submit(control.Ping())
+        elif responsive and self._is_ping_due(hang_timeout):
+            self._ping, self._pinged_at = self.submit(control.Ping()), monotonic()
+
+    def _is_ping_due(self, hang_timeout: float) -> bool:
+        """A busy worker is asked on every tick, so that a crash loses few of its counts."""
+        pause = min(_IDLE_PING_SECONDS, hang_timeout / 8)
+        return self._is_busy or monotonic() - self._pinged_at > pause
 
     def _read_cpu_seconds(self) -> float:
         try:
@@ -151,7 +160,7 @@ class WorkerProcess:
             case control.FirstAnswer(model):
                 self.answered.add(model)
             case control.Report():
-                self.report = message
+                self._is_busy, self.report = message != self.report, message
         if number:
             with self._lock:
                 future = self._pending.pop(number)

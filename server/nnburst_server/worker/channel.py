@@ -11,7 +11,7 @@ from typing import Self
 from nnburst_shared import errors, limits, sockets, wire
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.channel.end import ChannelEnd
-from nnburst_shared.channel.mailbox import REPEATED, REPLY, REPLY_AT, decode_call
+from nnburst_shared.channel.mailbox import REPEATED, REPLY, decode_call
 from nnburst_shared.proto import hal_pb2 as pb
 
 from .burst import Burst
@@ -25,10 +25,10 @@ class Channel(ChannelEnd):
         super().__init__(peer, descriptor, polls)
         self.burst = burst
         self.descriptor = peer.fileno()
-        self.waiter = polling.Waiter(self._request_word, _POLL_NS)
+        self._waiter = polling.Waiter(self._request_word, _POLL_NS)
         self.closing = False
         self.closed = threading.Event()
-        self._request_word.wait(0, 0, polling.NO_RIVAL)  # Starts asleep.
+        self.has_call_or_sleeps()
 
     @classmethod
     def accept(cls, peer: socket.socket, peer_polls: bool, burst: Burst) -> Self:
@@ -50,12 +50,20 @@ class Channel(ChannelEnd):
         posted = self._request_word.read()
         if doorbell == b"":
             self.closing = True
-        elif not self._polling and doorbell != mailbox.doorbell(posted):
+        elif not self._polling and doorbell != mailbox.DOORBELLS[posted & 0xFF]:
             return False
         return posted != self._reply_word.read()
 
-    def serve(self, admit: Callable[[int], None]) -> int:
-        """Answers the posted call, and returns its sequence. `admit` says when it may start."""
+    def has_call_or_sleeps(self) -> int:
+        """Whether another call has come. If not, the next will ring."""
+        return self._request_word.wait(self.burst.sequence, 0)
+
+    def await_call(self) -> int:
+        """The same, after polling for a moment."""
+        return self._waiter.wait(self.burst.sequence)
+
+    def serve(self, admit: Callable[[int], None]) -> None:
+        """Answers the posted call. `admit` says when it may start."""
         burst = self.burst
         burst.sequence = sequence = self._request_word.read()
         slot = -1
@@ -91,7 +99,7 @@ class Channel(ChannelEnd):
         self._close_socket()
         self.closed.set()
 
-    def _send(self, sequence: int, reply: pb.ExecutionReply, kept: bool) -> int:
+    def _send(self, sequence: int, reply: pb.ExecutionReply, kept: bool) -> None:
         body = reply.SerializeToString()
         if len(body) > limits.MESSAGE_BYTES:
             error = errors.past_limit("bytes in a reply", len(body), limits.MESSAGE_BYTES)
@@ -99,8 +107,6 @@ class Channel(ChannelEnd):
         self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + len(body)] = body
         return self._publish(sequence, mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body))
 
-    def _publish(self, sequence: int, kind: int, length: int) -> int:
-        REPLY.pack_into(self._mailbox, REPLY_AT, kind, length)
-        if self._reply_word.publish(sequence):
+    def _publish(self, sequence: int, kind: int, length: int) -> None:
+        if self._reply_word.publish(sequence, REPLY.pack(kind, length)):
             self._ring(sequence)
-        return sequence

@@ -1,6 +1,5 @@
 """The worker's main thread: obeys the daemon, and hands new channels to the executors."""
 
-import ctypes
 import dataclasses
 import gc
 import os
@@ -18,6 +17,7 @@ from nnburst_shared.types import Interface
 
 from .. import control, tensors
 from ..backends.discovery import Backends
+from . import heap
 from .burst import Burst
 from .channel import Channel
 from .executors import Executors
@@ -44,6 +44,7 @@ class Service:
 
     def run(self) -> None:
         """Returns when the daemon has gone."""
+        heap.keep_freed_memory()
         gc.freeze()  # Keeps the imported modules out of the collections that pause executions.
         self._selector.register(self._daemon, selectors.EVENT_READ, self._obey)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -109,7 +110,7 @@ class Service:
         self._models[command.model] = Model(
             program, self._registry, lambda: self._send(0, first_answer)
         )
-        _return_free_memory()
+        heap.trim()
         return program.interface
 
     def _unload(self, number: int) -> None:
@@ -117,7 +118,7 @@ class Service:
         _finish([c for c in list(self._executors.channels.values()) if c.burst.model is model])
         del model
         gc.collect()
-        _return_free_memory()
+        heap.trim()
 
     def _report(self) -> control.Report:
         models = dict(self._models)
@@ -151,9 +152,3 @@ def _finish(channels: list[Channel]) -> None:
         channel.finish()
     for channel in channels:
         channel.closed.wait()
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what an engine freed after loading: about a model's size."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,15 +1,16 @@
 /* A word in shared memory that one process publishes and another waits on.
  *
- * The word is sequence << 1 | asleep, and the next one holds the publisher's CPU. A waiter sets
- * `asleep` by compare-and-swap and a publisher clears it by exchange, so no wake-up is lost. */
+ * The word is sequence << 1 | asleep, and the publisher's CPU and a message's fields follow it.
+ * A waiter sets `asleep` by compare-and-swap and a publisher clears it by exchange, so no wake-up
+ * is lost. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include <poll.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 enum { ASLEEP, CAUGHT, CHANGED };
@@ -43,15 +44,10 @@ static inline int has_changed(_Atomic uint32_t *word, uint32_t seen) {
     return atomic_load_explicit(word, memory_order_acquire) >> 1 != seen;
 }
 
-static int is_readable(int fd) {
-    struct pollfd entry = {.fd = fd, .events = POLLIN};
-    return fd >= 0 && poll(&entry, 1, 0) > 0;
-}
-
-/* Whether the word changed within the window, with nobody kept waiting. */
-static int spin(_Atomic uint32_t *word, uint32_t seen, int64_t window, int rival_fd) {
+/* Whether the word changed within the window. Gives up early on a crowded core. */
+static int spin(_Atomic uint32_t *word, uint32_t seen, int64_t window) {
     int64_t start = now_ns(), now = start;
-    while (now - start < window && !is_readable(rival_fd)) {
+    while (now - start < window) {
         if (atomic_load_explicit(word + 1, memory_order_relaxed) != (uint32_t)sched_getcpu()) {
             for (int64_t until = now + YIELD_EVERY_NS; now < until; now = now_ns()) {
                 for (int i = 0; i < 8; i++) {
@@ -71,17 +67,16 @@ static int spin(_Atomic uint32_t *word, uint32_t seen, int64_t window, int rival
 }
 
 static PyObject *Word_wait(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "wait() takes 3 arguments");
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "wait() takes 2 arguments");
     _Atomic uint32_t *word = ((Word *)self)->word;
     uint32_t seen = (uint32_t)PyLong_AsUnsignedLongMask(args[0]);
     int64_t window = PyLong_AsLongLong(args[1]);
-    int rival_fd = (int)PyLong_AsLong(args[2]);
     if (PyErr_Occurred()) return NULL;
 
     int caught = 0;
     if (window > 0) {
         Py_BEGIN_ALLOW_THREADS
-        caught = spin(word, seen, window, rival_fd);
+        caught = spin(word, seen, window);
         Py_END_ALLOW_THREADS
     }
     if (caught) return PyLong_FromLong(CAUGHT);
@@ -90,11 +85,19 @@ static PyObject *Word_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     return PyLong_FromLong(found >> 1 == seen ? ASLEEP : CHANGED);
 }
 
-static PyObject *Word_publish(PyObject *self, PyObject *argument) {
+/* The fields share the word's cache line. Written here, all at once, they move it between the cores
+ * once; written from Python, the polling peer takes it back after every store. */
+static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "publish() takes 2 arguments");
     _Atomic uint32_t *word = ((Word *)self)->word;
-    uint32_t sequence = (uint32_t)PyLong_AsUnsignedLongMask(argument);
-    if (PyErr_Occurred()) return NULL;
+    uint32_t sequence = (uint32_t)PyLong_AsUnsignedLongMask(args[0]);
+    char *fields;
+    Py_ssize_t size;
+    if (PyErr_Occurred() || PyBytes_AsStringAndSize(args[1], &fields, &size) < 0) return NULL;
+    if (size > ((Word *)self)->view.len - 8) return PyErr_Format(PyExc_ValueError, "too long");
+
     atomic_store_explicit(word + 1, (uint32_t)sched_getcpu(), memory_order_relaxed);
+    memcpy((char *)((Word *)self)->view.buf + 8, fields, (size_t)size);
     return PyBool_FromLong(atomic_exchange(word, sequence << 1) & 1);
 }
 
@@ -122,7 +125,7 @@ static void Word_dealloc(PyObject *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"publish", Word_publish, METH_O, NULL},
+    {"publish", (PyCFunction)(void (*)(void))Word_publish, METH_FASTCALL, NULL},
     {"read", Word_read, METH_NOARGS, NULL},
     {"wait", (PyCFunction)(void (*)(void))Word_wait, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},

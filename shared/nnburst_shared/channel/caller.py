@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -22,8 +23,8 @@ from ..proto import hal_pb2 as pb
 from ..types import ExecutionResult
 from . import mailbox, polling
 from .end import ChannelEnd
-from .mailbox import CALL, CALL_AT, REPEATED, REPLY, REPLY_AT, SEQUENCE_MASK
-from .polling import ASLEEP, NO_RIVAL
+from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, SEQUENCE_MASK
+from .polling import ASLEEP
 
 # Past this, the wake-up that polling saves is a few percent of the run.
 _POLL_NS = 500_000
@@ -38,6 +39,9 @@ class Caller(ChannelEnd):
         self, peer: socket.socket, descriptor: int, polls: bool, cancel: Callable[[int], None]
     ) -> None:
         super().__init__(peer, descriptor, polls)
+        peer.setblocking(True)  # So that a wait without a deadline is one system call.
+        recheck = struct.pack("ll", 0, int(_RECHECK_SECONDS * 1e6))
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
         self._cancel = cancel
         self._waiter = polling.Waiter(self._reply_word, _POLL_NS)
@@ -96,8 +100,8 @@ class Caller(ChannelEnd):
             if (seen := self._reply_word.read()) == self.sequence:
                 break
             self._ring(self.sequence)
-            if self._reply_word.wait(seen, 0, NO_RIVAL) == ASLEEP:
-                self._await_doorbell(deadline)
+            if self._reply_word.wait(seen, 0) == ASLEEP:
+                self._sleep(seen, deadline)
         self._bound.clear()
         self._unsettled = False
 
@@ -113,11 +117,10 @@ class Caller(ChannelEnd):
         self._unsettled = True
         previous = self.sequence
         self.sequence = sequence = (previous + 1) & SEQUENCE_MASK
-        CALL.pack_into(self._mailbox, CALL_AT, slot, mode, length, deadline or -1)
         try:
-            if self._request_word.publish(sequence):
+            if self._request_word.publish(sequence, CALL.pack(slot, mode, length, deadline or -1)):
                 self._ring(sequence)
-            if self._waiter.wait(previous, NO_RIVAL) == ASLEEP:
+            if self._waiter.wait(previous) == ASLEEP:
                 self._sleep(previous, deadline)
         except DeadObjectError as error:
             error.was_running = self._started[0] == sequence
@@ -129,28 +132,34 @@ class Caller(ChannelEnd):
             raise _damaged()
         return REPLY.unpack_from(self._mailbox, REPLY_AT)
 
-    def _sleep(self, previous: int, deadline: int | None) -> None:
+    def _sleep(self, seen: int, deadline: int | None) -> None:
+        """Blocks until the reply word is other than `seen`."""
         while True:
-            doorbell = self._await_doorbell(deadline)
-            ordered = self._polling or doorbell in (None, mailbox.doorbell(self.sequence))
-            if ordered and self._reply_word.read() != previous:
+            try:
+                if deadline is not None and not self._readable.poll(
+                    1000 * seconds_left(deadline, _RECHECK_SECONDS)
+                ):
+                    raise BlockingIOError
+                doorbell = self._socket.recv(1)
+            except BlockingIOError:
+                doorbell = None
+            except ConnectionError:
+                doorbell = b""
+            # Without atomics, only this call's own byte says that the whole reply is visible.
+            is_ordered = self._polling or not doorbell or doorbell[0] == self.sequence & 0xFF
+            if is_ordered and self._reply_word.read() != seen:
                 return
-            if doorbell is None:
-                if self._request_word.read() != self.sequence:
-                    raise _damaged()
-                self._ring(self.sequence)
+            if not doorbell:
+                self._check_peer(doorbell == b"", deadline)
 
-    def _await_doorbell(self, deadline: int | None) -> bytes | None:
-        if not self._readable.poll(1000 * seconds_left(deadline, _RECHECK_SECONDS)):
-            if not seconds_left(deadline):
-                raise MissedDeadlineError("the model did not answer by the deadline")
-            return None
-        doorbell = sockets.receive(self._socket, 1)
-        if doorbell != b"":
-            return doorbell
-        if self._reply_word.read() == self.sequence:
-            return None  # It answered before it went.
-        raise DeadObjectError("the model's worker has gone; `nnburst status` gives the reason")
+    def _check_peer(self, has_gone: bool, deadline: int | None) -> None:
+        if has_gone:
+            raise DeadObjectError("the model's worker has gone; `nnburst status` gives the reason")
+        if not seconds_left(deadline):
+            raise MissedDeadlineError("the model did not answer by the deadline")
+        if self._request_word.read() != self.sequence:
+            raise _damaged()
+        self._ring(self.sequence)
 
     def _accept(self, invocation: bytes, slot: int, kind: int, length: int) -> ExecutionResult:
         if kind not in (mailbox.KEPT, mailbox.NOT_KEPT):

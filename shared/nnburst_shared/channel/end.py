@@ -6,6 +6,7 @@ import weakref
 
 from ..sockets import NO_WAIT
 from . import mailbox
+from .mailbox import DOORBELLS
 from .polling import word_at
 
 
@@ -15,12 +16,12 @@ class ChannelEnd:
         self._close_socket = weakref.finalize(self, peer.close)
         self._polling = polling
         self._mailbox = memoryview(mmap.mmap(descriptor, mailbox.SIZE))
-        self._request_word = word_at(self._mailbox[mailbox.REQUEST_WORD], polling)
-        self._reply_word = word_at(self._mailbox[mailbox.REPLY_WORD], polling)
+        self._request_word = word_at(self._mailbox[mailbox.REQUEST_HEAD], polling)
+        self._reply_word = word_at(self._mailbox[mailbox.REPLY_HEAD], polling)
         self._started = self._mailbox[mailbox.STARTED].cast("I")
 
     def _ring(self, sequence: int) -> None:
         try:  # noqa: SIM105 (contextlib.suppress costs a microsecond)
-            self._socket.send(mailbox.doorbell(sequence), NO_WAIT)
+            self._socket.send(DOORBELLS[sequence & 0xFF], NO_WAIT)
         except OSError:
             pass  # A full socket wakes the peer anyway, and a closed one is seen on reading.

@@ -6,13 +6,15 @@ from .. import limits
 from ..errors import InvalidArgumentError
 from ..proto import hal_pb2 as pb
 
-REQUEST_WORD = slice(0, 8)
-REPLY_WORD = slice(64, 72)
+# Each has a pair of cache lines to itself, since processors fetch lines in pairs.
+REQUEST_HEAD = slice(0, 64)
+REPLY_HEAD = slice(128, 192)
+STARTED = slice(256, 260)
+
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
 CALL_AT = 8
 REPLY = struct.Struct("=II")  # kind, length
-REPLY_AT = 72
-STARTED = slice(80, 84)
+REPLY_AT = 136
 REQUEST_BODY_AT = 4096
 REPLY_BODY_AT = REQUEST_BODY_AT + limits.MESSAGE_BYTES
 SIZE = REPLY_BODY_AT + limits.MESSAGE_BYTES
@@ -20,6 +22,7 @@ SIZE = REPLY_BODY_AT + limits.MESSAGE_BYTES
 SLOTS = 256
 SEQUENCE_MASK = (1 << 31) - 1
 TICKET_BYTES = 16
+DOORBELLS = [bytes((low_bits,)) for low_bits in range(256)]
 
 REPEATED, KEPT, NOT_KEPT, UNBOUND = range(1, 5)
 RUN: int = pb.RUN
@@ -38,7 +41,3 @@ def decode_call(mailbox: memoryview) -> tuple[int, int, int, bytes]:
     if not length:
         return slot, mode, deadline, b""
     return slot, mode, deadline, bytes(mailbox[REQUEST_BODY_AT : REQUEST_BODY_AT + length])
-
-
-def doorbell(sequence: int) -> bytes:
-    return bytes((sequence & 0xFF,))

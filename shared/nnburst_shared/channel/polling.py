@@ -12,7 +12,6 @@ else:
 
 ASLEEP, CAUGHT, CHANGED = range(3)
 """How a wait ends: marked asleep; the change came while polling; it was found without polling."""
-NO_RIVAL = -1
 _FREE_MISSES = 2
 _LONGEST_PAUSE = 256
 
@@ -24,13 +23,13 @@ def is_available() -> bool:
 class Word(Protocol):
     """A sequence number that one process publishes and another waits on."""
 
-    def publish(self, sequence: int, /) -> bool:
-        """Stores `sequence`, and says whether the waiter needs a byte on the socket."""
+    def publish(self, sequence: int, fields: bytes, /) -> bool:
+        """Stores both, and says whether the waiter needs a byte on the socket."""
 
     def read(self) -> int: ...
 
-    def wait(self, seen: int, window_ns: int, rival_fd: int, /) -> int:
-        """Polls for a value other than `seen`, but not while `rival_fd` is readable."""
+    def wait(self, seen: int, window_ns: int, /) -> int:
+        """Polls for a value other than `seen`, then marks the word asleep."""
 
 
 class _PlainWord:
@@ -38,15 +37,17 @@ class _PlainWord:
 
     def __init__(self, memory: memoryview) -> None:
         self._words = memory.cast("I")
+        self._fields = memory[8:]
 
-    def publish(self, sequence: int, /) -> bool:
+    def publish(self, sequence: int, fields: bytes, /) -> bool:
+        self._fields[: len(fields)] = fields
         self._words[0] = sequence << 1
         return True
 
     def read(self) -> int:
         return self._words[0] >> 1
 
-    def wait(self, seen: int, window_ns: int, rival_fd: int, /) -> int:
+    def wait(self, seen: int, window_ns: int, /) -> int:
         return ASLEEP
 
 
@@ -65,11 +66,12 @@ class Waiter:
         self._misses = 0
         self._pause = 0
 
-    def wait(self, seen: int, rival_fd: int) -> int:
+    def wait(self, seen: int) -> int:
+        """Returns ASLEEP, which is false, unless the word has changed."""
         if self._pause:
             self._pause -= 1
-            return self._wait(seen, 0, NO_RIVAL)
-        outcome = self._wait(seen, self._window_ns, rival_fd)
+            return self._wait(seen, 0)
+        outcome = self._wait(seen, self._window_ns)
         if outcome == CAUGHT:
             self._misses >>= 1
         else:

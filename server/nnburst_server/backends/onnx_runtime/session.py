@@ -26,6 +26,7 @@ _ENUMS = {
     "graph_optimization_level": ort.GraphOptimizationLevel,
 }
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
+_SMALL_MODEL_BYTES = 4 << 20
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
 
 
@@ -39,7 +40,7 @@ def create_session(file: ModelFile, provider: str, options: PrepareOptions) -> o
         raise InvalidArgumentError(f"{file.label} is ONNX, which has no signatures; leave it out")
     given = json.loads(options.options_json or "{}")
     provider_options = given.pop("provider_options", {})
-    settings = _session_options(options.threads, given)
+    settings = _session_options(options.threads, _defaults(file) | given)
     try:
         # Left to itself the engine maps these files, and its answers change when they do.
         weights = {
@@ -94,14 +95,23 @@ def _dtype(value: ort.NodeArg, file: ModelFile) -> np.dtype[Any]:
     return dtype_named(_NUMPY_NAMES.get(name, name.replace("float8e", "float8_e")))
 
 
+def _defaults(file: ModelFile) -> dict[str, Any]:
+    is_small = not file.external_files and os.path.getsize(file.path) <= _SMALL_MODEL_BYTES
+    return {
+        "log_severity_level": 3,
+        # The engine keeps a pattern for every input shape that it sees, without bound.
+        "enable_mem_pattern": False,
+        # A small model's operators are so short that concurrent runs queue for the arena's lock.
+        "enable_cpu_mem_arena": not is_small,
+        # Its threads would spin between runs, on the cores that the clients need.
+        "session.force_spinning_stop": True,
+    }
+
+
 def _session_options(threads: int, given: dict[str, Any]) -> ort.SessionOptions:
     settings = ort.SessionOptions()
     settings.intra_op_num_threads = threads
-    settings.log_severity_level = 3
-    # The engine keeps a pattern for every input shape that it sees, without bound.
-    settings.enable_mem_pattern = False
-    # Its threads would spin between runs, on the cores that the clients need.
-    for name, value in {"session.force_spinning_stop": True, **given}.items():
+    for name, value in given.items():
         try:
             if "." in name:
                 settings.add_session_config_entry(
