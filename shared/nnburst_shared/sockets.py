@@ -4,7 +4,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from .clock import seconds_left
 from .errors import MissedDeadlineError
@@ -51,6 +51,12 @@ def handshake(path: str, greeting: bytes, deadline: int | None) -> Iterator[sock
     except BaseException:
         peer.close()
         raise
+
+
+def hang_up(peer: socket.socket) -> None:
+    """Ends the connection, also for a thread that waits on it and a process that inherited it."""
+    with suppress(OSError):
+        peer.shutdown(socket.SHUT_RDWR)
 
 
 def receive(peer: socket.socket, size: int) -> bytes | None:

@@ -13,7 +13,7 @@ from . import bench, control, run
 
 
 def main() -> int:
-    arguments = _parser().parse_args()
+    arguments = _parse(sys.argv[1:])
     try:
         arguments.command(arguments)
     except Error as error:
@@ -27,10 +27,10 @@ def main() -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    os.execv(sys.executable, [*DAEMON_COMMAND, *sys.argv[sys.argv.index("serve") + 1 :]])
+    os.execv(sys.executable, [*DAEMON_COMMAND, *sys.argv[2:]])
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="nnburst", description="Run neural networks in a shared driver process."
     )
@@ -52,4 +52,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar="unix:PATH",
             help="the driver's socket (default: $NNBURST_ADDRESS, or this environment's own)",
         )
-    return parser
+    if words and words[0] in commands.choices:  # Only this way may options stand between files.
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)

@@ -3,7 +3,6 @@
 import _thread
 import os
 import select
-import socket
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -35,6 +34,7 @@ class Lifeline:
             self._close_socket = weakref.finalize(self, self._socket.close)
         self._backlog: deque[bytes] = deque()
         self._no_flusher = True
+        self._hang_up = forking.finalize(self, sockets.hang_up, self._socket)
         forking.watch(self)
 
     def notify(self, kind: pb.Notice.Kind.ValueType, object_id: int, value: int = 0) -> None:
@@ -48,8 +48,7 @@ class Lifeline:
         return self._await(select.POLLIN, wait_seconds)
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._hang_up()
         self._close_socket()
 
     def _after_fork(self) -> None:

@@ -6,9 +6,11 @@ fork every channel is closed, and a call that this cut short is made again after
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,7 +43,10 @@ _OPTIONS = [
 
 class Stubs:
     def __init__(self, path: str) -> None:
+        _keep_grpc_running(os.getpid())
         self.channel = grpc.insecure_channel(grpc_target(path), _OPTIONS)
+        self.close = weakref.finalize(self, _close, self.channel)
+        self.close.atexit = False
         self.driver = hal_pb2_grpc.IDriverStub(self.channel)
         self.device = hal_pb2_grpc.IDeviceStub(self.channel)
         self.prepared_model = hal_pb2_grpc.IPreparedModelStub(self.channel)
@@ -94,7 +99,7 @@ class Rpc:
         with _no_fork:
             stubs, self._stubs = self._stubs, None
             if stubs:
-                stubs.channel.close()
+                stubs.close()
 
     def close(self) -> None:
         self._closed = True
@@ -126,6 +131,20 @@ class Rpc:
 _no_fork = threading.RLock()
 _calling: set[int] = set()
 _open: WeakBag[Rpc] = WeakBag()
+
+
+@functools.cache
+def _keep_grpc_running(pid: int) -> grpc.Channel:
+    """A channel that never connects or closes.
+
+    After its last channel gRPC shuts down in the background, and a fork() meanwhile deadlocks.
+    """
+    return grpc.insecure_channel("unix:/dev/null")
+
+
+def _close(channel: grpc.Channel) -> None:
+    with _no_fork:
+        channel.close()
 
 
 def _await_calls(seconds: float) -> None:

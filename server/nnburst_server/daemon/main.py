@@ -31,7 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="nnburst serve")
     parser.add_argument("--address")
     serve_options.add_to(parser)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     start_logging()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))

@@ -5,7 +5,6 @@ import select
 import socket
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -51,6 +50,7 @@ class Caller(ChannelEnd):
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
         self._tenants = [b""] * mailbox.SLOTS
         self._next_slot = 0
+        self._hang_up = forking.finalize(self, sockets.hang_up, peer)
         forking.watch(self)
 
     @classmethod
@@ -107,8 +107,7 @@ class Caller(ChannelEnd):
 
     def close(self) -> None:
         """Ends the channel, and wakes a thread that waits on it."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._hang_up()
 
     def _after_fork(self) -> None:
         self._close_socket()
@@ -126,7 +125,7 @@ class Caller(ChannelEnd):
             error.was_running = self._started[0] == sequence
             raise
         except BaseException:
-            self._cancel(sequence)
+            self._cancel(self._request_word.read())  # Not `sequence`, which may be unposted.
             raise
         if self._reply_word.read() != sequence:
             raise _damaged()

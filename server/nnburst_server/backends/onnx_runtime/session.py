@@ -26,6 +26,7 @@ _ENUMS = {
     "graph_optimization_level": ort.GraphOptimizationLevel,
 }
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
+_FORMAT_KEY = "session.load_model_format"
 _SMALL_MODEL_BYTES = 4 << 20
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
 
@@ -52,9 +53,14 @@ def create_session(file: ModelFile, provider: str, options: PrepareOptions) -> o
             settings.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [array.size for array in weights.values()]
             )
-        session = ort.InferenceSession(
-            file.path, settings, providers=[(provider, provider_options)], enable_fallback=False
-        )
+        with open(file.path, "rb") as content:
+            # The engine would go by the suffix, and takes only paths that are UTF-8.
+            is_ort = content.read(8)[4:] == b"ORTM"
+            settings.add_session_config_entry(_FORMAT_KEY, "ORT" if is_ort else "ONNX")
+            path = file.path if file.path.isprintable() else f"/proc/self/fd/{content.fileno()}"
+            session = ort.InferenceSession(
+                path, settings, providers=[(provider, provider_options)], enable_fallback=False
+            )
     except Exception as error:
         message = f"cannot load {file.label} as an ONNX model: {error}"
         raise engine_error(message, InvalidArgumentError) from None

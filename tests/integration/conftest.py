@@ -1,0 +1,98 @@
+"""Every test that takes `transport`, or a fixture built on it, runs over all three."""
+
+import itertools
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import onnx
+import pytest
+
+import nnburst
+from nnburst import hal
+from tests.support import onnx_models
+from tests.support.drivers import Driver, cli
+from tests.support.puppet import Puppet
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(params=["grpc", "channel", "channel-without-extension"])
+def transport(request, monkeypatch):
+    if request.param == "channel-without-extension":
+        monkeypatch.setenv("NNBURST_POLLING", "0")
+    return request.param.partition("-")[0]
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def folder(cleanup):
+    """Unlike tmp_path, short enough for sockets."""
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+
+@pytest.fixture(scope="session")
+def driver():
+    """Shared among tests. One that harms a daemon uses `start_driver`."""
+    with tempfile.TemporaryDirectory() as folder, Driver(folder) as shared:
+        yield shared
+
+
+@pytest.fixture
+def start_driver(cleanup):
+    def start(*arguments, **keywords):
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        return cleanup.enter_context(Driver(folder, *arguments, **keywords))
+
+    return start
+
+
+@pytest.fixture
+def on_demand(folder, monkeypatch):
+    """Gives this test a default address of its own, and stops the driver there afterwards."""
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
+    monkeypatch.delenv("NNBURST_ADDRESS", raising=False)
+    yield
+    cli("stop")
+
+
+@pytest.fixture
+def saved(folder):
+    """Saves a model under a name, and with a content, that no other test shares."""
+
+    def save(model):
+        model.doc_string = name = f"model{next(_numbers)}"
+        return onnx_models.save(model, folder / f"{name}.onnx")
+
+    return save
+
+
+@pytest.fixture
+def puppet(folder, cleanup):
+    def make(**script):
+        return cleanup.enter_context(closing(Puppet(folder, f"puppet{next(_numbers)}", **script)))
+
+    return make
+
+
+@pytest.fixture
+def load(driver, transport, saved, cleanup):
+    def load(model, on=driver, **keywords):
+        source = saved(model) if isinstance(model, onnx.ModelProto) else model
+        loaded = nnburst.load(source, address=on.address, transport=transport, **keywords)
+        return cleanup.enter_context(loaded)
+
+    return load
+
+
+@pytest.fixture
+def connect(driver, transport, cleanup):
+    def connect(on=driver, **keywords):
+        return cleanup.enter_context(hal.connect(on.address, transport=transport, **keywords))
+
+    return connect

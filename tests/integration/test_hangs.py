@@ -1,0 +1,228 @@
+"""Timeouts, stuck workers, Ctrl-C and SIGTERM. `make bench` shows how quick each is."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import nnburst
+from nnburst import hal
+from tests.support import onnx_models as models
+from tests.support.drivers import client, finish, is_gone, shm_entries, suspended
+from tests.support.puppet import FREEZE, HOLD, HOLD_UNCANCELLABLY, vector
+from tests.support.waiting import eventually, in_thread
+
+
+def assert_times_out(function, *args):
+    start = time.monotonic()
+    with pytest.raises(nnburst.MissedDeadlineError) as caught:
+        function(*args, timeout=0.05)
+    assert 0.045 < time.monotonic() - start < 3
+    assert isinstance(caught.value, TimeoutError)
+
+
+def test_timeout_with_a_stopped_worker_or_daemon(load, saved, driver):
+    path = saved(models.add(1))
+    model = load(path)
+    call = model.bind((1,))
+    call.run()
+    model.run([0])
+    worker = driver.worker(path.stem)
+    with suspended(worker):
+        for _ in range(2):
+            assert_times_out(model.run, [1])
+            assert_times_out(call.run)
+        with suspended(driver.process):
+            assert_times_out(model.run, [2])
+            assert_times_out(call.run)
+            assert_times_out(load, path)
+    call.inputs["x"][...] = 20
+    call.run()
+    assert (model.run([10])["y"], call.outputs["y"]) == (11, 21)
+    assert driver.worker(path.stem) == worker
+    eventually(lambda: driver.model(path.stem)["bursts"] == 2)
+
+
+def test_timeout_cancels_the_engine_and_spares_the_worker(load, saved, driver):
+    path = saved(models.looping())
+    model = load(path)
+    worker, call = driver.worker(path.stem), model.bind()
+    for _ in range(os.cpu_count() + 1):  # More than there are executors to occupy.
+        assert_times_out(model.run, 10**12)
+    call.inputs["n"][...] = 10**12
+    assert_times_out(call.run)
+    call.inputs["n"][...] = 5
+    call.run()
+    assert model.run(3)["total"] == 3
+    assert call.outputs["total"] == 5
+    assert driver.worker(path.stem) == worker
+
+
+def test_late_answer_never_reaches_a_later_call(load, puppet):
+    slow = puppet()
+    model = load(slow.path)
+    call = model.bind()
+    call.run()
+    call.inputs["x"] = HOLD_UNCANCELLABLY
+    with pytest.raises(TimeoutError):
+        call.run(timeout=0.5)
+    with slow.held():
+        call.inputs["x"] = vector(7)
+        assert_times_out(call.run)
+        call.start()
+    call.wait()
+    assert call.outputs["y"].tolist() == [8, 1, 1, 1]
+
+
+def test_burst_does_not_reuse_memory_that_the_worker_still_has(connect, puppet):
+    slow = puppet()
+    burst = connect().device().prepare_model(slow.path).configure_execution_burst()
+    late, y = np.zeros(4, np.float32), np.zeros(4, np.float32)
+    with pytest.raises(TimeoutError):
+        burst.execute(
+            hal.Request([HOLD_UNCANCELLABLY], [late, None]), deadline=hal.deadline_after(0.5)
+        )
+    with slow.held():
+        second = in_thread(burst.execute, hal.Request([vector(7)], [y, None]))
+    second.result()
+    assert (late.tolist(), y.tolist()) == ([0] * 4, [8, 1, 1, 1])
+
+
+def test_load_that_times_out_leaves_nothing(load, puppet, driver):
+    slow = puppet(on_prepare="hold")
+    loading = in_thread(load, slow.path, timeout=2)
+    with slow.held() as gate:
+        assert isinstance(loading.exception(), nnburst.MissedDeadlineError)
+        assert gate.recv(1) == b""
+    eventually(lambda: not driver.model(slow.name))
+
+
+def test_hang_timeout_replaces_a_stopped_worker(load, start_driver, saved):
+    own, path = start_driver("--hang-timeout=1"), saved(models.add(1))
+    model = load(path, on=own)
+    worker = own.worker(path.stem)
+    with suspended(worker):
+        assert_times_out(model.run, [1])
+        assert model.run([2])["y"] == 3
+        assert is_gone(worker)
+    assert "stuck" in own.model(path.stem)["reason"]
+
+
+@pytest.mark.parametrize("hanging", [HOLD_UNCANCELLABLY, FREEZE], ids=["run", "GIL"])
+def test_hang_timeout_ends_a_call_that_always_hangs(start_driver, puppet, hanging):
+    with nnburst.load(puppet().path, address=start_driver("--hang-timeout=0.5").address) as model:
+        with pytest.raises(nnburst.DeadObjectError, match="twice"):
+            model.run(hanging)
+        assert model.run(vector(1))["y"][0] == 2
+
+
+def test_hang_timeout_ends_a_load_that_makes_no_progress(start_driver, puppet):
+    own = start_driver("--hang-timeout=0.5")
+    with pytest.raises(nnburst.DeadObjectError, match="stuck"):
+        nnburst.load(puppet(on_prepare="hold").path, address=own.address)
+
+
+def test_ctrl_c_interrupts_a_wait(driver, puppet, transport):
+    slow = puppet()
+    script = """
+        model = nnburst.load(sys.argv[1], address=sys.argv[2], transport=sys.argv[3])
+        call = model.bind()
+        call.inputs["x"][0] = float(sys.argv[4])
+        for wait in lambda: model.run(call.inputs["x"].copy()), call.run:
+            try:
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        call.inputs["x"][0] = 4
+        call.run()
+        print(model.run([1, 0, 0, 0])["y"][0], call.outputs["y"][0])
+    """
+    with client(script, slow.path, driver.address, transport, HOLD[0]) as child:
+        for _ in range(2):
+            with slow.held() as gate:
+                child.send_signal(signal.SIGINT)
+                assert gate.recv(1) == b""  # The run was cancelled.
+        assert finish(child) == "interrupted\ninterrupted\n2.0 5.0\n"
+
+
+@pytest.mark.parametrize("polling", ["1", "0"])
+def test_interrupt_at_any_instruction_leaves_calls_right(driver, saved, monkeypatch, polling):
+    monkeypatch.setenv("NNBURST_POLLING", polling)
+    script = """
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        call = nnburst.load(sys.argv[1], address=sys.argv[2]).bind((1,))
+        x, y = call.inputs["x"], call.outputs["y"]
+        call.run()
+        random.seed(0)
+        for step in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-4))
+                while True:
+                    call.run()
+            except KeyboardInterrupt:
+                x[0] = step
+                call.run(timeout=20)
+                assert y[0] == step + 1
+    """
+    with client(script, saved(models.add(1)), driver.address) as child:
+        finish(child)
+
+
+def test_closing_ends_a_running_call(load, puppet):
+    slow = puppet()
+    model = load(slow.path)
+    running = in_thread(model.run, HOLD_UNCANCELLABLY)
+    with slow.held():
+        model.close()
+        assert "closed" in str(running.exception())
+
+
+def test_sigterm_lets_running_calls_finish_and_leaves_nothing(load, start_driver, puppet):
+    before = shm_entries()
+    own, slow = start_driver(), puppet()
+    model = load(slow.path, on=own)
+    running = in_thread(model.run, HOLD)
+    with slow.held():
+        processes = own.processes()
+        own.process.terminate()
+        eventually(lambda: not os.path.exists(own.path))
+        assert own.process.poll() is None
+    np.testing.assert_array_equal(running.result()["y"], HOLD + 1)
+    model.close()
+    assert own.process.wait() == 0
+    assert all(map(is_gone, processes))
+    assert os.listdir(own.log.parent) == [own.log.name]
+    assert {name for name in shm_entries() - before if "worker" not in name} == set()
+    assert "Traceback" not in own.log.read_text()
+
+
+def test_second_signal_does_not_wait(load, start_driver, puppet):
+    own, slow = start_driver(), puppet()
+    running = in_thread(load(slow.path, on=own).run, HOLD_UNCANCELLABLY)
+    with slow.held():
+        own.process.terminate()
+        eventually(lambda: not os.path.exists(own.path))
+        own.process.send_signal(signal.SIGINT)
+        assert own.process.wait() == 0
+    assert isinstance(running.exception(), nnburst.DeadObjectError)
+
+
+def test_idle_processes_block_instead_of_polling(load, saved, driver):
+    path = saved(models.add(1))
+    model = load(path)
+    for _ in range(1000):
+        model.run([1])
+    driver.await_spare()
+    processes = [psutil.Process(), *driver.processes()]
+
+    def used():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    before = used()
+    time.sleep(1)  # Idleness is what is measured.
+    assert used() - before < 0.3
+    assert model.run([2])["y"] == 3

@@ -1,0 +1,58 @@
+"""MODEL ADDRESS SEED TALLY: calls until stdin closes, and checks every answer."""
+
+import random
+import sys
+import threading
+import time
+
+import numpy as np
+
+import nnburst
+
+CALLS, WRONG, ERRORS, SLOWEST_MS = range(4)
+TIMEOUTS = (None, None, 0.05, 2.0)
+
+
+def main(path, address, seed, tally_path):
+    tally, chance = np.memmap(tally_path, np.int64, "r+"), random.Random(seed)
+    transport = "grpc" if int(seed) % 8 == 7 else "channel"
+    done = threading.Event()
+    threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
+    model = None
+    while not done.is_set():
+        try:
+            model = model or nnburst.load(path, address=address, threads=1, transport=transport)
+            call_a_while(model, chance, tally)
+        except (nnburst.DeadObjectError, nnburst.DeviceUnavailableError):
+            tally[ERRORS] += 1
+            done.wait(0.02)
+
+
+def call_a_while(model, chance, tally):
+    size, timeout = chance.choice((1, 7, 64, 3000)), chance.choice(TIMEOUTS)
+    way = chance.choice(("bound", "copied", "shared"))
+    with model.bind({"x": (size,)}) as call:
+        x = call.inputs["x"] if way == "bound" else np.empty(size, np.int64)
+        x = nnburst.empty(size, np.int64) if way == "shared" else x
+        for _ in range(300):
+            # No two calls anywhere have the same answer.
+            x[...] = number = chance.getrandbits(60)
+            count, began = chance.choice((2, 2, 2, 0, 900)), time.monotonic()
+            try:
+                if way == "bound":
+                    call.inputs["n"][...] = count
+                    call.run(timeout)
+                    results = call.outputs
+                else:
+                    results = model.run({"x": x, "n": np.array(count)}, timeout=timeout)
+            except nnburst.MissedDeadlineError:
+                tally[ERRORS] += 1
+            else:
+                is_right = results["y"].tolist() == [-number] * size
+                tally[WRONG] += not is_right or results["copies"].tolist() != [number] * count
+                tally[CALLS] += 1
+            tally[SLOWEST_MS] = max(tally[SLOWEST_MS], 1000 * (time.monotonic() - began))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

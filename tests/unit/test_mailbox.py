@@ -1,0 +1,62 @@
+import mmap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnburst_shared import limits
+from nnburst_shared.channel import mailbox, polling
+from nnburst_shared.errors import InvalidArgumentError
+from tests.support.needs import need
+
+
+def blank():
+    return memoryview(mmap.mmap(-1, mailbox.SIZE))
+
+
+@given(
+    st.integers(0, 300),
+    st.integers(0, 4),
+    st.integers(0, 40)
+    | st.sampled_from([limits.MESSAGE_BYTES, limits.MESSAGE_BYTES + 1, 2**32 - 1]),
+    st.integers(-3, 2**63 - 1),
+)
+def test_decoder_gives_a_private_copy_or_refuses(slot, mode, length, deadline):
+    memory = blank()
+    mailbox.CALL.pack_into(memory, mailbox.CALL_AT, slot, mode, length, deadline)
+    if slot < 256 and mode < 3 and length <= limits.MESSAGE_BYTES and deadline >= -1:
+        call = mailbox.decode_call(memory)
+        memory[:8192] = b"\xff" * 8192
+        assert call == (slot, mode, deadline, bytes(length))
+    else:
+        with pytest.raises(InvalidArgumentError):
+            mailbox.decode_call(memory)
+
+
+def test_a_sleeper_is_rung_exactly_once():
+    need(polling.is_available(), "the polling extension")
+    word = polling.word_at(blank()[:64], True)
+    assert not word.publish(1, b"")
+    assert word.wait(0, 0) == polling.CHANGED
+    assert word.wait(0, 10**9) == polling.CAUGHT
+    assert word.wait(1, 1000) == polling.ASLEEP
+    assert word.read() == 1
+    assert [word.publish(2, b""), word.publish(mailbox.SEQUENCE_MASK, b"")] == [True, False]
+    assert word.read() == mailbox.SEQUENCE_MASK
+
+
+def test_polling_stops_while_it_misses_and_resumes_when_it_pays():
+    class Word:
+        pays, polls = False, 0
+
+        def wait(self, seen, window_ns):
+            self.polls += bool(window_ns)
+            return polling.CAUGHT if window_ns and self.pays else polling.ASLEEP
+
+    word = Word()
+    waiter = polling.Waiter(word, 1000)
+    for word.pays, expected in (False, range(30)), (True, range(1700, 2001)):
+        word.polls = 0
+        for _ in range(2000):
+            waiter.wait(0)
+        assert word.polls in expected
