@@ -42,4 +42,5 @@ check-stubs: setup $(OLDEST)/ready
 	tools/stubs.sh $(OLDEST) build/stubs
 	cd build/stubs && for stub in $$(find . -type f); do \
 		cmp $$stub ../../$$stub || { echo "stale: run make stubs"; exit 1; }; done
-	PYTHONPATH=client:server:shared $(OLDEST)/bin/python examples/demo.py
+	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
+	$(OLDEST)/bin/python examples/demo.py

@@ -1538,11 +1538,11 @@ class Invocation(google.protobuf.message.Message):
     attached (SCM_RIGHTS). Map all of it. Its fields are in the host's byte order:
 
       offset     the client writes              offset     the worker writes
-      0    u32   sequence << 1 | asleep         64   u32   sequence << 1 | asleep
-      4    u32   the CPU it last ran on         68   u32   the CPU it last ran on
-      8    u16   slot, below 256                72   u32   kind of reply
-      10   u16   ExecutionMode                  76   u32   length of the reply
-      12   u32   length of the request          80   u32   the last sequence that it started
+      0    u32   sequence << 1 | asleep         128  u32   sequence << 1 | asleep
+      4    u32   the CPU it last ran on         132  u32   the CPU it last ran on
+      8    u16   slot, below 256                136  u32   kind of reply
+      10   u16   ExecutionMode                  140  u32   length of the reply
+      12   u32   length of the request          256  u32   the last sequence that it started
       16   i64   deadline
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
 
