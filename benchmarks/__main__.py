@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import failures, latency, throughput
+from . import failures, gpu, latency, throughput
 from .report import Report
 
 PARTS = {
@@ -13,10 +13,13 @@ PARTS = {
     "grpc": latency.over_grpc,
     "throughput": throughput.eight_clients,
     "faults": failures.faults,
+    "gpu": gpu.against_pytorch,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+parser.add_argument(
+    "--only", choices=PARTS, nargs="+", default=[part for part in PARTS if part != "gpu"]
+)
 report = Report()
 for part in parser.parse_args().only:
     with tempfile.TemporaryDirectory() as folder:

@@ -49,9 +49,9 @@ def measure(report, folder, title, path, feeds, targets):
         for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, (None, None)):
             found = compare(calls, SECONDS, gap)
             base = found.pop("in-process")
-            report.heading(f"{title}, {pace}: in-process {_figures(base)}")
+            report.heading(f"{title}, {pace}: in-process {figures(base)}")
             for (name, latency), limit in zip(found.items(), limits, strict=True):
-                report.row(name, latency.median_us / base.median_us, _figures(latency), limit)
+                report.row(name, latency.median_us / base.median_us, figures(latency), limit)
 
 
 @contextmanager
@@ -92,10 +92,10 @@ def over_grpc(report, folder):
         burst = calls_on(model, path, feeds)["call.run()"]
         driver.await_spare()
         found = compare({"echo": partial(echo, b"x"), "burst": burst}, SECONDS)
-    report.heading(f"IBurst over gRPC: a bare echo takes {_figures(found['echo'])}")
+    report.heading(f"IBurst over gRPC: a bare echo takes {figures(found['echo'])}")
     ratio = found["burst"].median_us / found["echo"].median_us
-    report.row("Relu over 64 floats", ratio, _figures(found["burst"]), at_most=1.5)
+    report.row("Relu over 64 floats", ratio, figures(found["burst"]), at_most=1.5)
 
 
-def _figures(latency):
+def figures(latency):
     return f"median {latency.median_us:.1f} µs, p99 {latency.p99_us:.1f} µs"

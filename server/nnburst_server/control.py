@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from nnburst_shared.types import PrepareOptions
 
 from .backends import DeviceInfo, ModelFile
+from .counters import Counters
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Load:
     file: ModelFile
     device: str
     options: PrepareOptions
+    models_on_cpu: int
+    """Itself included: they share the thread budget."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,16 @@ class Ping:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Answered with the capabilities of each device that works."""
+
+
+@dataclass(frozen=True)
 class Drain:
     """Finish the calls that have been posted, then exit."""
 
 
-Command = Load | Unload | OpenBurst | CloseBurst | ReleaseMemory | Cancel | Ping | Drain
+Command = Load | Unload | OpenBurst | CloseBurst | ReleaseMemory | Cancel | Ping | Probe | Drain
 
 
 @dataclass(frozen=True)
@@ -80,20 +88,6 @@ class FirstAnswer:
     """The model has run successfully in this worker."""
 
     model: int
-
-
-@dataclass(slots=True)
-class Counters:
-    executions: int = 0
-    bytes_imported: int = 0
-    bytes_copied: int = 0
-
-    def __add__(self, other: "Counters") -> "Counters":
-        return Counters(
-            self.executions + other.executions,
-            self.bytes_imported + other.bytes_imported,
-            self.bytes_copied + other.bytes_copied,
-        )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import math
 
+from . import limits
 from .types import FEATURE_LEVELS
 
 ON_DEMAND = "--on-demand"
@@ -30,6 +31,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="replace a worker that is stuck for this long (default: %(default)g)",
     )
     parser.add_argument(
+        "--threads",
+        type=_threads,
+        default=0,
+        metavar="N",
+        help="the cores that all models share (default: as affinity and cgroup quota allow)",
+    )
+    parser.add_argument(
         "--idle-exit",
         type=seconds,
         default=math.inf,
@@ -37,6 +45,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="exit this long after the last client has gone (default: never)",
     )
     parser.add_argument(ON_DEMAND, action="store_true", help=argparse.SUPPRESS)
+
+
+def _threads(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= limits.THREADS:
+        raise argparse.ArgumentTypeError(f"expected 1 to {limits.THREADS}, got {text!r}")
+    return int(text)
 
 
 def seconds(text: str) -> float:

@@ -86,10 +86,13 @@ def test_serve_status_and_stop(start_driver, folder):
     assert json.loads(cli("run", path.stem, "-", *at, input="[1]").stdout) == {"y": [2]}
     status = json.loads(cli("status", "--json", *at).stdout)
     assert status["pid"] == own.process.pid
-    assert {"name": "cpu", "type": "CPU"} in status["devices"]
+    [cpu] = [device for device in status["devices"] if device["name"] == "cpu"]
+    assert cpu["type"] == "CPU"
+    assert cpu["capabilities"]["threads"] >= 1
     [row] = status["models"]
     assert (row["name"], row["state"]) == (path.stem, "ready")
     assert (row["worker_pid"], row["executions"]) == (worker.pid, 1)
+    assert row["placement"] == {"cpu": 1}
     assert "plus\\x1bone  ready" in cli("status", *at).stdout
     assert "\x1b" not in own.log.read_text()
     assert cli("stop", *at).returncode == own.process.wait() == 0

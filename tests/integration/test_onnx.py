@@ -1,4 +1,6 @@
-"""Whatever onnxruntime runs gives the same answers here."""
+"""Whatever onnxruntime runs gives the same answers here, on every device."""
+
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import nnburst
 from tests.support import onnx_models as models
+from tests.support.needs import need_opencl
 from tests.support.onnx_models import build, node, value
 
 NUMPY_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
@@ -14,6 +17,13 @@ OTHER_TYPES = (
     "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu "
     "int4 uint4 int2 uint2"
 )
+
+
+@pytest.fixture(params=["cpu", "opencl"])
+def load(request, load):
+    if request.param == "opencl":
+        need_opencl()
+    return partial(load, device=request.param)
 
 
 @pytest.fixture

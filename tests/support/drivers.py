@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,6 @@ from pathlib import Path
 
 import psutil
 
-import nnburst
 from nnburst.cli.control import read_status
 
 from .waiting import PATIENCE, eventually
@@ -42,8 +42,8 @@ class Driver:
 
     def _answers(self):
         assert self.process.poll() is None, self.log.read_text()
-        with suppress(nnburst.DeviceUnavailableError):
-            return self.status()
+        with socket.socket(socket.AF_UNIX) as peer:
+            return peer.connect_ex(self.path) == 0
 
     def status(self):
         return read_status(self.path)

@@ -1,7 +1,9 @@
 """What some tests need. Without it they skip, except in CI, where they fail."""
 
+import functools
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +13,16 @@ IN_CI = bool(os.environ.get("CI"))
 def need(is_there, what):
     if not is_there:
         (pytest.fail if IN_CI else pytest.skip)(f"needs {what}")
+
+
+@functools.cache
+def _has_opencl():
+    probe = "import pyopencl; assert pyopencl.get_platforms()"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def need_opencl():
+    need(_has_opencl(), "the opencl extra and an OpenCL runtime, such as pocl-opencl-icd")
 
 
 def own_shm(size):

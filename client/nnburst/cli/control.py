@@ -31,11 +31,20 @@ def read_status(path: str) -> dict[str, Any]:
         **_fields(reply),
         "address": f"unix:{path}",
         "devices": [
-            {"name": device.name, "type": pb.DeviceType.Name(device.type)}
+            {
+                "name": device.name,
+                "type": pb.DeviceType.Name(device.type),
+                "capabilities": json.loads(device.capabilities_json),
+            }
             for device in reply.devices
         ],
         "models": [
-            {**_fields(model), "worker_pid": model.worker_pid or None} for model in reply.models
+            {
+                **_fields(model),
+                "worker_pid": model.worker_pid or None,
+                "placement": dict(model.placement),
+            }
+            for model in reply.models
         ],
     }
 
@@ -48,8 +57,11 @@ def status(arguments: argparse.Namespace) -> None:
     print(f"nnburst {found['version']}, pid {found['pid']}, at {printable(found['address'])}")
     print(
         f"feature level {found['feature_level']}, polling {'on' if found['polling'] else 'off'}, "
-        f"clients: {found['clients']}, devices: {', '.join(d['name'] for d in found['devices'])}\n"
+        f"clients: {found['clients']}\n"
     )
+    devices = [(d["name"], d["type"], _spelled(d["capabilities"])) for d in found["devices"]]
+    print_table([("DEVICE", "TYPE", "CAPABILITIES"), *devices])
+    print()
     rows = [["-" if m[c] is None else m[c] for c in _COLUMNS] for m in found["models"]]
     print_table([[column.upper() for column in _COLUMNS], *rows] if rows else [["no models"]])
 
@@ -72,6 +84,13 @@ def _reaching(path: str) -> Iterator[int | None]:
         raise DeviceUnavailableError(
             f"the driver at {path!r} did not answer in {_ANSWER_SECONDS} s; is it suspended?"
         ) from None
+
+
+def _spelled(capabilities: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name}: {' '.join(value) if isinstance(value, list) else value}"
+        for name, value in capabilities.items()
+    )
 
 
 def _fields(message: pb.DriverStatus | pb.ModelStatus) -> dict[str, Any]:

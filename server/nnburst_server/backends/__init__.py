@@ -10,13 +10,18 @@ from dataclasses import dataclass
 
 from nnburst_shared.types import Array, DeviceType, ExecutionConfig, Interface, PrepareOptions
 
-from ..tensors import HOST, TensorHandle
+from ..contexts import Capabilities
+from ..contexts.cpu import CpuContext
+from ..counters import Counters
+from ..tensors import FactoryRegistry, TensorHandle
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
     name: str
     type: DeviceType
+    is_numbered: bool = False
+    """Whether "name:1" and so on are further devices of its kind."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,17 @@ class ModelFile:
     """What to call it in messages."""
     external_files: tuple[str, ...] = ()
     """Relative to the model's folder."""
+
+
+class Environment:
+    """What the worker lends one model."""
+
+    def __init__(self, cpu: CpuContext) -> None:
+        self.cpu = cpu
+        self.counters = Counters()
+        self.registry = FactoryRegistry()
+        """Its memory managers are acquired while the model has a burst."""
+        cpu.register_factories(self.registry)
 
 
 class Binding(ABC):
@@ -43,7 +59,8 @@ class Program(ABC):
     """A prepared model. Several of its bindings may run at once."""
 
     interface: Interface
-    tensor_factory = HOST
+    placement: Mapping[str, int] = {}
+    """How many nodes each device runs."""
 
     @abstractmethod
     def bind(
@@ -54,7 +71,8 @@ class Program(ABC):
     ) -> Binding:
         """Takes the inputs that have values and the outputs that are wanted.
 
-        An output has a handle if its shape follows from the inputs' and it fits its region.
+        The handles are on the CPU. An output has one if its shape follows from the inputs', and
+        it fits its region.
         """
 
 
@@ -65,10 +83,16 @@ class Backend(ABC):
     @abstractmethod
     def devices(self) -> Sequence[DeviceInfo]: ...
 
+    def capabilities(self, device: str, cpu: CpuContext) -> Capabilities:
+        """For `nnburst status`. Raises DeviceUnavailableError if the device cannot be used."""
+        return cpu.capabilities if device == "cpu" else {}
+
     @abstractmethod
     def supports(self, head: bytes) -> bool:
         """Whether a file that starts with these bytes is in this backend's format."""
 
     @abstractmethod
-    def prepare(self, file: ModelFile, device: str, options: PrepareOptions) -> Program:
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
         """`options.threads` is at least 1."""

@@ -1,12 +1,15 @@
 """Finds the installed backends, and the one for a model."""
 
 import logging
+from contextlib import suppress
 from importlib.metadata import entry_points
 
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.types import PrepareOptions
 
-from . import Backend, DeviceInfo, ModelFile, Program
+from ..contexts import Capabilities
+from ..contexts.cpu import CpuContext
+from . import Backend, DeviceInfo, Environment, ModelFile, Program
 
 _HEAD_BYTES = 4096
 _log = logging.getLogger(__name__)
@@ -27,10 +30,20 @@ class Backends:
         merged = {name: info for _, devices in self._backends for name, info in devices.items()}
         return tuple(merged.values())
 
-    def prepare(self, file: ModelFile, device: str, options: PrepareOptions) -> Program:
+    def probe(self, cpu: CpuContext) -> dict[str, Capabilities]:
+        found: dict[str, Capabilities] = {}
+        for backend, devices in self._backends:
+            for name in devices:
+                with suppress(DeviceUnavailableError):
+                    found[name] = found.get(name, {}) | backend.capabilities(name, cpu)
+        return found
+
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
         with open(file.path, "rb") as content:
             head = content.read(_HEAD_BYTES)
         for backend, devices in self._backends:
-            if device in devices and backend.supports(head):
-                return backend.prepare(file, device, options)
+            if device.partition(":")[0] in devices and backend.supports(head):
+                return backend.prepare(file, device, options, environment)
         raise InvalidArgumentError(f"{file.label} is in no format that runs on {device!r}")

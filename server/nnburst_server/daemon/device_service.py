@@ -77,7 +77,7 @@ class DeviceService:
     ) -> pb.PrepareModelReply:
         models, file = self._driver.models, request.model.file
         with self._driver.sessions.get(request.device.session) as session:
-            device = self._driver.device(request.device.name)
+            device = self._driver.devices.named(request.device.name)
             options = _decode_options(file.options, request.config)
             deadline = deadline_of(request.config)
             source, digest = self._decode_source(file)
@@ -93,7 +93,7 @@ class DeviceService:
 
     def _device(self, reference: pb.DeviceRef) -> DeviceInfo:
         with self._driver.sessions.get(reference.session):
-            return self._driver.device(reference.name)
+            return self._driver.devices.named(reference.name)
 
     def _decode_source(self, file: pb.ModelFile) -> tuple[Source, bytes]:
         match file.WhichOneof("source"):

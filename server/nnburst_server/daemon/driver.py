@@ -3,9 +3,8 @@
 import threading
 
 from nnburst_shared import ownership
-from nnburst_shared.errors import InvalidArgumentError
 
-from ..backends import DeviceInfo
+from .devices import Devices
 from .lifelines import Lifelines
 from .models import Models
 from .sessions import Sessions
@@ -13,7 +12,7 @@ from .workers import Workers
 
 
 class Driver:
-    def __init__(self, feature_level: int, hang_timeout: float) -> None:
+    def __init__(self, feature_level: int, hang_timeout: float, threads: int) -> None:
         self.feature_level = feature_level
         self.hang_timeout = hang_timeout
         self.stop_requested = threading.Event()
@@ -21,20 +20,9 @@ class Driver:
         self._claim = ownership.claim()
         self.sessions = Sessions()
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)
-        self.workers = Workers(self._claim.path, self._on_worker_exit)
+        self.workers = Workers(self._claim.path, threads, self._on_worker_exit)
+        self.devices = Devices(self.workers)
         self.models = Models(self.workers, self._changed)
-
-    @property
-    def devices(self) -> tuple[DeviceInfo, ...]:
-        """As the first worker found them, since only workers import engines."""
-        return self.workers.first_started.result().devices
-
-    def device(self, name: str) -> DeviceInfo:
-        for device in self.devices:
-            if device.name == name:
-                return device
-        names = ", ".join(repr(device.name) for device in self.devices)
-        raise InvalidArgumentError(f"the driver has no device {name!r}; it has {names}")
 
     def tick(self, elapsed: float) -> None:
         self.workers.tick(elapsed, self.hang_timeout)

@@ -26,7 +26,7 @@ class DriverService:
         return pb.OpenSessionReply(
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
-            devices=[device.name for device in self._driver.devices],
+            devices=[device.name for device in self._driver.devices.all],
             features=["model_files", "channel"],
             lifeline=self._driver.lifelines.path,
         )

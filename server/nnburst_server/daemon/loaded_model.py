@@ -12,6 +12,7 @@ from nnburst_shared.types import Interface, PrepareOptions
 
 from .. import control
 from ..backends import DeviceInfo
+from ..counters import Counters
 from . import backoff
 from .sources import Content, Source, Upload
 from .worker_process import WorkerProcess
@@ -59,7 +60,7 @@ class LoadedModel:
         self.restarts = 0
         self.retry_at: float | None = None
         """Set while it waits after a failure."""
-        self.past_counters = control.Counters()
+        self.past_counters = Counters()
         self._sources = [source]
         self._workers = workers
         self._changed = changed
@@ -115,9 +116,11 @@ class LoadedModel:
     def _load(self, worker: WorkerProcess, number: int, content: Content) -> Interface | None:
         """The model's interface, or None if its last holder left before it was ready."""
         _, device, options = self.key
+        sharers = self._workers.models_on_cpu
+        command = control.Load(number, content.file, device.name, options, sharers)
         with self._changed:
             worker.loads_under_way += 1
-            future = worker.submit(control.Load(number, content.file, device.name, options))
+            future = worker.submit(command)
 
             def on_done(_: object) -> None:
                 with self._changed:
@@ -150,7 +153,7 @@ class LoadedModel:
         with self._changed:
             did_load = self.instance is not None
             if worker:
-                self.past_counters += worker.report.counters.get(number, control.Counters())
+                self.past_counters += worker.report.counters.get(number, Counters())
                 if number in worker.answered:
                     self._has_ever_answered, self._failures_in_a_row = True, 0
             self._failures_in_a_row += 1

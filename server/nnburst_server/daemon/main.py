@@ -54,10 +54,10 @@ def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     cleanup.callback(remove, path)
     ownership.sweep()
     with os_errors(f"cannot use {ownership.SHM_DIRECTORY}", Error):
-        driver = Driver(arguments.feature_level, arguments.hang_timeout)
+        driver = Driver(arguments.feature_level, arguments.hang_timeout, arguments.threads)
     cleanup.callback(driver.close)
     signals.direct_to(driver)
-    cpu = driver.device("cpu")
+    cpu = driver.devices.named("cpu")
     for model in arguments.models:
         driver.models.serve(Source(os.path.abspath(model)), cpu)
     server = start_server(driver, path)

@@ -1,16 +1,18 @@
 """What `nnburst status` shows."""
 
+import json
 import os
 
 from nnburst_shared import __version__, wire
 from nnburst_shared.proto import hal_pb2 as pb
 
-from ..control import Counters
+from ..counters import Counters
 from .driver import Driver
 from .loaded_model import LoadedModel
 
 
 def describe(driver: Driver) -> pb.DriverStatus:
+    devices = driver.devices.usable()
     driver.workers.refresh_reports()
     models = driver.models
     with models.changed:
@@ -25,8 +27,12 @@ def describe(driver: Driver) -> pb.DriverStatus:
         polling=driver.workers.first_started.result().polling,
         clients=len(driver.sessions),
         devices=[
-            pb.DeviceStatus(name=device.name, type=pb.DeviceType.ValueType(device.type))
-            for device in driver.devices
+            pb.DeviceStatus(
+                name=device.name,
+                type=pb.DeviceType.ValueType(device.type),
+                capabilities_json=json.dumps(capabilities),
+            )
+            for device, capabilities in devices
         ],
         models=rows,
     )
@@ -48,4 +54,7 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         bursts=bursts,
         bytes_imported=counters.bytes_imported,
         bytes_copied=counters.bytes_copied,
+        placement=counters.placement,
+        intermediate_bytes=counters.intermediate_bytes,
+        planned_bytes=counters.planned_bytes,
     )

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 class WorkerProcess:
     """Threads do all the talking, so a stuck worker blocks only those who choose to wait."""
 
-    def __init__(self, socket_path: str, on_exit: Callable[[], None]) -> None:
+    def __init__(self, socket_path: str, threads: int, on_exit: Callable[[], None]) -> None:
         self.socket_path = socket_path
         self.pid = 0
         self.started: Future[control.Started] = Future()
@@ -40,6 +40,7 @@ class WorkerProcess:
         self.answered: set[int] = set()
         """The models that have run successfully here."""
         self.loads_under_way = 0
+        self._threads = threads
         self._on_exit = on_exit
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
@@ -135,7 +136,7 @@ class WorkerProcess:
     def _spawn(self) -> subprocess.Popen[bytes]:
         with self._far_end:
             descriptor = self._far_end.fileno()
-            arguments = [str(descriptor), self.socket_path, str(os.getpid())]
+            arguments = [str(self._threads), str(descriptor), self.socket_path, str(os.getpid())]
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nnburst_server.worker", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 from nnburst_shared.clock import deadline_after
 from nnburst_shared.errors import DeadObjectError, Error
@@ -12,6 +12,7 @@ from nnburst_shared.types import DeviceType
 
 from .. import control
 from ..backends import DeviceInfo
+from ..contexts import Capabilities
 from .worker_process import WorkerProcess
 
 _UNLOAD_SECONDS = 1.0
@@ -20,15 +21,32 @@ _NOT_NEEDED = "the worker was no longer needed"
 
 
 class Workers:
-    def __init__(self, socket_prefix: str, on_exit: Callable[[], None]) -> None:
+    def __init__(self, socket_prefix: str, threads: int, on_exit: Callable[[], None]) -> None:
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
+        self._threads = threads
         self._on_exit = on_exit
         self._lock = threading.Lock()
         self._all: list[WorkerProcess] = []
         self._models: Counter[WorkerProcess] = Counter()
         self._of_gpu: dict[str, WorkerProcess] = {}
+        self._prober: WorkerProcess | None = None
         self.closed = False
         self.first_started = self._start().started
+
+    @property
+    def models_on_cpu(self) -> int:
+        with self._lock:
+            return max(1, len(self._models.keys() - self._of_gpu.values()))
+
+    def probe(self) -> Future[dict[str, Capabilities]]:
+        """Asks a worker that is then discarded, so that no other loads a runtime in vain."""
+        with self._lock:
+            worker = self._start()
+            self._prober = worker
+        worker.loads_under_way += 1
+        answer = worker.submit(control.Probe())
+        answer.add_done_callback(lambda _: worker.kill(_NOT_NEEDED))
+        return answer
 
     def acquire(self, device: DeviceInfo) -> WorkerProcess:
         """A worker for one more model: that of its GPU, or one to itself."""
@@ -98,8 +116,8 @@ class Workers:
 
     def _spares(self) -> list[WorkerProcess]:
         """Oldest first, which is warmest first."""
-        return [worker for worker in self._all if not worker.fate and not self._models[worker]]
+        return [w for w in self._all if not (w.fate or self._models[w] or w is self._prober)]
 
     def _start(self) -> WorkerProcess:
-        self._all.append(WorkerProcess(next(self._socket_paths), self._on_exit))
+        self._all.append(WorkerProcess(next(self._socket_paths), self._threads, self._on_exit))
         return self._all[-1]

@@ -1,7 +1,9 @@
-"""Two facts about an ONNX file that ONNX Runtime does not tell, read without the onnx package."""
+"""Facts about an ONNX file that ONNX Runtime does not tell, read without the onnx package."""
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -28,14 +30,16 @@ def external_files(content: bytes) -> list[str]:
     )
 
 
-def values_with_rank(content: bytes) -> set[str]:
+class Outline(NamedTuple):
+    nodes: int
+    values_with_rank: set[str]
     """The inputs and outputs that declare a rank. To ONNX Runtime the rest look like scalars."""
-    graph = _parse(content).graph
-    return {
-        value.name
-        for value in (*graph.inputs, *graph.outputs)
-        if value.type.tensor.HasField("shape")
-    }
+
+
+def read(path: str) -> Outline:
+    graph = _parse(Path(path).read_bytes()).graph
+    values = *graph.inputs, *graph.outputs
+    return Outline(len(graph.nodes), {v.name for v in values if v.type.tensor.HasField("shape")})
 
 
 def _parse(content: bytes) -> pb.Model:

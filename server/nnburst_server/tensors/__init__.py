@@ -1,24 +1,22 @@
 """Tensor handles, the factories that make them, and the registry that chooses a factory."""
 
-from .handles import MemorySource, TensorHandle, TensorHandleFactory, TensorInfo
-from .host import HOST, HostFactory, SharedMemoryFactory
-from .registry import FactoryRegistry
+from .factories import MemorySource, TensorHandleFactory, TensorInfo
+from .handles import TensorHandle
+from .host import HOST, Allocator, HostFactory, SharedMemoryFactory
+from .memory import MemoryGroup, MemoryManager
+from .registry import EdgeStrategy, FactoryRegistry
 
 __all__ = [
     "HOST",
+    "Allocator",
+    "EdgeStrategy",
     "FactoryRegistry",
+    "HostFactory",
+    "MemoryGroup",
+    "MemoryManager",
     "MemorySource",
+    "SharedMemoryFactory",
     "TensorHandle",
     "TensorHandleFactory",
     "TensorInfo",
-    "default_registry",
 ]
-
-
-def default_registry() -> FactoryRegistry:
-    registry = FactoryRegistry()
-    host, shared = HostFactory(), SharedMemoryFactory()
-    registry.register(host)
-    registry.register(shared)
-    registry.pair(copy_id=host.id, import_id=shared.id)
-    return registry

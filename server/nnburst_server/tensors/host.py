@@ -1,53 +1,64 @@
-"""Tensors that the CPU can address: in the worker's own memory, or in a client's pool."""
+"""Tensors that the CPU can address: in the worker's own memory, or in shared memory."""
+
+import mmap
+import weakref
 
 import numpy as np
 
-from nnburst_shared.errors import GeneralFailureError
+from nnburst_shared.elements import ALIGNMENT
 from nnburst_shared.types import Array
 
-from .handles import MemorySource, TensorHandle, TensorHandleFactory, TensorInfo
+from .factories import MemorySource, Storage, TensorHandleFactory, TensorInfo
 
 HOST = "host"
 
 
-class _HostHandle(TensorHandle):
-    _array: Array | None = None
+class Allocator:
+    """Where host tensors get their bytes. Subclass it to replace it."""
 
-    def allocate(self) -> None:
-        self._array = np.empty(self.info.shape, self.info.dtype)
+    def allocate(self, size: int, alignment: int) -> memoryview:
+        block = np.empty(size + alignment, np.uint8)
+        start = -block.ctypes.data % alignment
+        return block[start : start + size].data
 
-    def import_memory(self, region: memoryview) -> bool:
-        return False
-
-    def map(self) -> Array:
-        if self._array is None:
-            raise GeneralFailureError("the tensor has no storage; allocate or import it first")
-        return self._array
+    def free(self, block: memoryview) -> None:
+        """Called when no tensor or array uses the block any more."""
 
 
-class _SharedMemoryHandle(_HostHandle):
-    def allocate(self) -> None:
-        raise GeneralFailureError("a shared-memory tensor can only import its storage")
+class _CpuFactory(TensorHandleFactory):
+    """Its storage is a flat array."""
 
-    def import_memory(self, region: memoryview) -> bool:
-        if self.info.dtype.hasobject:
-            return False
-        array: Array = np.ndarray(self.info.shape, self.info.dtype, buffer=region)
-        if array.flags.aligned:
-            self._array = array
-        return array.flags.aligned
+    target = "cpu"
+    export_sources = MemorySource.MALLOC
+
+    def wrap(self, array: Array) -> Storage:
+        return array.reshape(-1)
+
+    def map(self, storage: Storage, offset: int, info: TensorInfo, blocking: bool) -> Array:
+        elements: Array = storage
+        if elements.dtype != info.dtype:  # A memory group's bytes.
+            elements = elements[: (offset + info.size) * info.dtype.itemsize].view(info.dtype)
+        return elements[offset : offset + info.size].reshape(info.shape)
 
 
-class HostFactory(TensorHandleFactory):
+class HostFactory(_CpuFactory):
     id = HOST
 
-    def create(self, info: TensorInfo) -> TensorHandle:
-        return _HostHandle(info)
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
+
+    def new_storage(self, info: TensorInfo) -> Storage:
+        if info.dtype.hasobject:
+            return np.empty(info.size, info.dtype)
+        block = self._allocator.allocate(info.nbytes, ALIGNMENT)
+        storage = np.frombuffer(block, info.dtype, info.size)  # The base of all its views.
+        weakref.finalize(storage, self._allocator.free, block)
+        return storage
 
 
-class SharedMemoryFactory(TensorHandleFactory):
+class SharedMemoryFactory(_CpuFactory):
     id = "shared_memory"
     import_sources = MemorySource.MALLOC
 
-    def create(self, info: TensorInfo) -> TensorHandle:
-        return _SharedMemoryHandle(info)
+    def new_storage(self, info: TensorInfo) -> Storage:
+        return np.frombuffer(mmap.mmap(-1, max(1, info.nbytes)), info.dtype, info.size)

@@ -1,4 +1,4 @@
-"""Started by the daemon: CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID."""
+"""Started by the daemon: THREADS CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from ..contexts.cpu import CpuContext
 from ..control import start_logging
 from .service import Service
 
@@ -20,11 +21,14 @@ def _die(failure: threading.ExceptHookArgs) -> None:
 
 
 threading.excepthook = _die
-descriptor, socket_path, daemon = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+threads, descriptor, daemon = (int(sys.argv[position]) for position in (1, 2, 4))
 # The kernel's doing, so it also ends a worker that is stopped or stuck.
 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 if os.getppid() == daemon:
     os.set_inheritable(descriptor, False)
     start_logging()
-    Service(Connection(descriptor), socket_path).run()
+    if threads:
+        # Every worker takes the same cores, so all of them together stay within the budget.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+    Service(Connection(descriptor), sys.argv[3], CpuContext(threads)).run()
 os._exit(0)  # An engine's clean-up may wait for a run that never ends.

@@ -42,6 +42,7 @@ class Channel(ChannelEnd):
             socket.send_fds(peer, [bytes((polls,))], [descriptor])
         finally:
             os.close(descriptor)
+        burst.model.registry.acquire_memory()
         return channel
 
     def answer_doorbell(self) -> bool:
@@ -97,6 +98,7 @@ class Channel(ChannelEnd):
 
     def close(self) -> None:
         self._close_socket()
+        self.burst.model.registry.release_memory()
         self.closed.set()
 
     def _send(self, sequence: int, reply: pb.ExecutionReply, kept: bool) -> None:

@@ -1,10 +1,10 @@
 """A prepared model, as a worker holds it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..backends import Program
-from ..control import Counters
+from ..counters import Counters
 from ..tensors import FactoryRegistry
 
 
@@ -12,5 +12,5 @@ from ..tensors import FactoryRegistry
 class Model:
     program: Program
     registry: FactoryRegistry
+    counters: Counters
     on_first_answer: Callable[[], None]
-    counters: Counters = field(default_factory=Counters)

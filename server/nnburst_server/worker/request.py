@@ -12,7 +12,7 @@ from nnburst_shared.segments import Segment
 from nnburst_shared.types import Array, ExecutionResult, Invocation, OutputShape, Shape
 from nnburst_shared.validation import CheckedArgument, CheckedRequest
 
-from ..tensors import TensorHandle, TensorInfo
+from ..tensors import HOST, TensorHandle, TensorInfo
 from .model import Model
 
 _OMITTED = OutputShape((), True, 0)
@@ -71,14 +71,14 @@ class BoundRequest:
     def copy_inputs(self) -> None:
         for region, handle in self.staged_inputs:
             dtype, shape = handle.info
-            handle.map()[...] = (
+            handle.write(
                 decode_strings(region, shape)
                 if dtype.hasobject
                 else np.ndarray(shape, dtype, buffer=region)
             )
 
     def output_arrays(self) -> list[Array]:
-        return [output.handle.map() for output in self._outputs if output.handle]
+        return [output.handle.array for output in self._outputs if output.handle]
 
     def store(self, arrays: Sequence[Array]) -> tuple[ExecutionResult, bool]:
         """Copies results to their regions if they all fit, and says whether they did."""
@@ -109,9 +109,9 @@ class BoundRequest:
         return self._segments[at.pool_index].buf[at.offset : at.offset + at.length]
 
     def _handle(self, tensor: CheckedArgument, shape: Shape) -> tuple[TensorHandle, bool]:
-        info, factory = TensorInfo(tensor.spec.dtype, shape), self._model.program.tensor_factory
+        info = TensorInfo(tensor.spec.dtype, shape)
         try:
-            return self._model.registry.handle_for(self._region(tensor), info, factory)
+            return self._model.registry.handle_for(self._region(tensor), info, HOST)
         except ValueError as error:  # Empty, so that it fits, but with absurd other extents.
             raise InvalidArgumentError(f"{tensor.spec.name!r} of shape {shape}: {error}") from None
 

@@ -15,8 +15,10 @@ from nnburst_shared import errors, sockets
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.types import Interface
 
-from .. import control, tensors
+from .. import control
+from ..backends import Environment
 from ..backends.discovery import Backends
+from ..contexts.cpu import CpuContext
 from . import heap
 from .burst import Burst
 from .channel import Channel
@@ -26,13 +28,12 @@ from .model import Model
 
 
 class Service:
-    def __init__(self, daemon: Connection, socket_path: str) -> None:
+    def __init__(self, daemon: Connection, socket_path: str, cpu: CpuContext) -> None:
         self._daemon = daemon
         self._send_lock = threading.Lock()
-        self._cores = len(os.sched_getaffinity(0))
+        self._cpu = cpu
         self._backends = Backends()
-        self._registry = tensors.default_registry()
-        self._executors = Executors(self._cores)
+        self._executors = Executors(cpu.threads)
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()
         self._models: dict[int, Model] = {}
@@ -71,7 +72,7 @@ class Service:
     def _obey(self) -> None:
         number, command = self._daemon.recv()
         job = (number, lambda: self._carry_out(command))
-        if isinstance(command, control.Load | control.Unload | control.Drain):
+        if isinstance(command, control.Load | control.Probe | control.Unload | control.Drain):
             threading.Thread(target=self._answer, args=job, daemon=True).start()
         else:
             self._answer(*job)
@@ -96,6 +97,8 @@ class Service:
                 channel.burst.cancel(sequence)
             case control.Ping():
                 return self._report()
+            case control.Probe():
+                return self._backends.probe(self._cpu)
             case control.Drain():
                 self._unclaimed.clear()
                 _finish(list(self._executors.channels.values()))
@@ -103,12 +106,15 @@ class Service:
         return None
 
     def _load(self, command: control.Load) -> Interface:
-        threads = command.options.threads or self._cores
+        budget = self._cpu.threads
+        threads = min(command.options.threads, budget) or max(1, budget // command.models_on_cpu)
+        environment = Environment(self._cpu)
         options = dataclasses.replace(command.options, threads=threads)
-        program = self._backends.prepare(command.file, command.device, options)
+        program = self._backends.prepare(command.file, command.device, options, environment)
+        environment.counters.placement = dict(program.placement)
         first_answer = control.FirstAnswer(command.model)
         self._models[command.model] = Model(
-            program, self._registry, lambda: self._send(0, first_answer)
+            program, environment.registry, environment.counters, lambda: self._send(0, first_answer)
         )
         heap.trim()
         return program.interface

@@ -410,7 +410,7 @@ class DeviceRef(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     session: builtins.bytes
     name: builtins.str
-    """One of OpenSessionReply.devices."""
+    """One of OpenSessionReply.devices. "opencl:1" and so on are further OpenCL devices."""
     def __init__(
         self,
         *,
@@ -481,21 +481,41 @@ class DeviceStatus(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     TYPE_FIELD_NUMBER: builtins.int
+    CAPABILITIES_JSON_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: global___DeviceType.ValueType
+    capabilities_json: builtins.str
+    """A JSON object, whose keys depend on the device."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         type: global___DeviceType.ValueType = ...,
+        capabilities_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities_json", b"capabilities_json", "name", b"name", "type", b"type"]) -> None: ...
 
 global___DeviceStatus = DeviceStatus
 
 @typing.final
 class ModelStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class PlacementEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
@@ -507,6 +527,9 @@ class ModelStatus(google.protobuf.message.Message):
     BURSTS_FIELD_NUMBER: builtins.int
     BYTES_IMPORTED_FIELD_NUMBER: builtins.int
     BYTES_COPIED_FIELD_NUMBER: builtins.int
+    PLACEMENT_FIELD_NUMBER: builtins.int
+    INTERMEDIATE_BYTES_FIELD_NUMBER: builtins.int
+    PLANNED_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The file's stem."""
     state: builtins.str
@@ -520,8 +543,17 @@ class ModelStatus(google.protobuf.message.Message):
     restarts: builtins.int
     bursts: builtins.int
     bytes_imported: builtins.int
-    """Tensor bytes over all executions: used in place, and copied in the worker."""
+    """Tensor bytes over all executions, used in place and copied: from a request to the worker, and
+    between the CPU and another device.
+    """
     bytes_copied: builtins.int
+    intermediate_bytes: builtins.int
+    """The intermediate tensors of the largest plan on an OpenCL device: their sum, and their storage."""
+    planned_bytes: builtins.int
+    @property
+    def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many nodes each device runs."""
+
     def __init__(
         self,
         *,
@@ -535,8 +567,11 @@ class ModelStatus(google.protobuf.message.Message):
         bursts: builtins.int = ...,
         bytes_imported: builtins.int = ...,
         bytes_copied: builtins.int = ...,
+        placement: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        intermediate_bytes: builtins.int = ...,
+        planned_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "executions", b"executions", "name", b"name", "reason", b"reason", "restarts", b"restarts", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -871,7 +906,7 @@ class EngineOptions(google.protobuf.message.Message):
     SIGNATURE_FIELD_NUMBER: builtins.int
     MAX_BATCH_FIELD_NUMBER: builtins.int
     threads: builtins.int
-    """For each execution. 0: one for each core."""
+    """For each execution. 0: this model's share of the driver's cores."""
     options_json: builtins.str
     """The engine's own options, as a JSON object, or ""."""
     signature: builtins.str

@@ -35,7 +35,7 @@ class PuppetBackend(Backend):
     def supports(self, head):
         return head.startswith(MARK)
 
-    def prepare(self, file, device, options):
+    def prepare(self, file, device, options, environment):
         script = json.loads(Path(file.path).read_bytes()[len(MARK) :])
         with open(script["loads"], "a") as loads:
             print("load", file=loads)
@@ -64,7 +64,7 @@ class PuppetProgram(Program):
             "compilation_hints": [[token, value.decode()] for token, value in self.options.hints],
             "threads": self.options.threads,
         }
-        return PuppetBinding(self.script, inputs["x"].map(), list(outputs), json.dumps(seen))
+        return PuppetBinding(self.script, inputs["x"].array, list(outputs), json.dumps(seen))
 
 
 class PuppetBinding(Binding):

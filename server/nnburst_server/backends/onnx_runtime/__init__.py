@@ -10,7 +10,8 @@ import onnxruntime as ort
 
 from nnburst_shared.types import DeviceType, PrepareOptions
 
-from .. import Backend, DeviceInfo, ModelFile, Program
+from ... import onnx_outline
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program
 from .execution import OnnxProgram
 from .session import create_session, read_interface
 
@@ -44,6 +45,9 @@ class OnnxRuntimeBackend(Backend):
     def supports(self, head: bytes) -> bool:
         return True
 
-    def prepare(self, file: ModelFile, device: str, options: PrepareOptions) -> Program:
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
         session = create_session(file, self._providers[device], options)
-        return OnnxProgram(session, read_interface(session, file))
+        outline = onnx_outline.read(file.path)
+        return OnnxProgram(session, read_interface(session, outline, file), {device: outline.nodes})

@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 
 import onnxruntime as ort
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
 from nnburst_shared.types import Array, ExecutionConfig, Interface
 
 from ...tensors import TensorHandle
 from .. import Binding, Program
 from . import values
-from .session import engine_error
+from .session import run_error
 
 
 class OnnxProgram(Program):
-    def __init__(self, session: ort.InferenceSession, interface: Interface) -> None:
+    def __init__(
+        self, session: ort.InferenceSession, interface: Interface, placement: Mapping[str, int]
+    ) -> None:
+        self.placement = placement
         self.interface = interface
         self.session = session
         self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
@@ -27,8 +28,8 @@ class OnnxProgram(Program):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        feeds = {name: handle.map() for name, handle in inputs.items()}
-        targets = {name: handle.map() for name, handle in outputs.items() if handle}
+        feeds = {name: handle.array for name, handle in inputs.items()}
+        targets = {name: handle.array for name, handle in outputs.items() if handle}
         if (
             self.declares_true_shapes
             and len(targets) == len(outputs)
@@ -63,9 +64,7 @@ class _AllocatingBinding(Binding):
                 feeds = feeds | {n: values.to_value(feeds[n]) for n in self._foreign_inputs}
             results: list[Array] = self._engine.run(self._wanted, feeds, self._options)
         except Exception as error:
-            shapes = ", ".join(f"{name!r} {array.shape}" for name, array in self._feeds.items())
-            kind = InvalidArgumentError if type(error) is InvalidArgument else GeneralFailureError
-            raise engine_error(f"the model failed on {shapes}: {error}", kind) from None
+            raise run_error(error, self._feeds) from None
         return results
 
     def cancel(self) -> None:

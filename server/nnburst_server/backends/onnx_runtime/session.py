@@ -1,25 +1,29 @@
 """Turns a file and options into an InferenceSession, and reads its interface."""
 
 import json
+import math
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from nnburst_shared.elements import dtype_named
 from nnburst_shared.errors import (
     DeviceUnavailableError,
     Error,
+    GeneralFailureError,
     InvalidArgumentError,
     ResourceExhaustedError,
 )
 from nnburst_shared.types import UNKNOWN, Interface, PrepareOptions, TensorSpec
 
-from ... import onnx_outline
+from ...onnx_outline import Outline
 from .. import ModelFile
 
+CPU_PROVIDER = "CPUExecutionProvider"
 _ENUMS = {
     "execution_mode": ort.ExecutionMode,
     "execution_order": ort.ExecutionOrder,
@@ -28,20 +32,30 @@ _ENUMS = {
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
 _FORMAT_KEY = "session.load_model_format"
 _SMALL_MODEL_BYTES = 4 << 20
+_LEAST_BYTES_FOR_THREADS = 256 << 10
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
 
 
-def engine_error(message: str, otherwise: type[Error]) -> Error:
+def run_error(error: Exception, feeds: Mapping[str, Any]) -> Error:
+    shapes = ", ".join(f"{name!r} {getattr(value, 'shape', '')}" for name, value in feeds.items())
+    kind = InvalidArgumentError if type(error) is InvalidArgument else GeneralFailureError
+    return _engine_error(f"the model failed on {shapes}: {error}", kind)
+
+
+def _engine_error(message: str, otherwise: type[Error]) -> Error:
     exhausted = any(sign in message for sign in _OUT_OF_MEMORY)
     return (ResourceExhaustedError if exhausted else otherwise)(message)
 
 
-def create_session(file: ModelFile, provider: str, options: PrepareOptions) -> ort.InferenceSession:
+def create_session(
+    file: ModelFile, provider: str, options: PrepareOptions, overrides: dict[str, Any] | None = None
+) -> ort.InferenceSession:
     if options.signature:
         raise InvalidArgumentError(f"{file.label} is ONNX, which has no signatures; leave it out")
     given = json.loads(options.options_json or "{}")
     provider_options = given.pop("provider_options", {})
-    settings = _session_options(options.threads, _defaults(file) | given)
+    size = math.inf if file.external_files else os.path.getsize(file.path)
+    settings = _session_options(options.threads, _defaults(size) | given | (overrides or {}))
     try:
         # Left to itself the engine maps these files, and its answers change when they do.
         weights = {
@@ -63,25 +77,33 @@ def create_session(file: ModelFile, provider: str, options: PrepareOptions) -> o
             )
     except Exception as error:
         message = f"cannot load {file.label} as an ONNX model: {error}"
-        raise engine_error(message, InvalidArgumentError) from None
+        raise _engine_error(message, InvalidArgumentError) from None
     if provider not in session.get_providers():
         raise DeviceUnavailableError(f"{provider} did not start; the driver's log says why")
     return session
 
 
-def read_interface(session: ort.InferenceSession, file: ModelFile) -> Interface:
+def create_partial_session(model: bytes, options: PrepareOptions) -> ort.InferenceSession:
+    """For a part of a model that has already loaded whole."""
+    given = json.loads(options.options_json or "{}")
+    given.pop("provider_options", None)
+    settings = _session_options(options.threads, _defaults(len(model)) | given)
+    # A model may have a hundred of these, and each would start threads of its own.
+    if len(model) < _LEAST_BYTES_FOR_THREADS:
+        settings.intra_op_num_threads = 1
+    return ort.InferenceSession(model, settings, providers=[CPU_PROVIDER])
+
+
+def read_interface(session: ort.InferenceSession, outline: Outline, file: ModelFile) -> Interface:
     inputs, optional = session.get_inputs(), session.get_overridable_initializers()
     outputs = session.get_outputs()
-    scalars: set[str] = set()
-    if not all(value.shape for value in (*inputs, *optional, *outputs)):
-        scalars = onnx_outline.values_with_rank(Path(file.path).read_bytes())
 
     def spec(value: ort.NodeArg, is_optional: bool = False) -> TensorSpec:
         shape = tuple(extent if isinstance(extent, int) else UNKNOWN for extent in value.shape)
         return TensorSpec(
             value.name,
             _dtype(value, file),
-            shape if shape or value.name in scalars else None,
+            shape if shape or value.name in outline.values_with_rank else None,
             tuple(extent if isinstance(extent, str) else "" for extent in value.shape),
             is_optional,
         )
@@ -101,14 +123,13 @@ def _dtype(value: ort.NodeArg, file: ModelFile) -> np.dtype[Any]:
     return dtype_named(_NUMPY_NAMES.get(name, name.replace("float8e", "float8_e")))
 
 
-def _defaults(file: ModelFile) -> dict[str, Any]:
-    is_small = not file.external_files and os.path.getsize(file.path) <= _SMALL_MODEL_BYTES
+def _defaults(model_bytes: float) -> dict[str, Any]:
     return {
         "log_severity_level": 3,
         # The engine keeps a pattern for every input shape that it sees, without bound.
         "enable_mem_pattern": False,
         # A small model's operators are so short that concurrent runs queue for the arena's lock.
-        "enable_cpu_mem_arena": not is_small,
+        "enable_cpu_mem_arena": model_bytes > _SMALL_MODEL_BYTES,
         # Its threads would spin between runs, on the cores that the clients need.
         "session.force_spinning_stop": True,
     }

@@ -1,0 +1,60 @@
+"""OpenCL beside eager PyTorch on the same NVIDIA GPU. Needs torchvision and onnxscript."""
+
+import numpy as np
+
+import nnburst
+from nnburst.cli.timing import compare
+from tests.support.drivers import Driver
+
+from .latency import figures
+
+TARGETS = {"mobilenet_v2": 1.0, "resnet18": 1.5}
+SHAPE = (1, 3, 224, 224)
+
+
+def against_pytorch(report, folder):
+    import torch
+    import torchvision
+
+    image = torch.randn(SHAPE)
+    for name, target in TARGETS.items():
+        network, path = getattr(torchvision.models, name)(), folder / f"{name}.onnx"
+        with torch.no_grad():
+            for _ in range(30):  # Gives the batch norms statistics, so the answers are not all 0.
+                network.cuda()(torch.randn(8, *SHAPE[1:], device="cuda"))
+            expected = network.cpu().eval()(image).numpy()
+        torch.onnx.export(
+            network, (image,), path, input_names=["x"], output_names=["y"], verbose=False
+        )
+        network.cuda()
+
+        def eager(network=network):
+            with torch.inference_mode():
+                return network(image.cuda()).cpu()
+
+        with (
+            Driver(folder) as driver,
+            nnburst.load(path, address=driver.address, device="opencl") as model,
+        ):
+            call, x = model.bind(), image.numpy()
+            call.inputs["x"][...] = x
+            call.run()
+            for answer in call.outputs["y"], model.run(x)["y"]:
+                np.testing.assert_allclose(answer, expected, atol=1e-4 * np.abs(expected).max())
+            driver.await_spare()
+            ours = {"call.run()": call.run, "model.run()": lambda m=model, x=x: m.run(x)}
+            found = compare({"eager": eager, **ours}, 2.0)
+            row = driver.model(name)
+            [device] = [d for d in driver.status()["devices"] if d["name"] == "opencl"]
+        assert list(row["placement"]) == ["opencl"], row["placement"]
+        base = found.pop("eager")
+        report.heading(
+            f"{name}, {row['placement']['opencl']} nodes on {device['capabilities']['hardware']}: "
+            f"eager PyTorch {torch.__version__} {figures(base)}"
+        )
+        for label, latency in found.items():
+            report.row(label, latency.median_us / base.median_us, figures(latency), target)
+        planned, total = row["planned_bytes"], row["intermediate_bytes"]
+        report.row(
+            "planned peak, of all intermediates", planned / total, f"{planned} of {total} bytes"
+        )

@@ -1,0 +1,57 @@
+"""ONNX models on any OpenCL device. Every worker imports this file, so it imports no engine."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nnburst_shared.errors import DeviceUnavailableError
+from nnburst_shared.types import DeviceType, PrepareOptions
+
+from ...contexts import Capabilities
+from ...contexts.cpu import CpuContext
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program
+
+if TYPE_CHECKING:
+    from .context import OpenClContext
+
+
+class OpenClBackend(Backend):
+    last_resort = True
+
+    def __init__(self) -> None:
+        self._contexts: dict[str, OpenClContext] = {}
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        return [DeviceInfo("opencl", DeviceType.GPU, is_numbered=True)]
+
+    def capabilities(self, device: str, cpu: CpuContext) -> Capabilities:
+        return self._context(device, cpu).capabilities
+
+    def supports(self, head: bytes) -> bool:
+        return True
+
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
+        context = self._context(device, environment.cpu)
+        from ...placement.program import place
+        from .accelerator import OpenClAccelerator
+
+        return place(file, options, environment, OpenClAccelerator(device, context, environment))
+
+    def _context(self, device: str, cpu: CpuContext) -> "OpenClContext":
+        if device not in self._contexts:
+            # PoCL runs on the CPU, and reads its share of it as it loads.
+            for variable in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
+                os.environ.setdefault(variable, str(cpu.threads))
+            try:
+                import onnx  # noqa: F401
+
+                from .context import OpenClContext
+            except ModuleNotFoundError as error:
+                raise DeviceUnavailableError(
+                    f"the device {device!r} needs {error.name}; in nnburst's folder, run "
+                    "pip install '.[opencl]', then restart the driver"
+                ) from None
+            self._contexts.setdefault(device, OpenClContext(int(device.partition(":")[2] or 0)))
+        return self._contexts[device]

@@ -1,0 +1,116 @@
+"""An OpenCL device's context."""
+
+import threading
+import warnings
+from importlib.resources import files
+
+import numpy as np
+import pyopencl as cl
+
+from nnburst_shared.errors import DeviceUnavailableError
+
+from ...contexts import Capabilities, Context, Operator, Queue
+from ...contexts.activations import Activation, Function
+from ...tensors import FactoryRegistry, TensorHandle
+from .launch import GROUP_SIZES, KernelName, Launch, activation_arguments
+from .tensors import OpenClFactory, OpenClImportFactory
+
+_HOW_TO_INSTALL = (
+    "install your GPU's OpenCL runtime (Debian: intel-opencl-icd, mesa-opencl-icd or "
+    "nvidia-opencl-icd), or pocl-opencl-icd to run on the CPU; if one is installed, point the "
+    "driver's OCL_ICD_VENDORS at a folder with its .icd file"
+)
+
+
+class OpenClQueue(Queue):
+    """A device has one, which its tensors' transfers use too, so all work is in order."""
+
+    def __init__(self, commands: cl.CommandQueue, factory: OpenClFactory) -> None:
+        self.commands = commands
+        self._factory = factory
+
+    def finish(self) -> None:
+        self.commands.finish()
+        self._factory.forget_finished_transfers()
+
+
+class OpenClContext(Context):
+    """Devices are numbered from 0, GPUs first."""
+
+    activation_dtypes = (np.float32,)
+    factory: OpenClFactory
+
+    def __init__(self, number: int = 0) -> None:
+        super().__init__()
+        self.device = device = _find_device(number)
+        self.shares_host_memory = bool(device.host_unified_memory)
+        self.compute_units: int = device.max_compute_units
+        self._commands = cl.CommandQueue(cl.Context([device]))
+        self.factory = OpenClFactory(self._commands)
+        self._programs: dict[KernelName, cl.Program] = {}
+        self._build_lock = threading.Lock()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        device = self.device
+        return {
+            "hardware": device.name.strip(),
+            "platform": device.platform.name,
+            "is_gpu": bool(device.type & cl.device_type.GPU),
+            "compute_units": self.compute_units,
+            "memory_bytes": device.global_mem_size,
+            "shares_host_memory": self.shares_host_memory,
+        }
+
+    def register_factories(self, registry: FactoryRegistry) -> None:
+        registry.register(self.factory)
+        if self.shares_host_memory:
+            registry.register(OpenClImportFactory(self._commands))
+            registry.pair(self.factory.id, OpenClImportFactory.id)
+
+    def kernel(self, name: KernelName) -> cl.Kernel:
+        """A new kernel object, with arguments of its own. Its program is built once."""
+        with self._build_lock:
+            if name not in self._programs:
+                self._programs[name] = self._build(name)
+        return cl.Kernel(self._programs[name], name.function)
+
+    def _build(self, name: KernelName) -> cl.Program:
+        sources = files(__package__) / "kernels"
+        source = "".join((sources / f"{part}.cl").read_text() for part in ("common", name.file))
+        defines = [*name.defines, *((f.name, f.value) for f in Function)]
+        defines.append(("GROUP_SIZE", GROUP_SIZES[name.file]))
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(self._commands.context, source)
+            program.build([f"-D{key}={value}" for key, value in defines])
+        return program
+
+    def _new_queue(self) -> OpenClQueue:
+        return OpenClQueue(self._commands, self.factory)
+
+    def _new_activation(self, activation: Activation) -> Operator:
+        kernel = self.kernel(KernelName("elementwise", "apply_activation"))
+
+        def run(queue: Queue, source: TensorHandle, destination: TensorHandle) -> None:
+            assert isinstance(queue, OpenClQueue)
+            if (count := source.info.size) and activation.function != Function.NONE:
+                arguments = source, destination, count, *activation_arguments(activation)
+                launch = Launch(kernel, GROUP_SIZES["elementwise"], (count,), arguments)
+                launch.point_at_storage()
+                launch.submit(queue.commands)
+
+        return run
+
+
+def _find_device(number: int) -> cl.Device:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    devices = [device for platform in platforms for device in platform.get_devices()]
+    devices.sort(key=lambda device: not device.type & cl.device_type.GPU)
+    if number >= len(devices):
+        found = ", ".join(f"opencl:{n} is {d.name.strip()}" for n, d in enumerate(devices))
+        lack = f"device {number} ({found})" if devices else "runtime with a device"
+        raise DeviceUnavailableError(f"there is no OpenCL {lack}; {_HOW_TO_INSTALL}")
+    return devices[number]

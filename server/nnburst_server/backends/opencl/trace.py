@@ -1,0 +1,78 @@
+"""Records the kernels that a run of nodes needs for one set of shapes. No I/O."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnburst_shared.errors import past_limit
+from nnburst_shared.types import Array, Shape
+
+from ...contexts.activations import Activation
+from ...tensors import TensorHandle
+from .launch import KernelName
+
+# Kernels index with int, and round a range up to whole groups.
+_MOST_ELEMENTS = 2**31 - 2**16
+
+
+@dataclass(eq=False)
+class Value:
+    """A float32 tensor on the device, or a table of int32 or float32."""
+
+    shape: Shape
+    parent: "Value | None" = None
+    offset: int = 0
+    handle: TensorHandle | None = None
+    """Set from the start for inputs and constants. The plan finds storage for the rest."""
+    table: Array | None = None
+    is_output: bool = False
+
+    def __post_init__(self) -> None:
+        if self.size > _MOST_ELEMENTS:
+            raise past_limit("elements in an OpenCL tensor", self.size, _MOST_ELEMENTS)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def root(self) -> "Value":
+        return self.parent.root if self.parent else self
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether its storage is wholly its own, and has yet to be chosen."""
+        root = self.root
+        return root.size == self.size and not root.handle and not root.is_output
+
+    def view(self, shape: Shape) -> "Value":
+        return Value(shape, self)
+
+
+class Call(NamedTuple):
+    """A kernel, or with an Activation in its place, the context's operator for that."""
+
+    kernel: KernelName | Activation
+    threads: tuple[int, ...]
+    arguments: tuple[Value | int | float, ...]
+
+
+class Trace:
+    def __init__(self, opset: int, compute_units: int, on_host: dict[str, Array]) -> None:
+        self.opset = opset
+        self.compute_units = compute_units
+        self.on_host = on_host
+        """The constants and inputs that decide shapes."""
+        self.values: dict[str, Value] = {}
+        self.known: dict[str, Array] = {}
+        """Outputs that follow from shapes alone."""
+        self.calls: list[Call] = []
+
+    def call(
+        self, kernel: KernelName | Activation, threads: tuple[int, ...], *arguments: Value | float
+    ) -> None:
+        if all(threads):
+            self.calls.append(Call(kernel, threads, arguments))
+
+    def table(self, content: Array) -> Value:
+        return Value(content.shape, table=content)

@@ -1,0 +1,47 @@
+"""What Linux says of the CPU, and of this process's share of it."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+# By their names in /proc/cpuinfo.
+_INSTRUCTION_SETS = {
+    **{name: name for name in ("sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "amx_tile")},
+    **{name: name for name in ("avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16")},
+    **{name: name for name in ("neon", "sve", "sve2", "bf16", "i8mm")},
+    "asimd": "neon",
+    "asimdhp": "fp16",
+    "asimddp": "dot",
+    "svef32mm": "f32mm",
+}
+
+
+def instruction_sets(root: Path = Path("/")) -> frozenset[str]:
+    for line in (root / "proc/cpuinfo").read_text().splitlines():
+        key, _, flags = line.partition(":")
+        if key.strip() in ("flags", "Features"):
+            return frozenset(filter(None, map(_INSTRUCTION_SETS.get, flags.split())))
+    return frozenset()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores in the affinity mask, or fewer if a cgroup's quota, rounded up, is less."""
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
+
+
+def _quotas(root: Path) -> list[float]:
+    """In cores, for this process's cgroup and each above it, in either version of cgroups."""
+    quotas, memberships = [], []
+    with suppress(OSError):
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        for level in (own := Path(group.lstrip("/"))), *own.parents:
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with suppress(OSError, ValueError):  # No such controller, or "max".
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    quotas.append(quota / period)
+    return quotas

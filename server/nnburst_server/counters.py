@@ -1,0 +1,24 @@
+"""What a worker tells `nnburst status` about a model."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(slots=True)
+class Counters:
+    executions: int = 0
+    bytes_imported: int = 0
+    bytes_copied: int = 0
+    placement: dict[str, int] = field(default_factory=dict)
+    """Nodes on each device."""
+    intermediate_bytes: int = 0
+    """Of the largest plan on an accelerator."""
+    planned_bytes: int = 0
+    """What those intermediates take, by sharing storage."""
+
+    def __add__(self, later: "Counters") -> "Counters":
+        return replace(
+            later,
+            executions=self.executions + later.executions,
+            bytes_imported=self.bytes_imported + later.bytes_imported,
+            bytes_copied=self.bytes_copied + later.bytes_copied,
+        )

@@ -1,0 +1,1 @@
+"""Runs an ONNX graph on an accelerator and the CPU together."""
