@@ -8,7 +8,7 @@ setup: .venv/ready
 
 .venv/ready: pyproject.toml setup.py shared/nnburst_shared/channel/_polling.c
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[opencl,test,lint]'
+	$(BIN)/pip install --quiet --editable '.[opencl,tflite,test,lint]'
 	touch $@
 
 demo: setup

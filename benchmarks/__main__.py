@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import failures, gpu, latency, throughput
+from . import cuda, failures, gpu, latency, throughput
 from .report import Report
 
 PARTS = {
@@ -13,16 +13,16 @@ PARTS = {
     "grpc": latency.over_grpc,
     "throughput": throughput.eight_clients,
     "faults": failures.faults,
-    "gpu": gpu.against_pytorch,
+    "batching": throughput.batched_policy,
+    "litert": latency.litert,
 }
+GPU_PARTS = {"opencl": gpu.against_pytorch, "cuda": cuda.against_private_copies}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "--only", choices=PARTS, nargs="+", default=[part for part in PARTS if part != "gpu"]
-)
+parser.add_argument("--only", choices=PARTS | GPU_PARTS, nargs="+", default=PARTS)
 report = Report()
 for part in parser.parse_args().only:
     with tempfile.TemporaryDirectory() as folder:
-        PARTS[part](report, Path(folder))
+        (PARTS | GPU_PARTS)[part](report, Path(folder))
 print(f"\n{len(report.missed)} targets missed")
 sys.exit(bool(report.missed))

@@ -12,26 +12,32 @@ TARGETS = {"mobilenet_v2": 1.0, "resnet18": 1.5}
 SHAPE = (1, 3, 224, 224)
 
 
-def against_pytorch(report, folder):
+def reference_network(name):
+    """A torchvision network with random weights, an image, and its answer on the CPU."""
     import torch
     import torchvision
 
-    image = torch.randn(SHAPE)
+    network, image = getattr(torchvision.models, name)().cuda(), torch.randn(SHAPE)
+    with torch.no_grad():
+        for _ in range(30):  # Gives the batch norms statistics, so the answers are not all 0.
+            network(torch.randn(8, *SHAPE[1:], device="cuda"))
+        return network.cpu().eval(), image, network(image).numpy()
+
+
+def eager(network, image):
+    import torch
+
+    network.cuda()
+    return torch.inference_mode()(lambda: network(image.cuda()).cpu())
+
+
+def against_pytorch(report, folder):
+    import torch
+
     for name, target in TARGETS.items():
-        network, path = getattr(torchvision.models, name)(), folder / f"{name}.onnx"
-        with torch.no_grad():
-            for _ in range(30):  # Gives the batch norms statistics, so the answers are not all 0.
-                network.cuda()(torch.randn(8, *SHAPE[1:], device="cuda"))
-            expected = network.cpu().eval()(image).numpy()
-        torch.onnx.export(
-            network, (image,), path, input_names=["x"], output_names=["y"], verbose=False
-        )
-        network.cuda()
-
-        def eager(network=network):
-            with torch.inference_mode():
-                return network(image.cuda()).cpu()
-
+        (network, image, expected), path = reference_network(name), folder / f"{name}.onnx"
+        names = {"input_names": ["x"], "output_names": ["y"]}
+        torch.onnx.export(network, (image,), path, verbose=False, **names)
         with (
             Driver(folder) as driver,
             nnburst.load(path, address=driver.address, device="opencl") as model,
@@ -43,7 +49,7 @@ def against_pytorch(report, folder):
                 np.testing.assert_allclose(answer, expected, atol=1e-4 * np.abs(expected).max())
             driver.await_spare()
             ours = {"call.run()": call.run, "model.run()": lambda m=model, x=x: m.run(x)}
-            found = compare({"eager": eager, **ours}, 2.0)
+            found = compare({"eager": eager(network, image), **ours}, 2.0)
             row = driver.model(name)
             [device] = [d for d in driver.status()["devices"] if d["name"] == "opencl"]
         assert list(row["placement"]) == ["opencl"], row["placement"]

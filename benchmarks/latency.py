@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 
 import nnburst
+from nnburst.cli.engines import in_process
 from nnburst.cli.timing import compare
 from tests.support import onnx_models, real_models
 from tests.support.drivers import ROOT, Driver
@@ -75,6 +76,20 @@ def channel(report, folder):
     else:
         report.heading(f"Skipped: {real_models.SILERO} is missing")
     measure(report, folder, "Relu over 6 MB", *relu(folder, LARGE), (1.25, None))
+
+
+def litert(report, folder):
+    if not (path := real_models.MODELS / "kws_ref_model.tflite").exists():
+        report.heading(f"Skipped: {path} is missing")
+        return
+    feeds = {"input_1": np.random.default_rng(0).integers(-99, 99, (1, 49, 10, 1), np.int8)}
+    with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
+        calls = {"own": in_process(str(path), "cpu", 1, feeds), "ours": partial(model.run, feeds)}
+        np.testing.assert_equal(list(calls["ours"]().values()), calls["own"]())
+        driver.await_spare()
+        own, ours = compare(calls, SECONDS).values()
+    report.heading(f"kws_ref_model.tflite, back to back: in-process {figures(own)}")
+    report.row("model.run()", ours.median_us / own.median_us, figures(ours), 1.25)
 
 
 def over_grpc(report, folder):

@@ -1,15 +1,17 @@
-"""MODEL FEEDS.npz EXPECTED.npz [ADDRESS]: runs until each time on stdin, and prints the count."""
+"""MODEL FOLDER [ADDRESS MAX_BATCH]: a client with a private copy, or of a driver."""
 
 import sys
-import time
 
 import numpy as np
 
-path, feeds, expected = sys.argv[1], dict(np.load(sys.argv[2])), dict(np.load(sys.argv[3]))
-if address := sys.argv[4:]:
+from .rounds import serve_rounds
+
+path, folder, *driver = sys.argv[1:]
+feeds, expected = dict(np.load(f"{folder}/feeds.npz")), dict(np.load(f"{folder}/expected.npz"))
+if driver:
     import nnburst
 
-    model = nnburst.load(path, address=address[0], threads=1)
+    model = nnburst.load(path, address=driver[0], threads=1, max_batch=int(driver[1]))
 
     def run():
         return model.run(feeds).values()
@@ -24,11 +26,9 @@ else:
         return session.run(None, feeds)
 
 
-for line in sys.stdin:
-    end, count = float(line), 1
-    answer = run()
-    while time.monotonic() < end:
-        answer = run()
-        count += 1
-    assert all(map(np.array_equal, answer, expected.values()))
-    print(count, flush=True)
+def is_right(answer):
+    pairs = zip(answer, expected.values(), strict=True)
+    return all(np.allclose(ours, theirs, rtol=1e-4, atol=1e-5) for ours, theirs in pairs)
+
+
+serve_rounds(run, is_right)

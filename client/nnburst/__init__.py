@@ -11,6 +11,7 @@ from nnburst_shared.errors import (
     MissedDeadlineError,
     OutputInsufficientSizeError,
     ResourceExhaustedError,
+    StateLostError,
 )
 from nnburst_shared.types import TensorSpec
 
@@ -31,6 +32,7 @@ __all__ = [
     "Model",
     "OutputInsufficientSizeError",
     "ResourceExhaustedError",
+    "StateLostError",
     "TensorSpec",
     "__version__",
     "empty",

@@ -63,6 +63,7 @@ class Lane:
             if retry:
                 raise
             return self._recover(plan, deadline, error)
+        self._link.has_run = True
         if shapes is not plan.shapes:
             plan.show(shapes)
         return None
@@ -71,6 +72,7 @@ class Lane:
         self.check_usable()
         if (burst := self._burst) is None:
             self._prepared = prepared = self._link.prepared(deadline)
+            self._link.check_state()
             self._burst = burst = prepared.configure_execution_burst(deadline=deadline)
         if capacities := plan.open_capacities(self._needed):
             if not self._has_room("open", size := sum(capacities.values())):

@@ -1,12 +1,18 @@
 """A Model's tie to its driver, which can be made again."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nnburst_shared import forking
 from nnburst_shared.clock import seconds_left
-from nnburst_shared.errors import GeneralFailureError, MissedDeadlineError
+from nnburst_shared.errors import (
+    DeadObjectError,
+    GeneralFailureError,
+    MissedDeadlineError,
+    StateLostError,
+)
 
 from . import hal
 
@@ -29,6 +35,9 @@ class Link:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.closed = False
+        self.has_run = False
+        """Since the model was prepared or reset."""
+        self._lost_states: list[None] = []
         self._leader: dict[None, threading.Event] = {}
         self._connection: hal.Connection | None = None
         self._device: hal.Device | None = None
@@ -54,6 +63,22 @@ class Link:
                     mine.set()
         return prepared
 
+    def check_state(self) -> None:
+        """Raises, in one caller only, if a worker that was replaced had state of ours."""
+        with suppress(IndexError):
+            self._lost_states.pop()
+            raise StateLostError(
+                "the model's worker died with its state; the next call starts afresh"
+            )
+
+    def reset(self, deadline: int | None) -> None:
+        self.check_open()
+        if (prepared := self._prepared) and prepared.is_stateful:
+            with suppress(DeadObjectError):  # Its replacement starts afresh too.
+                prepared.reset(deadline=deadline)
+            self.has_run = False
+            self._lost_states.clear()
+
     def close(self) -> None:
         self.closed = True
         self._prepared = self._device = None
@@ -65,7 +90,7 @@ class Link:
             raise GeneralFailureError("the model is closed")
 
     def _after_fork(self) -> None:
-        self._leader = {}
+        self._leader, self._lost_states, self.has_run = {}, [], False
         self._connection = self._device = self._prepared = None
 
     def _prepare(self, deadline: int | None) -> None:
@@ -82,9 +107,12 @@ class Link:
                 )
                 self._device = device = connection.device(recipe.device, deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
-            self._prepared = prepared = device.prepare_model(
+            prepared = device.prepare_model(
                 recipe.source, deadline=deadline, digest=recipe.digest, **recipe.engine
             )
+            if prepared.is_stateful and self.has_run:
+                self._lost_states, self.has_run = [None], False
+            self._prepared = prepared
         finally:
             if self.closed:
                 self.close()

@@ -44,7 +44,8 @@ def load(
     `model` is a path, a file's bytes, or the name of a served model. With `address` or
     NNBURST_ADDRESS it connects there; otherwise it starts this environment's driver if need be.
     `threads` is for each execution, `options` are the engine's own, `timeout` is the seconds that
-    loading may take, and `feature_level` is a ceiling.
+    loading may take, and `feature_level` is a ceiling. A `max_batch` above 1 is your word that rows
+    are independent, and lets waiting requests of all clients run together.
     """
     deadline = deadline_after(timeout)
     engine = {
@@ -139,6 +140,10 @@ class Model(Closing):
         self._lanes.add(lane)
         lane.add(None, plan)
         return BoundCall(lane, signature, plan)
+
+    def reset(self, timeout: float | None = None) -> None:
+        """Returns a stateful model to its first state. On another model it does nothing."""
+        self._link.reset(deadline_after(timeout))
 
     def close(self) -> None:
         """Releases the model and its bound calls, and ends calls that are running."""

@@ -38,6 +38,8 @@ class OpenBurst:
 
     ticket: bytes
     model: int
+    owner: int
+    """The prepared model, whose bursts share its state."""
     client: int
     takes_hints: bool
 
@@ -60,6 +62,16 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class ResetState:
+    owner: int
+
+
+@dataclass(frozen=True)
+class ForgetState:
+    owner: int
+
+
+@dataclass(frozen=True)
 class Ping:
     """Answered with a Report."""
 
@@ -74,7 +86,19 @@ class Drain:
     """Finish the calls that have been posted, then exit."""
 
 
-Command = Load | Unload | OpenBurst | CloseBurst | ReleaseMemory | Cancel | Ping | Probe | Drain
+Command = (
+    Load
+    | Unload
+    | OpenBurst
+    | CloseBurst
+    | ReleaseMemory
+    | Cancel
+    | ResetState
+    | ForgetState
+    | Ping
+    | Probe
+    | Drain
+)
 
 
 @dataclass(frozen=True)

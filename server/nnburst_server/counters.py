@@ -1,5 +1,6 @@
 """What a worker tells `nnburst status` about a model."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 
@@ -15,9 +16,12 @@ class Counters:
     planned_bytes: int = 0
     """What those intermediates take, by sharing storage."""
 
+    batch_sizes: dict[int, int] = field(default_factory=dict)
+
     def __add__(self, later: "Counters") -> "Counters":
         return replace(
             later,
+            batch_sizes=Counter(self.batch_sizes) + Counter(later.batch_sizes),
             executions=self.executions + later.executions,
             bytes_imported=self.bytes_imported + later.bytes_imported,
             bytes_copied=self.bytes_copied + later.bytes_copied,

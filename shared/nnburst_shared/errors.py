@@ -80,6 +80,12 @@ class DeadObjectError(Error):
         self.was_running = was_running
 
 
+class StateLostError(Error):
+    """The worker died with a model's state. The next call starts from the first state."""
+
+    status = ErrorStatus.DEAD_OBJECT
+
+
 _CLASS_OF_STATUS: dict[ErrorStatus, type[Error]] = {
     ErrorStatus.DEVICE_UNAVAILABLE: DeviceUnavailableError,
     ErrorStatus.GENERAL_FAILURE: GeneralFailureError,

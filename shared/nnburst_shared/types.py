@@ -54,6 +54,13 @@ class Capabilities:
     while_performance: PerformanceInfo
 
 
+class Quantisation(NamedTuple):
+    """real = (stored - zero_point) * scale"""
+
+    scale: float
+    zero_point: int
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """An input or output of a model. -1 is an open extent; a `shape` of None, an open rank."""
@@ -63,13 +70,13 @@ class TensorSpec:
     shape: Shape | None
     dimension_names: tuple[str, ...] = ()
     optional: bool = False
-    quantisation: None = None
-    """ONNX keeps quantisation in the graph, not on its inputs and outputs."""
+    quantisation: Quantisation | None = None
 
 
 class Interface(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    is_stateful: bool = False
 
 
 class Hint(NamedTuple):
@@ -91,6 +98,7 @@ class PrepareOptions:
     signature: str = ""
     hints: tuple[Hint, ...] = ()
     extension_name_to_prefix: tuple[ExtensionPrefix, ...] = ()
+    max_batch: int = 1
 
 
 class ExecutionConfig(NamedTuple):

@@ -17,6 +17,7 @@ from .types import (
     Invocation,
     OutputShape,
     Pool,
+    Quantisation,
     Shape,
     TensorSpec,
     Timing,
@@ -46,6 +47,7 @@ def encode_spec(spec: TensorSpec) -> pb.TensorSpec:
         shape=_encode_shape(spec.shape),
         dimension_names=spec.dimension_names,
         optional=spec.optional,
+        quantisation=pb.Quantisation(**spec.quantisation._asdict()) if spec.quantisation else None,
     )
 
 
@@ -56,6 +58,9 @@ def decode_spec(spec: pb.TensorSpec) -> TensorSpec:
         tuple(spec.shape.extents) if spec.HasField("shape") else None,
         tuple(spec.dimension_names),
         spec.optional,
+        Quantisation(spec.quantisation.scale, spec.quantisation.zero_point)
+        if spec.HasField("quantisation")
+        else None,
     )
 
 

@@ -125,7 +125,8 @@ def test_file_name_that_is_not_utf8(load, folder, driver):
         ({"threads": "two"}, "threads and max_batch are ints"),
         ({"feature_level": 4}, "feature_level must be"),
         ({"signature": "serve"}, "has no signatures"),
-        ({"max_batch": 8}, "does not batch"),
+        ({"max_batch": 8}, r"cannot be batched: the first extent of 'x' \(64,\) is not open"),
+        ({"max_batch": -1}, "max_batch must be"),
     ],
 )
 def test_wrong_options(load, keywords, message):

@@ -71,8 +71,8 @@ class Driver:
 
         def settled():
             with suppress(psutil.Error, IndexError):
-                workers = self.processes()[1:]
                 busy = {row["worker_pid"] for row in self.status()["models"]}
+                workers = self.processes()[1:]
                 return len({w.pid for w in workers} - busy) == 1 and all(map(listening, workers))
 
         eventually(settled)

@@ -1,6 +1,7 @@
 """What some tests need. Without it they skip, except in CI, where they fail."""
 
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,6 +14,11 @@ IN_CI = bool(os.environ.get("CI"))
 def need(is_there, what):
     if not is_there:
         (pytest.fail if IN_CI else pytest.skip)(f"needs {what}")
+
+
+def need_module(name):
+    need(importlib.util.find_spec(name), name)
+    return importlib.import_module(name)
 
 
 @functools.cache

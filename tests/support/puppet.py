@@ -22,7 +22,7 @@ HOLD_UNCANCELLABLY = vector(backend.HOLD_UNCANCELLABLY)
 
 
 class Puppet:
-    def __init__(self, folder: Path, name, on_prepare=None, run_seconds=0):
+    def __init__(self, folder: Path, name, on_prepare=None, run_seconds=0, has_rows=False):
         self.name = name
         self.path = folder / f"{name}.puppet"
         self._loads = folder / f"{name}.loads"
@@ -31,6 +31,7 @@ class Puppet:
         self._gate.settimeout(PATIENCE)
         script = {
             "gate": self._gate.getsockname(),
+            "has_rows": has_rows,
             "loads": str(self._loads),
             "on_prepare": on_prepare,
             "run_seconds": run_seconds,

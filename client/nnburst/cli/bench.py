@@ -14,6 +14,7 @@ from nnburst_shared.types import UNKNOWN, Array
 
 from .._model import Model, load
 from . import input_files
+from .engines import in_process
 from .table import print_table
 from .timing import compare
 
@@ -44,7 +45,9 @@ def bench(arguments: argparse.Namespace) -> None:
         feeds = _feeds(arguments, models["channel"])
         calls: dict[str, Callable[[], object]] = {}
         if os.path.isfile(arguments.model):  # A served model's file is not ours to open.
-            calls[_BASELINE] = _in_process(arguments, feeds)
+            calls[_BASELINE] = in_process(
+                arguments.model, arguments.device, arguments.threads, feeds
+            )
         for transport, model in models.items():
             if not any(array.dtype.hasobject for array in feeds.values()):
                 call = model.bind({name: array.shape for name, array in feeds.items()})
@@ -76,19 +79,4 @@ def _feeds(arguments: argparse.Namespace, model: Model) -> dict[str, Array]:
         raise InvalidArgumentError(
             f"the model does not run on made-up inputs; give real ones as NAME=FILE ({error})"
         ) from None
-    return feeds
-
-
-def _in_process(arguments: argparse.Namespace, feeds: dict[str, Array]) -> Callable[[], object]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime  # The one place where the client imports an engine: it is the baseline.
-
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = arguments.threads
-    providers = [
-        provider
-        for provider in onnxruntime.get_available_providers()
-        if provider.lower().startswith(arguments.device.lower())
-    ]
-    session = onnxruntime.InferenceSession(arguments.model, settings, providers=providers)
-    return partial(session.run, None, feeds)
+    return {name: feeds[name] for name in model._signature.inputs if name in feeds}

@@ -17,7 +17,17 @@ from ..hal._session import Session
 from .table import print_table, printable
 
 _ANSWER_SECONDS = 5
-_COLUMNS = ("name", "state", "device", "worker_pid", "bursts", "executions", "restarts", "reason")
+_COLUMNS = (
+    "name",
+    "state",
+    "device",
+    "worker_pid",
+    "bursts",
+    "executions",
+    "mean_batch",
+    "restarts",
+    "reason",
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +53,7 @@ def read_status(path: str) -> dict[str, Any]:
                 **_fields(model),
                 "worker_pid": model.worker_pid or None,
                 "placement": dict(model.placement),
+                "batch_sizes": dict(sorted(model.batch_sizes.items())),
             }
             for model in reply.models
         ],
@@ -62,6 +73,10 @@ def status(arguments: argparse.Namespace) -> None:
     devices = [(d["name"], d["type"], _spelled(d["capabilities"])) for d in found["devices"]]
     print_table([("DEVICE", "TYPE", "CAPABILITIES"), *devices])
     print()
+    for model in found["models"]:
+        sizes = model["batch_sizes"]
+        requests = sum(size * count for size, count in sizes.items())
+        model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
     rows = [["-" if m[c] is None else m[c] for c in _COLUMNS] for m in found["models"]]
     print_table([[column.upper() for column in _COLUMNS], *rows] if rows else [["no models"]])
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from nnburst_shared import forking
 from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
+from nnburst_shared.clock import check_deadline
 from nnburst_shared.errors import DeadObjectError, GeneralFailureError, InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.types import ExecutionResult, Interface
@@ -32,6 +33,7 @@ class Burst(Closing):
         self._idle = True
         self._scratch: dict[str, Memory] = {}
         reference, self._release = session.new_object(self)
+        self._reference = reference
         notify = session.lifeline.notify
         self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, reference.id))
         try:
@@ -77,6 +79,11 @@ class Burst(Closing):
         )
         shared = SharedRequest(request, self._interface, config, self._new_pool, self._cache)
         return Execution(self, shared)
+
+    def reset(self, *, deadline: int | None = None) -> None:
+        """Returns a stateful model to the first state."""
+        request = pb.ResetRequest(object=self._reference, deadline_ns=check_deadline(deadline))
+        self._session.rpc.call(lambda s: s.burst.reset, request, request.deadline_ns or None)
 
     def close(self) -> None:
         """Cancels a running execution."""

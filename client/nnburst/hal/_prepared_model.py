@@ -37,6 +37,7 @@ class PreparedModel(Closing):
         self.inputs = tuple(map(wire.decode_spec, reply.inputs))
         self.outputs = tuple(map(wire.decode_spec, reply.outputs))
         self.digest = reply.digest
+        self.is_stateful = reply.is_stateful
         self._interface = Interface(self.inputs, self.outputs)
 
     def execute(
@@ -73,6 +74,13 @@ class PreparedModel(Closing):
                 self._uses_channel,
                 deadline,
             ),
+        )
+
+    def reset(self, *, deadline: int | None = None) -> None:
+        """Returns a stateful model, and so its bursts, to the first state."""
+        request = pb.ResetRequest(object=self._reference, deadline_ns=check_deadline(deadline))
+        self._session.rpc.call(
+            lambda s: s.prepared_model.reset, request, request.deadline_ns or None
         )
 
     def close(self) -> None:

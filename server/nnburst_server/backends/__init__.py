@@ -7,7 +7,10 @@ exception becomes GENERAL_FAILURE.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
+from nnburst_shared.errors import DeviceUnavailableError
 from nnburst_shared.types import Array, DeviceType, ExecutionConfig, Interface, PrepareOptions
 
 from ..contexts import Capabilities
@@ -62,6 +65,20 @@ class Program(ABC):
     placement: Mapping[str, int] = {}
     """How many nodes each device runs."""
 
+    batches_at_once = 0
+    """How many batches should overlap. 0: as many as the thread budget allows."""
+
+    def with_own_state(self) -> "Program":
+        """If `interface.is_stateful`: a program for one client, which runs its calls in turn."""
+        raise NotImplementedError
+
+    def reset(self) -> None:  # noqa: B027 (optional)
+        """Returns such a program to its first state."""
+
+    def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
+        """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
+        return None
+
     @abstractmethod
     def bind(
         self,
@@ -87,6 +104,9 @@ class Backend(ABC):
         """For `nnburst status`. Raises DeviceUnavailableError if the device cannot be used."""
         return cpu.capabilities if device == "cpu" else {}
 
+    def release_caches(self) -> None:  # noqa: B027 (optional)
+        """Called after a model has been unloaded."""
+
     @abstractmethod
     def supports(self, head: bytes) -> bool:
         """Whether a file that starts with these bytes is in this backend's format."""
@@ -96,3 +116,12 @@ class Backend(ABC):
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
         """`options.threads` is at least 1."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise DeviceUnavailableError(
+            f"{purpose} needs {error.name}; in nnburst's folder, run pip install '.[{extra}]'"
+        ) from None

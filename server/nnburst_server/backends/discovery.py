@@ -38,6 +38,10 @@ class Backends:
                     found[name] = found.get(name, {}) | backend.capabilities(name, cpu)
         return found
 
+    def release_caches(self) -> None:
+        for backend, _ in self._backends:
+            backend.release_caches()
+
     def prepare(
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:

@@ -89,6 +89,7 @@ class DeviceService:
             inputs=map(wire.encode_spec, instance.interface.inputs),
             outputs=map(wire.encode_spec, instance.interface.outputs),
             digest=digest,
+            is_stateful=instance.interface.is_stateful,
         )
 
     def _device(self, reference: pb.DeviceRef) -> DeviceInfo:
@@ -117,9 +118,9 @@ def _decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> P
         raise InvalidArgumentError(f"a priority is 0, 1 or 2, not {config.priority}")
     if not 0 <= given.threads <= limits.THREADS:
         raise InvalidArgumentError(f"threads must be 1 to {limits.THREADS}, not {given.threads}")
-    if given.max_batch not in (0, 1):
+    if not 0 <= given.max_batch <= limits.BATCH_ROWS:
         raise InvalidArgumentError(
-            f"max_batch is {given.max_batch}, but this driver does not batch; leave it at 1"
+            f"max_batch must be 1 to {limits.BATCH_ROWS}, not {given.max_batch}"
         )
     try:
         engine_options = json.loads(given.options_json or "{}")
@@ -131,4 +132,6 @@ def _decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> P
     prefixes = wire.decode_prefixes(config.extension_name_to_prefix)
     check_hints(hints, prefixes)
     canonical = json.dumps(engine_options, sort_keys=True) if engine_options else ""
-    return PrepareOptions(given.threads, canonical, given.signature, hints, prefixes)
+    return PrepareOptions(
+        given.threads, canonical, given.signature, hints, prefixes, given.max_batch or 1
+    )

@@ -27,7 +27,7 @@ class DriverService:
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
             devices=[device.name for device in self._driver.devices.all],
-            features=["model_files", "channel"],
+            features=["model_files", "reset", "channel"],
             lifeline=self._driver.lifelines.path,
         )
 

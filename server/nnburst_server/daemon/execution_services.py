@@ -20,6 +20,12 @@ class _ObjectService:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
 
+    def reset(self, request: pb.ResetRequest, context: ServicerContext) -> pb.StatusReply:
+        with self._driver.sessions.get(request.object.session) as session:
+            found = session.find(request.object.id, Burst)
+            (found or session.get(request.object.id, PreparedModel)).reset(deadline_of(request))
+        return pb.StatusReply()
+
     def release(self, request: pb.ObjectRef, context: ServicerContext) -> pb.StatusReply:
         with self._driver.sessions.get(request.session) as session:
             session.release(request.id)
@@ -78,8 +84,7 @@ class PreparedModelService(_ObjectService):
     def _open_burst(
         self, session: Session, model_id: int, burst_id: int, relay: bool, deadline: int | None
     ) -> Burst:
-        with self._driver.models.changed:  # Or the model could retire before the burst holds it.
-            burst = Burst(session.get(model_id, PreparedModel))
+        burst = Burst(session.get(model_id, PreparedModel))
         try:
             burst.open(session.number, self._driver.feature_level >= CONFIG_LEVEL, relay, deadline)
         except BaseException:

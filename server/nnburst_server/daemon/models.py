@@ -64,10 +64,6 @@ class Models:
                 self.release(model)
                 raise
 
-    def retain(self, model: LoadedModel) -> None:
-        with self.changed:
-            model.holders += 1
-
     def release(self, model: LoadedModel) -> None:
         with self.changed:
             model.holders -= 1

@@ -1,5 +1,6 @@
 """What a session can own: prepared models and bursts."""
 
+import itertools
 import os
 import threading
 
@@ -14,17 +15,33 @@ from .loaded_model import Instance
 from .models import Models
 
 _RELEASE_SECONDS = 1.0
+_numbers = itertools.count(1)
 
 
 class PreparedModel:
-    """Takes over a hold on the model."""
+    """Takes over a hold on the model. That and its state last until its bursts close too."""
 
     def __init__(self, models: Models, instance: Instance) -> None:
-        self.models = models
         self.instance = instance
+        self.number = next(_numbers)
+        self._models = models
+        self._users = 1
+
+    def retain(self) -> None:
+        with self._models.changed:
+            if not self._users:
+                raise InvalidArgumentError("the prepared model has been released")
+            self._users += 1
+
+    def reset(self, deadline: int | None) -> None:
+        self.instance.worker.call(control.ResetState(self.number), deadline)
 
     def close(self) -> None:
-        self.models.release(self.instance.model)
+        with self._models.changed:
+            self._users -= 1
+            if not self._users:
+                self.instance.worker.post(control.ForgetState(self.number))
+                self._models.release(self.instance.model)
 
 
 class Burst:
@@ -38,11 +55,13 @@ class Burst:
         self._in_flight = threading.Lock()
         self._running = 0
         self._cancelled = 0
-        prepared.models.retain(prepared.instance.model)
+        prepared.retain()
 
     def open(self, client: int, takes_hints: bool, relay: bool, deadline: int | None) -> None:
         ticket, worker = self.ticket, self.worker
-        command = control.OpenBurst(ticket, self._prepared.instance.number, client, takes_hints)
+        command = control.OpenBurst(
+            ticket, self._prepared.instance.number, self._prepared.number, client, takes_hints
+        )
         worker.call(command, deadline)
         if relay:
             self._caller = Caller.connect(
@@ -87,6 +106,9 @@ class Burst:
         finally:
             self._in_flight.release()
 
+    def reset(self, deadline: int | None) -> None:
+        self._prepared.reset(deadline)
+
     def release_memory(self, token: int, wait: bool) -> None:
         command = control.ReleaseMemory(self.ticket, token)
         if wait:
@@ -98,4 +120,4 @@ class Burst:
         self.worker.post(control.CloseBurst(self.ticket))
         if self._caller:
             self._caller.close()
-        self._prepared.close()  # Gives back the hold that __init__ took.
+        self._prepared.close()

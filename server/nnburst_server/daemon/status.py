@@ -54,6 +54,7 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         bursts=bursts,
         bytes_imported=counters.bytes_imported,
         bytes_copied=counters.bytes_copied,
+        batch_sizes=counters.batch_sizes,
         placement=counters.placement,
         intermediate_bytes=counters.intermediate_bytes,
         planned_bytes=counters.planned_bytes,

@@ -1,11 +1,12 @@
 """A burst in the worker: its memory tokens, its bound requests, and the one execution function."""
 
 import threading
+from collections.abc import Sequence
 
 from nnburst_shared import wire
 from nnburst_shared.channel.mailbox import COLLECT
 from nnburst_shared.clock import check_deadline, now
-from nnburst_shared.errors import InvalidArgumentError, MissedDeadlineError
+from nnburst_shared.errors import Error, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.segments import Segment
 from nnburst_shared.types import NO_TOKEN, Array, ExecutionResult, Pool, Timing
 from nnburst_shared.validation import check_invocation
@@ -49,7 +50,10 @@ class Burst:
                 self.slots[slot] = bound
         return bound
 
-    def execute(self, bound: BoundRequest, deadline: int, mode: int) -> ExecutionResult:
+    def execute(
+        self, bound: BoundRequest, deadline: int, mode: int, arrays: Sequence[Array] | None
+    ) -> ExecutionResult:
+        """`arrays` are the request's rows of a batch that has run, if it was in one."""
         if mode == COLLECT:
             return self._collect(bound)
         entered = now() if bound.measure else 0
@@ -58,10 +62,10 @@ class Burst:
         try:
             if deadline != -1 or self._abandoned or self._cancelled == self.sequence:
                 self._check_wanted(deadline)
-            if bound.staged_inputs:
+            if bound.staged_inputs and not arrays:
                 bound.copy_inputs()
             began = entered and now()
-            arrays = binding.run()
+            arrays = arrays or binding.run()
         except Exception:
             if self._cancelled == self.sequence:
                 raise MissedDeadlineError("the execution was cancelled") from None
@@ -88,6 +92,15 @@ class Burst:
         if entered:
             return result._replace(timing=Timing(ran - began, now() - entered))
         return result
+
+    def is_ready(self, bound: BoundRequest, deadline: int) -> bool:
+        """Readies a request for a batch. If it is not, executing it gives the error."""
+        try:
+            self._check_wanted(deadline)
+            bound.copy_inputs()
+        except Error:
+            return False
+        return True
 
     def release_memory(self, token: int) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -13,8 +13,10 @@ from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.channel.end import ChannelEnd
 from nnburst_shared.channel.mailbox import REPEATED, REPLY, decode_call
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.types import Array
 
 from .burst import Burst
+from .request import BoundRequest
 
 # Long enough for a client that was asleep to wake and call again.
 _POLL_NS = 100_000
@@ -63,32 +65,52 @@ class Channel(ChannelEnd):
         """The same, after polling for a moment."""
         return self._waiter.wait(self.burst.sequence)
 
-    def serve(self, admit: Callable[[int], None]) -> None:
-        """Answers the posted call. `admit` says when it may start."""
+    def take(self, admit: Callable[[int], None]) -> tuple[int, BoundRequest, int, int] | None:
+        """The posted call's slot, request, deadline and mode; or None, having answered it.
+
+        `admit` is given the mode, and returns when the call may start.
+        """
         burst = self.burst
         burst.sequence = sequence = self._request_word.read()
-        slot = -1
         try:
             slot, mode, deadline, invocation = decode_call(self._mailbox)
             admit(mode)
             self._started[0] = sequence
             if invocation:
                 burst.slots.pop(slot, None)
-                bound = burst.bind(slot, invocation, deadline)
-            elif (known := burst.slots.get(slot)) is not None:
-                bound = known
-            else:
-                return self._publish(sequence, mailbox.UNBOUND, 0)
-            result = burst.execute(bound, deadline, mode)
+                return slot, burst.bind(slot, invocation, deadline), deadline, mode
+            if bound := burst.slots.get(slot):
+                return slot, bound, deadline, mode
+            self._publish(mailbox.UNBOUND, 0)
+        except Exception as exception:
+            self._send(wire.encode_failure(errors.from_exception(exception)), kept=False)
+        return None
+
+    def mark_started(self, has_started: bool) -> None:
+        """Tells the client, should the worker die, whether this call may be the cause."""
+        self._started[0] = self.burst.sequence if has_started else 0
+
+    def answer(
+        self,
+        slot: int,
+        bound: BoundRequest,
+        deadline: int,
+        mode: int,
+        arrays: Sequence[Array] | None = None,
+    ) -> None:
+        """Executes the call that was taken, and replies."""
+        burst = self.burst
+        try:
+            result = burst.execute(bound, deadline, mode, arrays)
             if result == bound.last_result:
-                return self._publish(sequence, REPEATED, 0)
+                return self._publish(REPEATED, 0)
             bound.last_result = result
             reply = wire.encode_result(result)
         except Exception as exception:
             reply = wire.encode_failure(errors.from_exception(exception))
         if reply.status.code or not reply.output_sufficient_size:
             burst.slots.pop(slot, None)
-        return self._send(sequence, reply, kept=slot in burst.slots)
+        return self._send(reply, kept=slot in burst.slots)
 
     def finish(self) -> None:
         """Has an executor answer the posted call, if there is one, and then close the channel."""
@@ -101,14 +123,15 @@ class Channel(ChannelEnd):
         self.burst.model.registry.release_memory()
         self.closed.set()
 
-    def _send(self, sequence: int, reply: pb.ExecutionReply, kept: bool) -> None:
+    def _send(self, reply: pb.ExecutionReply, kept: bool) -> None:
         body = reply.SerializeToString()
         if len(body) > limits.MESSAGE_BYTES:
             error = errors.past_limit("bytes in a reply", len(body), limits.MESSAGE_BYTES)
-            return self._send(sequence, wire.encode_failure(error), kept=False)
+            return self._send(wire.encode_failure(error), kept=False)
         self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + len(body)] = body
-        return self._publish(sequence, mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body))
+        return self._publish(mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body))
 
-    def _publish(self, sequence: int, kind: int, length: int) -> None:
+    def _publish(self, kind: int, length: int) -> None:
+        sequence = self.burst.sequence
         if self._reply_word.publish(sequence, REPLY.pack(kind, length)):
             self._ring(sequence)

@@ -10,6 +10,7 @@ from ..tensors import FactoryRegistry
 
 @dataclass(slots=True, eq=False)
 class Model:
+    number: int
     program: Program
     registry: FactoryRegistry
     counters: Counters

@@ -49,7 +49,7 @@ class BoundRequest:
         self._segments = segments
 
         known = [(tensor, tensor.shape or ()) for tensor in request.inputs]
-        inputs = {tensor.spec.name: self._take_input(tensor, shape) for tensor, shape in known}
+        self.inputs = {tensor.spec.name: self._take_input(tensor, shape) for tensor, shape in known}
         extents = shapes.named_extents((tensor.spec, shape) for tensor, shape in known)
         positions = [i for i, argument in enumerate(invocation.outputs) if argument]
         self._outputs: list[_Output] = []
@@ -61,12 +61,13 @@ class BoundRequest:
             self._outputs.append(_Output(tensor.spec.name, position, region, dimensions, handle))
             imported.append(is_imported)
         if all(imported):
-            arrays = self.output_arrays()
+            self._imported = arrays = self.output_arrays()
+            self._imported_shapes = [array.shape for array in arrays]
             self.in_place_result = self._describe(arrays, [array.nbytes for array in arrays])
             self.output_bytes_imported = sum(array.nbytes for array in arrays)
         self.output_names = [output.name for output in self._outputs]
         outputs = {output.name: output.handle for output in self._outputs}
-        self.binding = model.program.bind(inputs, outputs, invocation.config)
+        self.binding = model.program.bind(self.inputs, outputs, invocation.config)
 
     def copy_inputs(self) -> None:
         for region, handle in self.staged_inputs:
@@ -82,6 +83,11 @@ class BoundRequest:
 
     def store(self, arrays: Sequence[Array]) -> tuple[ExecutionResult, bool]:
         """Copies results to their regions if they all fit, and says whether they did."""
+        if self.in_place_result and [array.shape for array in arrays] == self._imported_shapes:
+            for target, array in zip(self._imported, arrays, strict=True):
+                target[...] = array
+            self._model.counters.bytes_copied += self.output_bytes_imported
+            return self.in_place_result, True
         data = [
             np.frombuffer(encode_strings(array), np.uint8) if array.dtype.hasobject else array
             for array in arrays

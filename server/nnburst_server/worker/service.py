@@ -1,30 +1,27 @@
 """The worker's main thread: obeys the daemon, and hands new channels to the executors."""
 
-import dataclasses
 import gc
 import os
 import selectors
 import socket
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from nnburst_shared import errors, sockets
 from nnburst_shared.channel import mailbox, polling
-from nnburst_shared.types import Interface
 
 from .. import control
-from ..backends import Environment
 from ..backends.discovery import Backends
 from ..contexts.cpu import CpuContext
 from . import heap
 from .burst import Burst
 from .channel import Channel
-from .executors import Executors
 from .mappings import ClientMappings
-from .model import Model
+from .models import Models
+
+_SLOW_COMMANDS = control.Load, control.Probe, control.Unload, control.ResetState, control.Drain
 
 
 class Service:
@@ -33,10 +30,9 @@ class Service:
         self._send_lock = threading.Lock()
         self._cpu = cpu
         self._backends = Backends()
-        self._executors = Executors(cpu.threads)
+        self._models = Models(self._backends, cpu, lambda n: self._send(0, control.FirstAnswer(n)))
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()
-        self._models: dict[int, Model] = {}
         self._unclaimed: dict[bytes, Burst] = {}
         # Weak, since the executors own a channel: it ends when its client hangs up.
         self._channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
@@ -72,7 +68,7 @@ class Service:
     def _obey(self) -> None:
         number, command = self._daemon.recv()
         job = (number, lambda: self._carry_out(command))
-        if isinstance(command, control.Load | control.Probe | control.Unload | control.Drain):
+        if isinstance(command, _SLOW_COMMANDS):
             threading.Thread(target=self._answer, args=job, daemon=True).start()
         else:
             self._answer(*job)
@@ -80,12 +76,14 @@ class Service:
     def _carry_out(self, command: control.Command) -> object:
         match command:
             case control.Load():
-                return self._load(command)
+                return self._models.load(command)
             case control.Unload(model):
-                self._unload(model)
-            case control.OpenBurst(ticket, model, client, takes_hints):
+                self._models.unload(model)
+            case control.OpenBurst(ticket, model, owner, client, takes_hints):
                 mappings = self._mappings.setdefault(client, ClientMappings())
-                self._unclaimed[ticket] = Burst(self._models[model], mappings, takes_hints)
+                self._unclaimed[ticket] = Burst(
+                    self._models.for_owner(model, owner), mappings, takes_hints
+                )
             case control.CloseBurst(ticket):
                 self._unclaimed.pop(ticket, None)
                 if channel := self._channels.get(ticket):
@@ -95,45 +93,19 @@ class Service:
                 channel.burst.release_memory(token)
             case control.Cancel(ticket, sequence) if channel := self._channels.get(ticket):
                 channel.burst.cancel(sequence)
+            case control.ResetState(owner):
+                self._models.reset_state(owner)
+            case control.ForgetState(owner):
+                self._models.forget_state(owner)
             case control.Ping():
-                return self._report()
+                return self._models.report()
             case control.Probe():
                 return self._backends.probe(self._cpu)
             case control.Drain():
                 self._unclaimed.clear()
-                _finish(list(self._executors.channels.values()))
+                self._models.finish_calls()
                 os._exit(0)
         return None
-
-    def _load(self, command: control.Load) -> Interface:
-        budget = self._cpu.threads
-        threads = min(command.options.threads, budget) or max(1, budget // command.models_on_cpu)
-        environment = Environment(self._cpu)
-        options = dataclasses.replace(command.options, threads=threads)
-        program = self._backends.prepare(command.file, command.device, options, environment)
-        environment.counters.placement = dict(program.placement)
-        first_answer = control.FirstAnswer(command.model)
-        self._models[command.model] = Model(
-            program, environment.registry, environment.counters, lambda: self._send(0, first_answer)
-        )
-        heap.trim()
-        return program.interface
-
-    def _unload(self, number: int) -> None:
-        model = self._models.pop(number, None)
-        _finish([c for c in list(self._executors.channels.values()) if c.burst.model is model])
-        del model
-        gc.collect()
-        heap.trim()
-
-    def _report(self) -> control.Report:
-        models = dict(self._models)
-        bursts = Counter(c.burst.model for c in list(self._executors.channels.values()))
-        return control.Report(
-            {number: model.counters for number, model in models.items()},
-            {number: bursts[model] for number, model in models.items()},
-            self._executors.longest_run_seconds(),
-        )
 
     def _accept(self) -> None:
         if peer := sockets.accept(self._listener):
@@ -150,11 +122,4 @@ class Service:
             peer.close()
         else:
             self._channels[ticket] = channel
-            self._executors.add(channel)
-
-
-def _finish(channels: list[Channel]) -> None:
-    for channel in channels:
-        channel.finish()
-    for channel in channels:
-        channel.closed.wait()
+            self._models.serve(channel)

@@ -323,6 +323,7 @@ class OpenSessionReply(google.protobuf.message.Message):
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the driver adds to the HAL, at every interface version. Ignore names you do not know.
           "model_files"  Model.file
+          "reset"        IPreparedModel.reset and IBurst.reset
           "channel"      ConfigureBurstRequest.channel
         """
 
@@ -517,6 +518,22 @@ class ModelStatus(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class BatchSizesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -530,6 +547,7 @@ class ModelStatus(google.protobuf.message.Message):
     PLACEMENT_FIELD_NUMBER: builtins.int
     INTERMEDIATE_BYTES_FIELD_NUMBER: builtins.int
     PLANNED_BYTES_FIELD_NUMBER: builtins.int
+    BATCH_SIZES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The file's stem."""
     state: builtins.str
@@ -554,6 +572,10 @@ class ModelStatus(google.protobuf.message.Message):
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
 
+    @property
+    def batch_sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """For a model that batches: how often it ran each number of requests together."""
+
     def __init__(
         self,
         *,
@@ -570,8 +592,9 @@ class ModelStatus(google.protobuf.message.Message):
         placement: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         intermediate_bytes: builtins.int = ...,
         planned_bytes: builtins.int = ...,
+        batch_sizes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -812,6 +835,7 @@ class TensorSpec(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     DIMENSION_NAMES_FIELD_NUMBER: builtins.int
     OPTIONAL_FIELD_NUMBER: builtins.int
+    QUANTISATION_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: global___ElementType.ValueType
     optional: builtins.bool
@@ -822,6 +846,10 @@ class TensorSpec(google.protobuf.message.Message):
     def dimension_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For each extent, the model's name for it ("batch"), or ""."""
 
+    @property
+    def quantisation(self) -> global___Quantisation:
+        """Unset if the tensor is not quantised."""
+
     def __init__(
         self,
         *,
@@ -830,11 +858,32 @@ class TensorSpec(google.protobuf.message.Message):
         shape: global___Shape | None = ...,
         dimension_names: collections.abc.Iterable[builtins.str] | None = ...,
         optional: builtins.bool = ...,
+        quantisation: global___Quantisation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dimension_names", b"dimension_names", "name", b"name", "optional", b"optional", "shape", b"shape", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["quantisation", b"quantisation", "shape", b"shape"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dimension_names", b"dimension_names", "name", b"name", "optional", b"optional", "quantisation", b"quantisation", "shape", b"shape", "type", b"type"]) -> None: ...
 
 global___TensorSpec = TensorSpec
+
+@typing.final
+class Quantisation(google.protobuf.message.Message):
+    """real = (stored - zero_point) * scale"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: builtins.int
+    ZERO_POINT_FIELD_NUMBER: builtins.int
+    scale: builtins.float
+    zero_point: builtins.int
+    def __init__(
+        self,
+        *,
+        scale: builtins.float = ...,
+        zero_point: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["scale", b"scale", "zero_point", b"zero_point"]) -> None: ...
+
+global___Quantisation = Quantisation
 
 @typing.final
 class Model(google.protobuf.message.Message):
@@ -912,7 +961,9 @@ class EngineOptions(google.protobuf.message.Message):
     signature: builtins.str
     """For formats with several entry points."""
     max_batch: builtins.int
-    """0 or 1. This driver does not batch."""
+    """Above 1, the client's word that rows (the first axis) are independent: waiting requests of
+    any clients then run together, up to this many rows.
+    """
     def __init__(
         self,
         *,
@@ -1082,8 +1133,11 @@ class PrepareModelReply(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    IS_STATEFUL_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     """Identifies the content, external weights included."""
+    is_stateful: builtins.bool
+    """If so, this IPreparedModel and its bursts have a state of their own, and run one call at a time."""
     @property
     def status(self) -> global___Status: ...
     @property
@@ -1099,9 +1153,10 @@ class PrepareModelReply(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[global___TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[global___TensorSpec] | None = ...,
         digest: builtins.bytes = ...,
+        is_stateful: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "inputs", b"inputs", "outputs", b"outputs", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "inputs", b"inputs", "is_stateful", b"is_stateful", "outputs", b"outputs", "status", b"status"]) -> None: ...
 
 global___PrepareModelReply = PrepareModelReply
 
@@ -1536,6 +1591,29 @@ class ReleaseMemoryRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["burst", b"burst", "memory_identifier_token", b"memory_identifier_token"]) -> None: ...
 
 global___ReleaseMemoryRequest = ReleaseMemoryRequest
+
+@typing.final
+class ResetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OBJECT_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    deadline_ns: builtins.int
+    @property
+    def object(self) -> global___ObjectRef:
+        """A prepared model or a burst."""
+
+    def __init__(
+        self,
+        *,
+        object: global___ObjectRef | None = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "object", b"object"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "object", b"object"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___ResetRequest = ResetRequest
 
 @typing.final
 class CancelRequest(google.protobuf.message.Message):

@@ -602,6 +602,11 @@ class IPreparedModelStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ConfigureBurstRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ConfigureBurstReply.FromString,
                 _registered_method=True)
+        self.reset = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/reset',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
         self.release = channel.unary_unary(
                 '/nnburst.hal.IPreparedModel/release',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
@@ -632,6 +637,13 @@ class IPreparedModelServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def reset(self, request, context):
+        """Returns a stateful model to its first state, after the call that is running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def release(self, request, context):
         """The model stays loaded for the bursts made from it. Releasing an unknown id succeeds.
         """
@@ -656,6 +668,11 @@ def add_IPreparedModelServicer_to_server(servicer, server):
                     servicer.configureExecutionBurst,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ConfigureBurstRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ConfigureBurstReply.SerializeToString,
+            ),
+            'reset': grpc.unary_unary_rpc_method_handler(
+                    servicer.reset,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
             ),
             'release': grpc.unary_unary_rpc_method_handler(
                     servicer.release,
@@ -756,6 +773,33 @@ class IPreparedModel(object):
             _registered_method=True)
 
     @staticmethod
+    def reset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/reset',
+            nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def release(request,
             target,
             options=(),
@@ -814,6 +858,11 @@ class IBurstStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CancelRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.reset = channel.unary_unary(
+                '/nnburst.hal.IBurst/reset',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
         self.release = channel.unary_unary(
                 '/nnburst.hal.IBurst/release',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
@@ -855,6 +904,13 @@ class IBurstServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def reset(self, request, context):
+        """As IPreparedModel.reset, for the model that the burst was made from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def release(self, request, context):
         """Cancels a running execution. Releasing an unknown id succeeds.
         """
@@ -883,6 +939,11 @@ def add_IBurstServicer_to_server(servicer, server):
             'cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.cancel,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CancelRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'reset': grpc.unary_unary_rpc_method_handler(
+                    servicer.reset,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
             ),
             'release': grpc.unary_unary_rpc_method_handler(
@@ -1000,6 +1061,33 @@ class IBurst(object):
             target,
             '/nnburst.hal.IBurst/cancel',
             nnburst__shared_dot_proto_dot_hal__pb2.CancelRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def reset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IBurst/reset',
+            nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
             options,
             channel_credentials,

@@ -305,6 +305,12 @@ class IPreparedModelStub:
         nnburst_shared.proto.hal_pb2.ConfigureBurstReply,
     ]
 
+    reset: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ResetRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Returns a stateful model to its first state, after the call that is running."""
+
     release: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
         nnburst_shared.proto.hal_pb2.StatusReply,
@@ -329,6 +335,12 @@ class IPreparedModelAsyncStub:
         nnburst_shared.proto.hal_pb2.ConfigureBurstRequest,
         nnburst_shared.proto.hal_pb2.ConfigureBurstReply,
     ]
+
+    reset: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ResetRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Returns a stateful model to its first state, after the call that is running."""
 
     release: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
@@ -360,6 +372,14 @@ class IPreparedModelServicer(metaclass=abc.ABCMeta):
         request: nnburst_shared.proto.hal_pb2.ConfigureBurstRequest,
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.ConfigureBurstReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.ConfigureBurstReply]]: ...
+
+    @abc.abstractmethod
+    def reset(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ResetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """Returns a stateful model to its first state, after the call that is running."""
 
     @abc.abstractmethod
     def release(
@@ -404,6 +424,12 @@ class IBurstStub:
     let go of its memory. Call it before reusing that memory after a missed deadline.
     """
 
+    reset: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ResetRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """As IPreparedModel.reset, for the model that the burst was made from."""
+
     release: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
         nnburst_shared.proto.hal_pb2.StatusReply,
@@ -441,6 +467,12 @@ class IBurstAsyncStub:
     """Cancels an execution that the caller stopped waiting for, and returns once the driver has
     let go of its memory. Call it before reusing that memory after a missed deadline.
     """
+
+    reset: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ResetRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """As IPreparedModel.reset, for the model that the burst was made from."""
 
     release: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
@@ -487,6 +519,14 @@ class IBurstServicer(metaclass=abc.ABCMeta):
         """Cancels an execution that the caller stopped waiting for, and returns once the driver has
         let go of its memory. Call it before reusing that memory after a missed deadline.
         """
+
+    @abc.abstractmethod
+    def reset(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ResetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """As IPreparedModel.reset, for the model that the burst was made from."""
 
     @abc.abstractmethod
     def release(

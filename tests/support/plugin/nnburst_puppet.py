@@ -6,6 +6,7 @@ import resource
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,9 @@ class PuppetProgram(Program):
 
     def __init__(self, script, options):
         self.script, self.options = script, options
+        if script["has_rows"]:
+            rows = [replace(spec, shape=(-1, -1)) for spec in self.interface.outputs[:1]]
+            self.interface = Interface((replace(rows[0], name="x"),), tuple(rows))
 
     def bind(self, inputs, outputs, config):
         seen = {
@@ -75,15 +79,16 @@ class PuppetBinding(Binding):
 
     def run(self):
         x = self.x.copy()
-        if x[0] == CRASH:
+        command = x[..., 0].min()
+        if command == CRASH:
             segfault()
-        elif x[0] == FAIL:
+        elif command == FAIL:
             raise RuntimeError("the puppet was told to fail")
-        elif x[0] == FREEZE:
+        elif command == FREEZE:
             ctypes.PyDLL(None).sleep(1000)  # Holds the GIL.
-        elif x[0] in (HOLD, HOLD_UNCANCELLABLY):
+        elif command in (HOLD, HOLD_UNCANCELLABLY):
             with socket.socket(socket.AF_UNIX) as peer:
-                self.cancellable = peer if x[0] == HOLD else None
+                self.cancellable = peer if command == HOLD else None
                 wait_at(self.script["gate"], peer)
         time.sleep(self.script["run_seconds"])
         results = {"y": x + 1, "seen": self.seen}

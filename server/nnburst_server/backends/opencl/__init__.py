@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nnburst_shared.errors import DeviceUnavailableError
 from nnburst_shared.types import DeviceType, PrepareOptions
 
 from ...contexts import Capabilities
 from ...contexts.cpu import CpuContext
-from .. import Backend, DeviceInfo, Environment, ModelFile, Program
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program, import_extra
 
 if TYPE_CHECKING:
     from .context import OpenClContext
@@ -44,14 +43,9 @@ class OpenClBackend(Backend):
             # PoCL runs on the CPU, and reads its share of it as it loads.
             for variable in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
                 os.environ.setdefault(variable, str(cpu.threads))
-            try:
-                import onnx  # noqa: F401
+            for module in "onnx", "pyopencl":
+                import_extra(module, "opencl", f"the device {device!r}")
+            from .context import OpenClContext
 
-                from .context import OpenClContext
-            except ModuleNotFoundError as error:
-                raise DeviceUnavailableError(
-                    f"the device {device!r} needs {error.name}; in nnburst's folder, run "
-                    "pip install '.[opencl]', then restart the driver"
-                ) from None
             self._contexts.setdefault(device, OpenClContext(int(device.partition(":")[2] or 0)))
         return self._contexts[device]

@@ -1,0 +1,45 @@
+"""FOLDER WAY: sends ResNet-18 single images until each time on stdin, and prints the count.
+
+WAY is "eager" or "graph" for a private copy, or a driver's address.
+"""
+
+import sys
+
+import numpy as np
+
+from .rounds import serve_rounds
+
+folder, way = sys.argv[1:]
+image, expected = np.load(f"{folder}/image.npy"), np.load(f"{folder}/expected.npy")
+if way in ("eager", "graph"):
+    import torch
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    network = torch.load(f"{folder}/resnet18.pt", weights_only=False).cuda()
+    host = torch.from_numpy(image)
+
+    def run():
+        return network(host.cuda()).cpu().numpy()
+
+    if way == "graph":
+        run()
+        graph, static = torch.cuda.CUDAGraph(), host.cuda()
+        with torch.cuda.graph(graph):
+            result = network(static)
+
+        def run():
+            static.copy_(host)
+            graph.replay()
+            return result.cpu().numpy()
+else:
+    import nnburst
+
+    model = nnburst.load(f"{folder}/resnet18.pt2", address=way, device="cuda", max_batch=16)
+
+    def run():
+        return model.run(image)["output"]
+
+
+# PyTorch's convolutions use TF32 by default.
+serve_rounds(run, lambda y: np.allclose(y, expected, atol=0.01 * np.abs(expected).max()))

@@ -1,0 +1,42 @@
+"""Client processes that call as fast as they can, in rounds."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def serve_rounds(run, is_right):
+    """In a client: calls until each time on stdin, checks the last answer, and prints the count."""
+    for line in sys.stdin:
+        end, count = float(line), 1
+        answer = run()
+        while time.monotonic() < end:
+            answer = run()
+            count += 1
+        assert is_right(answer)
+        print(count, flush=True)
+
+
+def start_clients(stack, count, module, *arguments):
+    """Returns them warmed up."""
+    command, root = [sys.executable, "-m", module, *arguments], Path(__file__).parents[1]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": root}
+    clients = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)]
+    calls_per_second(clients, 0)
+    calls_per_second(clients, 1)
+    return clients
+
+
+def calls_per_second(clients, seconds):
+    start = time.monotonic()
+    for client in clients:
+        print(start + seconds, file=client.stdin, flush=True)
+    return sum(int(client.stdout.readline()) for client in clients) / (time.monotonic() - start)
+
+
+def median_rates(*sides, rounds=15):
+    """Each side's calls per second, from alternating rounds of a second."""
+    rates = [[calls_per_second(side, 1) for side in sides] for _ in range(rounds)]
+    return [statistics.median(side) for side in zip(*rates, strict=True)]

@@ -1,0 +1,51 @@
+"""torch.export's .pt2 files. Every worker imports this file, so it imports no engine."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+
+from nnburst_shared.errors import DeviceUnavailableError
+from nnburst_shared.types import DeviceType, PrepareOptions
+
+from ...contexts import Capabilities
+from ...contexts.cpu import CpuContext
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program, import_extra
+
+
+class PyTorchBackend(Backend):
+    def devices(self) -> Sequence[DeviceInfo]:
+        return [DeviceInfo("cpu", DeviceType.CPU), DeviceInfo("cuda", DeviceType.GPU, True)]
+
+    def capabilities(self, device: str, cpu: CpuContext) -> Capabilities:
+        if device == "cpu":
+            return cpu.capabilities
+        # From the CUDA driver itself, since importing torch takes seconds.
+        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        try:
+            cuda = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise DeviceUnavailableError("there is no CUDA driver") from None
+        if cuda.cuInit(0) or cuda.cuDeviceGetName(name, len(name), 0):
+            raise DeviceUnavailableError("there is no CUDA device")
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(size), 0)
+        return {"hardware": name.value.decode(), "memory_bytes": size.value}
+
+    def supports(self, head: bytes) -> bool:
+        return head.startswith(b"PK\x03\x04")
+
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
+        import_extra("torch", "torch", file.label)
+        from .cpu import CpuProgram
+        from .cuda import CudaProgram, open_device
+        from .exported import load
+
+        if device == "cpu":
+            return CpuProgram(load(file, "cpu", options), options.threads)
+        gpu = open_device(int(device.partition(":")[2] or 0))
+        return CudaProgram(load(file, gpu, options), device, environment.counters)
+
+    def release_caches(self) -> None:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

@@ -1,0 +1,24 @@
+"""Views between NumPy and PyTorch, which has no bridge for bfloat16 and float8."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnburst_shared.elements import dtype_named
+from nnburst_shared.types import Array
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    array: Array = bits.numpy().view(numpy_dtype(tensor.dtype))
+    return array

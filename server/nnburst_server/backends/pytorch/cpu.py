@@ -1,0 +1,54 @@
+"""An exported program on the CPU."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from nnburst_shared.types import Array, ExecutionConfig
+
+from ...tensors import TensorHandle
+from .. import Binding, Program
+from .arrays import as_array, as_tensor
+from .exported import Exported, engine_errors
+
+
+class CpuProgram(Program):
+    def __init__(self, function: Exported, threads: int) -> None:
+        self.interface = function.interface
+        self.placement = {"cpu": function.operators}
+        self.function = function
+        self.threads = threads
+
+    def with_own_state(self) -> Program:
+        return CpuProgram(self.function.with_own_state(), self.threads)
+
+    def reset(self) -> None:
+        self.function.reset()
+
+    def bind(
+        self,
+        inputs: Mapping[str, TensorHandle],
+        outputs: Mapping[str, TensorHandle | None],
+        config: ExecutionConfig,
+    ) -> Binding:
+        self.function.check_shapes({name: handle.info.shape for name, handle in inputs.items()})
+        return _CpuBinding(self, inputs, list(outputs))
+
+
+class _CpuBinding(Binding):
+    def __init__(
+        self, program: CpuProgram, inputs: Mapping[str, TensorHandle], wanted: list[str]
+    ) -> None:
+        self._program = program
+        self._inputs = [as_tensor(handle.array) for handle in inputs.values()]
+        self._wanted = [
+            i for i, spec in enumerate(program.interface.outputs) if spec.name in wanted
+        ]
+
+    def run(self) -> Sequence[Array] | None:
+        function = self._program.function
+        if torch.get_num_threads() != self._program.threads:  # Each thread has its own setting.
+            torch.set_num_threads(self._program.threads)
+        with function.in_order, engine_errors("the model failed"):
+            results = function(self._inputs)
+        return [as_array(results[position]) for position in self._wanted]

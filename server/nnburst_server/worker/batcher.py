@@ -1,0 +1,111 @@
+"""The threads that serve a model that batches."""
+
+import threading
+import weakref
+from contextlib import suppress
+from typing import NamedTuple
+
+from nnburst_shared.channel.mailbox import RUN
+
+from .batching import Fit, Stacker, fit_of
+from .channel import Channel
+from .model import Model
+from .parking import Parking
+from .request import BoundRequest
+from .turns import Turn, Turns
+
+_MOST_EVENTS = 256
+
+
+class _Call(NamedTuple):
+    channel: Channel
+    slot: int
+    request: BoundRequest
+    deadline: int
+    mode: int
+    fit: Fit | None
+
+
+class Batcher:
+    """A free thread runs the oldest call with those that fit it, and never waits for more."""
+
+    def __init__(self, model: Model, max_rows: int, threads: int, turns: Turns) -> None:
+        self.parking = Parking()
+        self._model = model
+        self._max_rows = max_rows
+        self._gathering = threading.Lock()
+        self._waiting: list[_Call] = []
+        self._fits: weakref.WeakKeyDictionary[BoundRequest, Fit | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._stopped = False
+        self._threads = [
+            threading.Thread(target=self._run, args=[Turn(turns)], daemon=True)
+            for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Once its channels have closed."""
+        self._stopped = True
+        self.parking.end_waits()
+        for thread in self._threads:
+            thread.join()
+        self.parking.close()
+
+    def _run(self, turn: Turn) -> None:
+        stacker = Stacker(self._model)
+        while not self._stopped:
+            self._serve(self._gather(), stacker, turn)
+
+    def _gather(self) -> list[_Call]:
+        with self._gathering:
+            for channel in self.parking.unpark(0 if self._waiting else -1, _MOST_EVENTS):
+                self._take(channel)
+            if not self._waiting:
+                return []
+            oldest, *others = self._waiting
+            batch, self._waiting = [oldest], []
+            room = self._max_rows - (oldest.fit.rows if oldest.fit else 0)
+            for call in others:
+                fit = call.fit
+                if fit and oldest.fit and fit.kind == oldest.fit.kind and fit.rows <= room:
+                    batch.append(call)
+                    room -= fit.rows
+                else:
+                    self._waiting.append(call)
+            return batch
+
+    def _take(self, channel: Channel) -> None:
+        if not (taken := channel.take(lambda mode: None)):
+            self.parking.hand_back(channel)
+            return
+        channel.mark_started(False)
+        _, request, _, mode = taken
+        if request not in self._fits:
+            self._fits[request] = fit_of(request, self._model.program.interface)
+        self._waiting.append(_Call(channel, *taken, self._fits[request] if mode == RUN else None))
+
+    def _serve(self, batch: list[_Call], stacker: Stacker, turn: Turn) -> None:
+        if not batch:
+            return
+        turn.begin(batch[0].mode)
+        for call in batch:
+            call.channel.mark_started(True)
+        # A call without results here runs by itself, and so meets its own error and no other.
+        together = [c for c in batch if c.channel.burst.is_ready(c.request, c.deadline)]
+        results = {}
+        if len(together) > 1:
+            with suppress(Exception):
+                outputs = stacker.run(
+                    [c.request for c in together], [c.fit for c in together if c.fit]
+                )
+                results = dict(zip((call.channel for call in together), outputs, strict=True))
+        sizes = self._model.counters.batch_sizes
+        for size in [len(results)] if results else [1] * len(batch):
+            sizes[size] = sizes.get(size, 0) + 1
+        for channel, slot, request, deadline, mode, _ in batch:
+            channel.answer(slot, request, deadline, mode, results.get(channel))
+            self.parking.hand_back(channel)
+        turn.end()
