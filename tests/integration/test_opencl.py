@@ -117,6 +117,7 @@ def test_error_says_what_to_install(start_driver, saved, folder, monkeypatch, la
     prefix = ()
     if lacking == "runtime":
         monkeypatch.setenv("OCL_ICD_VENDORS", str(folder))
+        monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
     else:
         (folder / "sitecustomize.py").write_text("import sys; sys.modules['pyopencl'] = None")
         prefix = "env", f"PYTHONPATH={folder}"

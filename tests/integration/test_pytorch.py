@@ -139,6 +139,20 @@ def test_more_shapes_than_graphs_and_running_out_of_gpu_memory(torch, export, cu
     assert model.run([1, 2])["output"].tolist() == [3, 6]
 
 
+@pytest.mark.parametrize("way", ["view", "reshape"])
+def test_convolution_whose_result_is_flattened(torch, export, device, way):
+    layer, x = torch.nn.Conv2d(3, 8, 3), torch.randn(2, 3, 6, 6)
+
+    def forward(self, x):
+        image = self.layer(x)
+        return image, getattr(image, way)(2, -1)
+
+    model, expected = export(forward, (x,), device, parts={"layer": layer}), layer(x).detach()
+    for _ in range(3):
+        for result in model.run(x).values():
+            np.testing.assert_allclose(result, expected.reshape(result.shape), atol=5e-3)
+
+
 def test_broken_cuda_context_replaces_the_worker(torch, export, cuda, driver):
     parts = {"table": torch.nn.Embedding(4, 2)}
     model = export(lambda self, x: self.table(x), (torch.zeros(1, dtype=int),), "cuda", parts=parts)

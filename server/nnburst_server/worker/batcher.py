@@ -2,7 +2,9 @@
 
 import threading
 import weakref
+from collections import deque
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple
 
 from nnburst_shared.channel.mailbox import RUN
@@ -15,6 +17,7 @@ from .request import BoundRequest
 from .turns import Turn, Turns
 
 _MOST_EVENTS = 256
+_WATCH_SECONDS = 0.003
 
 
 class _Call(NamedTuple):
@@ -38,6 +41,9 @@ class Batcher:
         self._fits: weakref.WeakKeyDictionary[BoundRequest, Fit | None] = (
             weakref.WeakKeyDictionary()
         )
+        # Answered channels, whose next calls need no system call for as long as no thread sleeps.
+        self._watched: deque[tuple[Channel, float]] = deque()
+        self._is_asleep = False
         self._stopped = False
         self._threads = [
             threading.Thread(target=self._run, args=[Turn(turns)], daemon=True)
@@ -61,9 +67,9 @@ class Batcher:
 
     def _gather(self) -> list[_Call]:
         with self._gathering:
-            for channel in self.parking.unpark(0 if self._waiting else -1, _MOST_EVENTS):
-                self._take(channel)
+            self._take_posted()
             if not self._waiting:
+                self._sleep()
                 return []
             oldest, *others = self._waiting
             batch, self._waiting = [oldest], []
@@ -76,6 +82,32 @@ class Batcher:
                 else:
                     self._waiting.append(call)
             return batch
+
+    def _take_posted(self) -> None:
+        with suppress(IndexError):
+            for _ in range(len(self._watched)):
+                channel, until = self._watched.popleft()
+                if channel.has_call() and not channel.closing:
+                    self._take(channel)
+                elif channel.closing or monotonic() > until:
+                    self.parking.hand_back(channel)
+                else:
+                    self._watched.append((channel, until))
+        for channel in self.parking.unpark(0, _MOST_EVENTS):
+            self._take(channel)
+
+    def _sleep(self) -> None:
+        self._is_asleep = True
+        self._park_watched()
+        found = self.parking.unpark(-1, _MOST_EVENTS)
+        self._is_asleep = False
+        for channel in found:
+            self._take(channel)
+
+    def _park_watched(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self.parking.hand_back(self._watched.popleft()[0])
 
     def _take(self, channel: Channel) -> None:
         if not (taken := channel.take(lambda mode: None)):
@@ -105,7 +137,10 @@ class Batcher:
         sizes = self._model.counters.batch_sizes
         for size in [len(results)] if results else [1] * len(batch):
             sizes[size] = sizes.get(size, 0) + 1
+        until = monotonic() + _WATCH_SECONDS
         for channel, slot, request, deadline, mode, _ in batch:
             channel.answer(slot, request, deadline, mode, results.get(channel))
-            self.parking.hand_back(channel)
+            self._watched.append((channel, until))
         turn.end()
+        if self._is_asleep:
+            self._park_watched()

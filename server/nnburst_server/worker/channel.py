@@ -57,6 +57,10 @@ class Channel(ChannelEnd):
             return False
         return posted != self._reply_word.read()
 
+    def has_call(self) -> bool:
+        """Whether another call has come, as far as the mailbox alone can tell."""
+        return self._polling and self._request_word.read() != self.burst.sequence
+
     def has_call_or_sleeps(self) -> int:
         """Whether another call has come. If not, the next will ring."""
         return self._request_word.wait(self.burst.sequence, 0)

@@ -3,6 +3,8 @@
 import torch
 from torch.fx import GraphModule, Node
 
+_STRIDE_DEPENDENT = ("view", "_unsafe_view", "as_strided", "sym_stride")
+
 
 def mutated_arguments(module: GraphModule) -> set[int]:
     """The positions of the arguments that it writes to, directly or through a view."""
@@ -33,6 +35,22 @@ def _viewed(node: Node) -> Node:
             break
         node = node.args[0]
     return node
+
+
+def convolution_weights(module: GraphModule) -> set[int]:
+    """The positions of 2-D convolutions' weights; none if any operator depends on strides."""
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    weights = set()
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            name = str(node.target).removeprefix("aten.")
+            if name.startswith(_STRIDE_DEPENDENT):
+                return set()
+            if name.startswith("conv2d."):
+                weights.add(node.args[1])
+        elif node.op == "get_attr":
+            return set()
+    return {position for position, node in enumerate(placeholders) if node in weights}
 
 
 def can_be_captured(module: GraphModule) -> bool:

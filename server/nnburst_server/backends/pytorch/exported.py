@@ -22,7 +22,7 @@ from nnburst_shared.errors import (
 from nnburst_shared.types import UNKNOWN, Interface, PrepareOptions, Shape, TensorSpec
 
 from .. import ModelFile
-from .analysis import mutated_arguments
+from .analysis import convolution_weights, mutated_arguments
 from .arrays import numpy_dtype
 
 
@@ -92,6 +92,11 @@ class Exported:
         written = mutated_arguments(self.module) | {target for _, target in self._updates}
         self._written_inputs = written.intersection(self._input_positions)
         self._state_positions = written - self._written_inputs
+        if device.type == "cuda":
+            # Tensor cores take this layout, so cuDNN would otherwise convert around every layer.
+            for position in convolution_weights(self.module) - written:
+                if (weight := self._initial[position]) is not None:
+                    self._initial[position] = weight.detach().to(memory_format=torch.channels_last)
         self.interface = Interface(tuple(inputs), tuple(outputs), bool(self._state_positions))
         self.in_order: AbstractContextManager[object] = nullcontext()
         self._arguments = self._initial
