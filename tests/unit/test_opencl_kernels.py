@@ -177,13 +177,18 @@ def test_gemm(check, data, sizes, turns_a, turns_b):
 @quick
 @given(
     shapes.mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=2, max_side=5),
-    pick([0, 1, 40]),
+    pick([1, 40]),
 )
 def test_matmul(check, operands, deeper):
     a, b = map(list, operands.input_shapes)
     a[-1] = b[-min(2, len(b))] = a[-1] * deeper
-    assume(deeper or min(len(a), len(b)) > 1)  # The engine leaves such a result unwritten.
     check([node("MatMul", ["a", "b"], ["y"])], {"a": noise(*a), "b": noise(*b)})
+
+
+def test_matmul_of_no_depth_is_zero(check):
+    # Not against the engine, which can leave such a result unwritten.
+    [y] = check.run([node("MatMul", ["a", "b"], ["y"])], {"a": noise(3, 0), "b": noise(4, 0, 2)})
+    np.testing.assert_array_equal(y, np.zeros((4, 3, 2), np.float32), strict=True)
 
 
 @quick

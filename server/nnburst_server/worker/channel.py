@@ -20,6 +20,7 @@ from .request import BoundRequest
 
 # Long enough for a client that was asleep to wake and call again.
 _POLL_NS = 100_000
+_REPEATED = REPLY.pack(REPEATED, 0)
 
 
 class Channel(ChannelEnd):
@@ -85,7 +86,7 @@ class Channel(ChannelEnd):
                 return slot, burst.bind(slot, invocation, deadline), deadline, mode
             if bound := burst.slots.get(slot):
                 return slot, bound, deadline, mode
-            self._publish(mailbox.UNBOUND, 0)
+            self._publish(REPLY.pack(mailbox.UNBOUND, 0))
         except Exception as exception:
             self._send(wire.encode_failure(errors.from_exception(exception)), kept=False)
         return None
@@ -106,8 +107,8 @@ class Channel(ChannelEnd):
         burst = self.burst
         try:
             result = burst.execute(bound, deadline, mode, arrays)
-            if result == bound.last_result:
-                return self._publish(REPEATED, 0)
+            if result is bound.last_result or result == bound.last_result:
+                return self._publish(_REPEATED)
             bound.last_result = result
             reply = wire.encode_result(result)
         except Exception as exception:
@@ -133,9 +134,9 @@ class Channel(ChannelEnd):
             error = errors.past_limit("bytes in a reply", len(body), limits.MESSAGE_BYTES)
             return self._send(wire.encode_failure(error), kept=False)
         self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + len(body)] = body
-        return self._publish(mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body))
+        return self._publish(REPLY.pack(mailbox.KEPT if kept else mailbox.NOT_KEPT, len(body)))
 
-    def _publish(self, kind: int, length: int) -> None:
+    def _publish(self, fields: bytes) -> None:
         sequence = self.burst.sequence
-        if self._reply_word.publish(sequence, REPLY.pack(kind, length)):
+        if self._reply_word.publish(sequence, fields):
             self._ring(sequence)

@@ -29,6 +29,7 @@ from .polling import ASLEEP
 _POLL_NS = 500_000
 # A sleeper rings again this often, so that a damaged mailbox cannot strand it.
 _RECHECK_SECONDS = 0.25
+_pack_call, _unpack_reply = CALL.pack, REPLY.unpack_from
 
 
 class Caller(ChannelEnd):
@@ -117,7 +118,7 @@ class Caller(ChannelEnd):
         previous = self.sequence
         self.sequence = sequence = (previous + 1) & SEQUENCE_MASK
         try:
-            if self._request_word.publish(sequence, CALL.pack(slot, mode, length, deadline or -1)):
+            if self._request_word.publish(sequence, _pack_call(slot, mode, length, deadline or -1)):
                 self._ring(sequence)
             if self._waiter.wait(previous) == ASLEEP:
                 self._sleep(previous, deadline)
@@ -129,7 +130,7 @@ class Caller(ChannelEnd):
             raise
         if self._reply_word.read() != sequence:
             raise _damaged()
-        return REPLY.unpack_from(self._mailbox, REPLY_AT)
+        return _unpack_reply(self._mailbox, REPLY_AT)
 
     def _sleep(self, seen: int, deadline: int | None) -> None:
         """Blocks until the reply word is other than `seen`."""

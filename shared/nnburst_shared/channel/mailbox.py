@@ -2,8 +2,8 @@
 
 import struct
 
-from .. import limits
 from ..errors import InvalidArgumentError
+from ..limits import MESSAGE_BYTES
 from ..proto import hal_pb2 as pb
 
 # Each has a pair of cache lines to itself, since processors fetch lines in pairs.
@@ -13,11 +13,12 @@ STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
 CALL_AT = 8
+_unpack_call = CALL.unpack_from
 REPLY = struct.Struct("=II")  # kind, length
 REPLY_AT = 136
 REQUEST_BODY_AT = 4096
-REPLY_BODY_AT = REQUEST_BODY_AT + limits.MESSAGE_BYTES
-SIZE = REPLY_BODY_AT + limits.MESSAGE_BYTES
+REPLY_BODY_AT = REQUEST_BODY_AT + MESSAGE_BYTES
+SIZE = REPLY_BODY_AT + MESSAGE_BYTES
 
 SLOTS = 256
 SEQUENCE_MASK = (1 << 31) - 1
@@ -32,8 +33,8 @@ COLLECT: int = pb.COLLECT
 
 def decode_call(mailbox: memoryview) -> tuple[int, int, int, bytes]:
     """A private copy of the posted call: slot, mode, deadline, and the invocation or b""."""
-    slot, mode, length, deadline = CALL.unpack_from(mailbox, CALL_AT)
-    if slot >= SLOTS or mode > COLLECT or length > limits.MESSAGE_BYTES or deadline < -1:
+    slot, mode, length, deadline = _unpack_call(mailbox, CALL_AT)
+    if slot >= SLOTS or mode > COLLECT or length > MESSAGE_BYTES or deadline < -1:
         raise InvalidArgumentError(
             f"the mailbox holds no valid call: slot {slot}, mode {mode}, length {length}, "
             f"deadline {deadline}"
