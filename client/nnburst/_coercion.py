@@ -42,6 +42,11 @@ def _is_untyped(value: Any) -> bool:
 
 
 def _widen(spec: TensorSpec, array: Array) -> Array:
+    if array.dtype.kind in "OSU":
+        raise InvalidArgumentError(
+            f"input {spec.name!r} expects {spec.dtype}, got text or None among its values; "
+            "give numbers, without quotes"
+        )
     family = _FAMILIES.get(array.dtype.kind)
     if family and family == _FAMILIES.get(spec.dtype.kind) and np.can_cast(array.dtype, spec.dtype):
         return array.astype(spec.dtype)

@@ -93,8 +93,7 @@ def test_fork_reconnects_and_frees_nothing_of_the_parents(driver, saved, transpo
 
 def test_fork_while_other_threads_call(driver, puppet, transport):
     script = """
-        import threading, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)  # On forking with threads.
+        import threading
         model = nnburst.load(sys.argv[1], address=sys.argv[2], transport=sys.argv[3])
         done = threading.Event()
         def keep_calling():

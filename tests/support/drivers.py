@@ -103,13 +103,15 @@ def cli(*arguments, **keywords):
     return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **keywords)
 
 
+# From Python 3.12, on a script's own os.fork() while any thread, such as gRPC's, exists.
+_FORK_WARNING = "-Wignore:This process:DeprecationWarning"
 _PRELUDE = "import os, sys, numpy as np, nnburst\n"
 
 
 @contextmanager
 def client(source, *arguments, prefix=()):
     """Runs a script with pipes, and kills it at the end if it still runs."""
-    command = [*prefix, sys.executable, "-uc", _PRELUDE + textwrap.dedent(source)]
+    command = [*prefix, sys.executable, _FORK_WARNING, "-uc", _PRELUDE + textwrap.dedent(source)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*command, *map(str, arguments)], text=True, cwd=ROOT, **pipes) as child:
         try:
