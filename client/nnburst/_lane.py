@@ -79,7 +79,7 @@ class Lane:
                 self._detach()
             plan.place_open(self._pool("open", size), capacities)
         request = plan.request()
-        holds = [burst.cache_memory(pool) for pool in request.pools]
+        holds = [burst.cache_memory(pool) for pool in request.pools if isinstance(pool, hal.Memory)]
         plan.execution = execution = burst.create_reusable_execution(request)
         del holds  # The execution keeps their tokens from here on.
         return execution

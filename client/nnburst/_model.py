@@ -41,8 +41,8 @@ def load(
 ) -> "Model":
     """Loads a model in the driver, or shares the copy that is already there.
 
-    `model` is a path, a file's bytes, or the name of a served model. With `address` or
-    NNBURST_ADDRESS it connects there; otherwise it starts this environment's driver if need be.
+    `model` is a path, a file's bytes, a hal.Model, or the name of a served model. With `address`
+    or NNBURST_ADDRESS it connects there; otherwise it starts this environment's driver if need be.
     `threads` is for each execution, `options` are the engine's own, `timeout` is the seconds that
     loading may take, and `feature_level` is a ceiling. A `max_batch` above 1 is your word that rows
     are independent, and lets waiting requests of all clients run together.

@@ -5,12 +5,14 @@ the number is 0. The worker sends `(0, event)` of its own accord.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from nnburst_shared.types import PrepareOptions
+from nnburst_shared.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
 
 from .backends import DeviceInfo, ModelFile
 from .counters import Counters
+from .tensors import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class OpenBurst:
     """The prepared model, whose bursts share its state."""
     client: int
     takes_hints: bool
+    preference: ExecutionPreference
+    priority: Priority
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,57 @@ class ForgetState:
     owner: int
 
 
+class Role(NamedTuple):
+    owner: int
+    kind: str
+    """Either "input" or "output"."""
+    position: int
+
+
+@dataclass(frozen=True)
+class AddBuffer:
+    """Answered with whether the worker has the buffer now."""
+
+    token: int
+    client: int
+    info: TensorInfo
+    roles: frozenset[Role]
+    models: tuple[int, ...]
+    pool: Pool | None
+    """None asks for the device's own memory."""
+
+    def in_pool(self, pool: Pool) -> "AddBuffer":
+        return replace(self, pool=pool)
+
+
+@dataclass(frozen=True)
+class CopyBuffer:
+    token: int
+    pool: Pool
+    inward: bool
+    dimensions: Shape | None
+
+
+@dataclass(frozen=True)
+class RemoveBuffer:
+    token: int
+
+
+@dataclass(frozen=True)
+class Compile:
+    """Answered with the bytes for a compilation cache."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class NeededLevels:
+    """Answered with the feature level at which the device runs each operation of a graph."""
+
+    file: ModelFile
+    device: str
+
+
 @dataclass(frozen=True)
 class Ping:
     """Answered with a Report."""
@@ -95,6 +150,11 @@ Command = (
     | Cancel
     | ResetState
     | ForgetState
+    | AddBuffer
+    | CopyBuffer
+    | RemoveBuffer
+    | Compile
+    | NeededLevels
     | Ping
     | Probe
     | Drain
@@ -118,6 +178,7 @@ class FirstAnswer:
 class Report:
     counters: dict[int, Counters]
     bursts: dict[int, int]
+    shared_memory_bytes: dict[int, int]
     longest_run_seconds: float
 
 

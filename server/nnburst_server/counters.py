@@ -7,6 +7,10 @@ from dataclasses import dataclass, field, replace
 @dataclass(slots=True)
 class Counters:
     executions: int = 0
+    errors: int = 0
+    queue_seconds: float = 0.0
+    """From a call's posting to its start."""
+    compute_seconds: float = 0.0
     bytes_imported: int = 0
     bytes_copied: int = 0
     placement: dict[str, int] = field(default_factory=dict)
@@ -23,6 +27,9 @@ class Counters:
             later,
             batch_sizes=Counter(self.batch_sizes) + Counter(later.batch_sizes),
             executions=self.executions + later.executions,
+            errors=self.errors + later.errors,
+            queue_seconds=self.queue_seconds + later.queue_seconds,
+            compute_seconds=self.compute_seconds + later.compute_seconds,
             bytes_imported=self.bytes_imported + later.bytes_imported,
             bytes_copied=self.bytes_copied + later.bytes_copied,
         )

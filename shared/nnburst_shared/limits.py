@@ -10,10 +10,16 @@ POOLS_PER_REQUEST = 256
 HINTS = 256
 HINT_BYTES = 64 << 10
 OBJECTS_PER_CLIENT = 1024
-"""Prepared models and bursts together."""
+"""Prepared models, bursts, executions, buffers and fences together."""
 POOLS_PER_CLIENT = 4096
 MEMORY_BYTES_PER_CLIENT = 64 << 30
 CLIENTS = 4096
 MODELS = 256
+DEFAULT_LOOP_TIMEOUT_NS = 2 * 10**9
 LOOP_TIMEOUT_NS = 15 * 10**9
 LEASE_NS = 3600 * 10**9
+GRAPH_OPERANDS = 1 << 20
+GRAPH_DEPTH = 32
+GRAPH_TENSOR_ELEMENTS = 2**31 - 1
+INLINE_TENSOR_BYTES = 1 << 30
+"""A message of the Open Inference Protocol."""

@@ -77,6 +77,9 @@ class Interface(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     is_stateful: bool = False
+    feature_level: int = FEATURE_LEVELS[0]
+    """The lowest that has all its operations."""
+    metadata_json: str = ""
 
 
 class Hint(NamedTuple):
@@ -111,14 +114,16 @@ class ExecutionConfig(NamedTuple):
 class Pool(NamedTuple):
     name: str
     size: int
+    buffer: int = 0
+    """The token of the driver buffer that it is, if it is one."""
 
 
 class Argument(NamedTuple):
     """A region of one of a request's pools, with whatever is known of the tensor's shape."""
 
     pool_index: int
-    offset: int
-    length: int
+    offset: int = 0
+    length: int = 0
     dimensions: Shape | None = None
     padding: int = 0
 

@@ -50,6 +50,14 @@ def check_invocation(interface: Interface, invocation: Invocation) -> CheckedReq
     return request
 
 
+def check_feature_level(needed: int, offered: int) -> None:
+    if needed > offered:
+        raise InvalidArgumentError(
+            f"the graph has operations of feature level {needed}, and the level is {offered}; "
+            "getSupportedOperations tells which"
+        )
+
+
 def check_token(token: int) -> None:
     if token < NO_TOKEN:
         raise InvalidArgumentError(f"a memory token is -1 or more, not {token}")

@@ -23,6 +23,8 @@ from .types import (
     Timing,
 )
 
+PlainRequest = pb.ExecuteRequest | pb.ExecuteFencedRequest | pb.BurstExecuteRequest
+"""Of the methods that have no ExecutionConfig."""
 _LONGEST_TEXT = 8192
 
 
@@ -32,7 +34,11 @@ def encode_text(text: str) -> str:
 
 
 def encode_status(error: Error) -> pb.Status:
-    return pb.Status(code=pb.ErrorStatus.ValueType(error.status), message=encode_text(str(error)))
+    code = pb.ErrorStatus.ValueType(error.status)
+    is_sendable = error.status != errors.ErrorStatus.DEAD_OBJECT
+    return pb.Status(
+        code=code if is_sendable else pb.GENERAL_FAILURE, message=encode_text(str(error))
+    )
 
 
 def raise_for_status(status: pb.Status) -> None:
@@ -44,7 +50,7 @@ def encode_spec(spec: TensorSpec) -> pb.TensorSpec:
     return pb.TensorSpec(
         name=spec.name,
         type=pb.ElementType.Value(name_of(spec.dtype).upper()),
-        shape=_encode_shape(spec.shape),
+        shape=encode_shape(spec.shape),
         dimension_names=spec.dimension_names,
         optional=spec.optional,
         quantisation=pb.Quantisation(**spec.quantisation._asdict()) if spec.quantisation else None,
@@ -87,10 +93,7 @@ def encode_invocation(invocation: Invocation) -> bytes:
             request=pb.Request(
                 inputs=map(_encode_argument, invocation.inputs),
                 outputs=map(_encode_argument, invocation.outputs),
-                pools=[
-                    pb.RequestMemoryPool(pool=pb.Memory(name=name, size=size))
-                    for name, size in invocation.pools
-                ],
+                pools=map(_encode_pool, invocation.pools),
                 growable_outputs=invocation.growable_outputs,
             ),
             memory_identifier_tokens=invocation.tokens,
@@ -114,16 +117,14 @@ def decode_invocation(encoded: bytes) -> Invocation:
     return Invocation(
         tuple(map(_decode_argument, request.inputs)),
         tuple(map(_decode_argument, request.outputs)),
-        tuple(Pool(entry.pool.name, entry.pool.size) for entry in request.pools),
+        tuple(Pool(entry.pool.name, entry.pool.size, entry.token) for entry in request.pools),
         tuple(message.memory_identifier_tokens),
         _decode_config(message.config),
         request.growable_outputs,
     )
 
 
-def loop_timeout_of(
-    message: pb.ExecutionConfig | pb.ExecuteRequest | pb.BurstExecuteRequest,
-) -> int:
+def loop_timeout_of(message: pb.ExecutionConfig | PlainRequest) -> int:
     return message.loop_timeout_duration_ns if message.HasField("loop_timeout_duration_ns") else -1
 
 
@@ -161,11 +162,24 @@ def decode_result(reply: pb.ExecutionReply) -> ExecutionResult:
             if not shape.is_sufficient
         )
         raise OutputInsufficientSizeError(f"too little room: {needs}", output_shapes=shapes)
-    timing = reply.timing
-    return ExecutionResult(shapes, Timing(timing.time_on_device_ns, timing.time_in_driver_ns))
+    return ExecutionResult(shapes, decode_timing(reply.timing))
 
 
-def _encode_shape(shape: Shape | None) -> pb.Shape | None:
+def decode_timing(timing: pb.Timing) -> Timing:
+    return Timing(timing.time_on_device_ns, timing.time_in_driver_ns)
+
+
+def decode_shape(message: pb.RequestArgument | pb.AllocateRequest | pb.CopyRequest) -> Shape | None:
+    return tuple(message.dimensions.extents) if message.HasField("dimensions") else None
+
+
+def _encode_pool(pool: Pool) -> pb.RequestMemoryPool:
+    if pool.buffer:
+        return pb.RequestMemoryPool(token=pool.buffer)
+    return pb.RequestMemoryPool(pool=pb.Memory(name=pool.name, size=pool.size))
+
+
+def encode_shape(shape: Shape | None) -> pb.Shape | None:
     return None if shape is None else pb.Shape(extents=shape)
 
 
@@ -174,13 +188,12 @@ def _encode_argument(argument: Argument | None) -> pb.RequestArgument:
         return pb.RequestArgument(has_no_value=True)
     pool_index, offset, length, dimensions, padding = argument
     location = pb.DataLocation(pool_index=pool_index, offset=offset, length=length, padding=padding)
-    return pb.RequestArgument(location=location, dimensions=_encode_shape(dimensions))
+    return pb.RequestArgument(location=location, dimensions=encode_shape(dimensions))
 
 
 def _decode_argument(message: pb.RequestArgument) -> Argument | None:
     at = message.location
-    dimensions = tuple(message.dimensions.extents) if message.HasField("dimensions") else None
-    argument = Argument(at.pool_index, at.offset, at.length, dimensions, at.padding)
+    argument = Argument(at.pool_index, at.offset, at.length, decode_shape(message), at.padding)
     if not message.has_no_value:
         return argument
     if any(argument):

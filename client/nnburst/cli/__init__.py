@@ -9,7 +9,7 @@ from nnburst_shared import __version__, serve_options
 from nnburst_shared.errors import Error
 
 from ..hal._launch import DAEMON_COMMAND
-from . import bench, control, run
+from . import bench, conformance, control, run
 
 
 def main() -> int:
@@ -42,8 +42,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
         ("status", "show the driver's devices and models", control.status, control.add_options),
         ("stop", "stop the driver once its running calls end", control.stop, None),
         ("bench", "time each transport beside the engine", bench.bench, bench.add_options),
+        ("conformance", "run HAL test vectors", conformance.conformance, conformance.add_options),
     ]:
-        sub = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        sub = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         sub.set_defaults(command=command)
         if add_options:
             add_options(sub)

@@ -15,6 +15,7 @@ from nnburst_shared.types import UNKNOWN, Array
 from .._model import Model, load
 from . import input_files
 from .engines import in_process
+from .progress import while_preparing
 from .table import print_table
 from .timing import compare
 
@@ -30,18 +31,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def bench(arguments: argparse.Namespace) -> None:
     with ExitStack() as stack:
-        models = {
-            transport: stack.enter_context(
-                load(
-                    arguments.model,
-                    address=arguments.address,
-                    device=arguments.device,
-                    threads=arguments.threads,
-                    transport=transport,
+        with while_preparing(arguments.model):
+            models = {
+                transport: stack.enter_context(
+                    load(
+                        arguments.model,
+                        address=arguments.address,
+                        device=arguments.device,
+                        threads=arguments.threads,
+                        transport=transport,
+                    )
                 )
-            )
-            for transport in ("channel", "grpc")
-        }
+                for transport in ("channel", "grpc")
+            }
         feeds = _feeds(arguments, models["channel"])
         calls: dict[str, Callable[[], object]] = {}
         if os.path.isfile(arguments.model):  # A served model's file is not ours to open.

@@ -13,6 +13,7 @@ from nnburst_shared.types import Array
 
 from .._model import load
 from . import input_files
+from .progress import while_preparing
 from .table import print_table
 
 
@@ -25,7 +26,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with load(arguments.model, address=arguments.address, device=arguments.device) as model:
+    with while_preparing(arguments.model):
+        model = load(arguments.model, address=arguments.address, device=arguments.device)
+    with model:
         inputs = input_files.read_inputs(arguments.inputs, model)
         outputs = model.run(inputs, timeout=arguments.timeout)
     if arguments.output is None:

@@ -2,6 +2,18 @@
 
 from nnburst_shared.clock import deadline_after
 from nnburst_shared.errors import ErrorStatus
+from nnburst_shared.graph.types import (
+    FusedActivation,
+    Lifetime,
+    Location,
+    Model,
+    Operand,
+    OperandType,
+    Operation,
+    OperationType,
+    PaddingScheme,
+    Subgraph,
+)
 from nnburst_shared.types import (
     Argument,
     Capabilities,
@@ -12,16 +24,23 @@ from nnburst_shared.types import (
     Timing,
 )
 
+from ._buffer import Buffer
+from ._builder import ModelBuilder
 from ._burst import Burst, Execution
 from ._connection import Connection, connect
-from ._device import Device
+from ._device import Cache, Device, Role
+from ._executions import ReusableExecution
+from ._fence import Fence
 from ._memory import Hold, Memory
+from ._operands import tensor
 from ._prepared_model import PreparedModel
 from ._request import Request
 
 __all__ = [
     "Argument",
+    "Buffer",
     "Burst",
+    "Cache",
     "Capabilities",
     "Connection",
     "Device",
@@ -29,13 +48,28 @@ __all__ = [
     "ErrorStatus",
     "Execution",
     "ExecutionPreference",
+    "Fence",
+    "FusedActivation",
     "Hold",
+    "Lifetime",
+    "Location",
     "Memory",
+    "Model",
+    "ModelBuilder",
+    "Operand",
+    "OperandType",
+    "Operation",
+    "OperationType",
     "OutputShape",
+    "PaddingScheme",
     "PreparedModel",
     "Priority",
     "Request",
+    "ReusableExecution",
+    "Role",
+    "Subgraph",
     "Timing",
     "connect",
     "deadline_after",
+    "tensor",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NoReturn
 
 from nnburst_shared import forking
 from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
@@ -32,15 +33,10 @@ class Burst(Closing):
         self._session = session
         self._idle = True
         self._scratch: dict[str, Memory] = {}
-        reference, self._release = session.new_object(self)
-        self._reference = reference
+        with session.creating(self) as (self._reference, self._release):
+            self._transport = open_transport(self._reference)
         notify = session.lifeline.notify
-        self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, reference.id))
-        try:
-            self._transport = open_transport(reference)
-        except BaseException:
-            self._release()  # The driver may have gone on without us.
-            raise
+        self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, self._reference.id))
         forking.watch(self)
 
     def cache_memory(self, memory: Memory) -> Hold:
@@ -137,6 +133,9 @@ class Execution:
             return result
         finally:
             burst._idle = True
+
+    def compute_fenced(self, *_: object, **__: object) -> NoReturn:
+        raise GeneralFailureError("a burst has no fenced executions; the prepared model has")
 
     def compute_alone(self, deadline: int | None = None) -> ExecutionResult:
         """Runs while the worker runs nothing else, so that a crash is this request's own."""

@@ -10,6 +10,7 @@ from nnburst_shared.types import FEATURE_LEVELS
 from . import _launch
 from ._closing import Closing
 from ._device import Device
+from ._fence import Fence, new_fence
 from ._session import Session
 
 
@@ -68,6 +69,11 @@ class Connection(Closing):
         if name.endswith("ExecutionProvider"):
             name = name.removesuffix("ExecutionProvider").lower()
         return Device(self._session, name, self._ceiling, self._uses_channel, deadline)
+
+    def create_fence(self) -> Fence:
+        """A pending fence, for this process or another to signal."""
+        rpc = self._session.rpc
+        return new_fence(self._session, lambda own: rpc.call(lambda s: s.fence.create, own, None))
 
     def close(self) -> None:
         self._session.close()

@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
-from nnburst_shared import limits, wire
+from nnburst_shared import wire
 from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError, past_limit
+from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.types import (
     CONFIG_LEVEL,
@@ -20,10 +21,26 @@ from nnburst_shared.types import (
     Priority,
 )
 
-from ._memory import Memory
+from ._buffer import Buffer
 from ._prepared_model import PreparedModel
 from ._session import Session
-from ._sources import ModelSource, ServedName, resolve
+from ._sources import ModelSource, described
+
+
+class Cache(NamedTuple):
+    """The files of a compilation cache, and 32 bytes that stand for the model in them."""
+
+    model_path: str | os.PathLike[str]
+    data_path: str | os.PathLike[str]
+    token: bytes
+
+
+class Role(NamedTuple):
+    """A use of a driver buffer: as a prepared model's input or output at a position."""
+
+    model: PreparedModel
+    position: int
+    probability: float = 1.0
 
 
 class Device:
@@ -66,6 +83,29 @@ class Device:
             info(found.while_performance),
         )
 
+    @cached_property
+    def extensions(self) -> tuple[str, ...]:
+        rpc = self._session.rpc
+        return tuple(
+            rpc.call(lambda s: s.device.getSupportedExtensions, self._reference, None).names
+        )
+
+    @cached_property
+    def cache_files_needed(self) -> tuple[int, int]:
+        """For the model, and for data."""
+        rpc = self._session.rpc
+        reply = rpc.call(lambda s: s.device.getNumberOfCacheFilesNeeded, self._reference, None)
+        return reply.num_model_cache, reply.num_data_cache
+
+    def get_supported_operations(self, model: Model) -> list[bool]:
+        """Whether this device, at this feature level, runs each operation of the main subgraph."""
+        with described(model) as message:
+            request = pb.SupportedOperationsRequest(
+                device=self._reference, model=message, feature_level=self.feature_level
+            )
+            reply = self._session.rpc.call(lambda s: s.device.getSupportedOperations, request, None)
+        return list(reply.supported)
+
     def prepare_model(
         self,
         model: ModelSource,
@@ -80,10 +120,12 @@ class Device:
         signature: str | None = None,
         max_batch: int = 1,
         digest: bytes = b"",
+        cache: Cache | None = None,
     ) -> PreparedModel:
-        """Prepares a file, given as a path, as bytes, or by the name that it is served under.
+        """Prepares a graph, or a file: by its path, as bytes, or by the name it is served under.
 
         With the `digest` of an earlier PreparedModel, it prepares that very content or fails.
+        With a `cache`, it also saves the model there if it can.
         """
         deadline = check_deadline(deadline)
         try:
@@ -100,19 +142,68 @@ class Device:
                 deadline_ns=deadline,
                 compilation_hints=wire.encode_hints(hints),
                 extension_name_to_prefix=wire.encode_prefixes(extension_name_to_prefix),
+                cache=_encode_cache(cache) if cache else None,
             )
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(
                 "threads and max_batch are ints, signature is a str, options is a dict of JSON "
                 f"values, and hints are (token, bytes) pairs: {error}"
             ) from None
-        with _describe(model, pb.ModelFile(digest=digest, options=engine)) as message:
-            return PreparedModel(
-                self._session,
-                self.feature_level,
-                self._uses_channel,
-                lambda object_id: self._prepare(object_id, message, config, deadline),
+        with described(model) as message:
+            message.MergeFrom(pb.Model(digest=digest, options=engine))
+            return self._prepared(lambda own_id: self._prepare(own_id, message, config, deadline))
+
+    def prepare_model_from_cache(
+        self, cache: Cache, *, deadline: int | None = None
+    ) -> PreparedModel:
+        """Raises GeneralFailureError if the files are missing, damaged or another model's."""
+        deadline, files = check_deadline(deadline), _encode_cache(cache)
+
+        def prepare(own_id: int) -> pb.PrepareModelReply:
+            request = pb.PrepareModelFromCacheRequest(
+                device=self._reference, id=own_id, cache=files, deadline_ns=deadline
             )
+            return self._session.rpc.call(
+                lambda s: s.device.prepareModelFromCache, request, deadline
+            )
+
+        return self._prepared(prepare)
+
+    def allocate(
+        self,
+        input_roles: Iterable[Role] = (),
+        output_roles: Iterable[Role] = (),
+        dimensions: Sequence[int] | None = None,
+    ) -> Buffer:
+        """A driver buffer. A role is (prepared model, position), and perhaps a probability."""
+        request = pb.AllocateRequest(device=self._reference)
+        try:
+            if dimensions is not None:
+                request.dimensions.CopyFrom(pb.Shape(extents=dimensions))
+            for roles, field in (
+                (input_roles, request.input_roles),
+                (output_roles, request.output_roles),
+            ):
+                for model, position, probability in (Role(*role) for role in roles):
+                    if model._session is not self._session:
+                        raise InvalidArgumentError("a role's model is another connection's")
+                    field.add(
+                        model_index=len(request.prepared_models),
+                        io_index=position,
+                        probability=probability,
+                    )
+                    request.prepared_models.append(model._reference.id)
+        except (AttributeError, TypeError) as error:
+            raise InvalidArgumentError(f"a role is (prepared model, position): {error}") from None
+
+        def allocate(own_id: int) -> pb.AllocateReply:
+            request.id = own_id
+            return self._session.rpc.call(lambda s: s.device.allocate, request, None)
+
+        return Buffer(self._session, allocate)
+
+    def _prepared(self, prepare: Callable[[int], pb.PrepareModelReply]) -> PreparedModel:
+        return PreparedModel(self._session, self.feature_level, self._uses_channel, prepare)
 
     def _prepare(
         self, object_id: int, model: pb.Model, config: pb.PrepareModelConfig, deadline: int | None
@@ -130,23 +221,15 @@ class Device:
             preference=config.preference,
             priority=config.priority,
             deadline_ns=deadline,
+            cache=config.cache,
         )
         return rpc.call(lambda s: s.device.prepareModel, plain, deadline)
 
 
-@contextmanager
-def _describe(model: ModelSource, file: pb.ModelFile) -> Iterator[pb.Model]:
-    source = resolve(model)
-    if isinstance(source, ServedName):
-        file.served_name = wire.encode_text(source)
-        yield pb.Model(file=file)
-    elif isinstance(source, str):
-        file.path = os.fsencode(source)
-        yield pb.Model(file=file)
-    elif len(source) > limits.MODEL_FILE_BYTES:
-        raise past_limit("bytes in a model", len(source), limits.MODEL_FILE_BYTES)
-    else:
-        with Memory(len(source)) as memory:
-            memory.buf[:] = source
-            file.content.name, file.content.size = memory.name, memory.size
-            yield pb.Model(file=file)
+def _encode_cache(cache: Cache) -> pb.Cache:
+    try:
+        model, data, token = cache
+        model_path, data_path = (os.fsencode(os.path.abspath(path)) for path in (model, data))
+        return pb.Cache(model_cache=[model_path], data_cache=[data_path], token=token)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"a cache is two paths and a token of bytes: {error}") from None

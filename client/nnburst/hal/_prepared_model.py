@@ -1,14 +1,19 @@
 """IPreparedModel."""
 
+import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from nnburst_shared import wire
 from nnburst_shared.clock import check_deadline
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult, Interface
+from nnburst_shared.validation import check_feature_level
 
 from ._burst import Burst
 from ._closing import Closing
+from ._executions import ReusableExecution, Sender, StoredSender
+from ._fence import Fence
 from ._memory import Memory
 from ._request import Request, SharedRequest, execution_config
 from ._session import Session
@@ -28,12 +33,11 @@ class PreparedModel(Closing):
         self.feature_level = feature_level
         self._session = session
         self._uses_channel = uses_channel
-        self._reference, self._release = session.new_object(self)
-        try:
+        with session.creating(self) as (self._reference, self._release):
             reply = prepare(self._reference.id)
-        except BaseException:
-            self._release()  # The driver may have gone on without us.
-            raise
+            check_feature_level(reply.feature_level, feature_level)
+        self._metadata_json = reply.metadata_json
+        self._paths = tuple(map(os.fsdecode, reply.paths))
         self.inputs = tuple(map(wire.decode_spec, reply.inputs))
         self.outputs = tuple(map(wire.decode_spec, reply.outputs))
         self.digest = reply.digest
@@ -50,15 +54,42 @@ class PreparedModel(Closing):
         extension_name_to_prefix: Iterable[tuple[str, int]] = (),
     ) -> ExecutionResult:
         """Runs once, and returns the output shapes and the timing. Any number may run at once."""
-        deadline = check_deadline(deadline)
-        config = execution_config(
-            self.feature_level, measure, loop_timeout, hints, extension_name_to_prefix
+        return self._execution(
+            Sender, request, measure, loop_timeout, hints, extension_name_to_prefix
+        ).compute(deadline)
+
+    def execute_fenced(
+        self,
+        request: Request,
+        wait_for: Iterable[Fence] = (),
+        measure: bool = False,
+        deadline: int | None = None,
+        loop_timeout: int | None = None,
+        duration: int | None = None,
+        hints: Iterable[tuple[int, bytes]] = (),
+        extension_name_to_prefix: Iterable[tuple[str, int]] = (),
+    ) -> Fence:
+        """Has the driver run a request once `wait_for` have signalled, and within `duration` of it.
+
+        It returns at once, unless an output lies in private memory: then once the run has ended.
+        """
+        return self._execution(
+            Sender, request, measure, loop_timeout, hints, extension_name_to_prefix
+        ).compute_fenced(wait_for, deadline, duration)
+
+    def create_reusable_execution(
+        self,
+        request: Request,
+        measure: bool = False,
+        loop_timeout: int | None = None,
+        hints: Iterable[tuple[int, bytes]] = (),
+        extension_name_to_prefix: Iterable[tuple[str, int]] = (),
+    ) -> ReusableExecution:
+        """At feature level 8 the driver keeps the request. Below it, each run sends it again."""
+        kind = StoredSender if self.feature_level >= CONFIG_LEVEL else Sender
+        return self._execution(
+            kind, request, measure, loop_timeout, hints, extension_name_to_prefix
         )
-        shared = SharedRequest(request, self._interface, config, lambda _, size: Memory(size), None)
-        shared.copy_in()
-        result = wire.decode_result(self._send(pb.Invocation.FromString(shared.encoded), deadline))
-        shared.copy_out(result.output_shapes)
-        return result
 
     def configure_execution_burst(self, *, deadline: int | None = None) -> Burst:
         deadline = check_deadline(deadline)
@@ -87,23 +118,15 @@ class PreparedModel(Closing):
         """Its bursts go on working."""
         self._release()
 
-    def _send(self, invocation: pb.Invocation, deadline: int | None) -> pb.ExecutionReply:
-        rpc, config = self._session.rpc, invocation.config
-        if self.feature_level >= CONFIG_LEVEL:
-            with_config = pb.ExecuteWithConfigRequest(
-                prepared_model=self._reference,
-                request=invocation.request,
-                config=config,
-                deadline_ns=deadline,
-            )
-            return rpc.call(
-                lambda s: s.prepared_model.executeSynchronouslyWithConfig, with_config, deadline
-            )
-        plain = pb.ExecuteRequest(
-            prepared_model=self._reference,
-            request=invocation.request,
-            measure_timing=config.measure_timing,
-            deadline_ns=deadline,
-            loop_timeout_duration_ns=wire.loop_timeout_of(config),
-        )
-        return rpc.call(lambda s: s.prepared_model.executeSynchronously, plain, deadline)
+    def _execution(
+        self,
+        kind: type[Sender],
+        request: Request,
+        measure: bool,
+        loop_timeout: int | None,
+        *hints: Any,
+    ) -> ReusableExecution:
+        config = execution_config(self.feature_level, measure, loop_timeout, *hints)
+        shared = SharedRequest(request, self._interface, config, lambda _, size: Memory(size), None)
+        sender = kind(self._session, self._reference, self.feature_level, shared.encoded)
+        return ReusableExecution(self, shared, sender)

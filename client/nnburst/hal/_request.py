@@ -20,6 +20,7 @@ from nnburst_shared.types import (
     TensorSpec,
 )
 
+from ._buffer import Buffer
 from ._memory import Memory, MemoryCache
 from ._relocation import RequestArgument, relocate
 
@@ -29,15 +30,15 @@ PoolProvider = Callable[[str, int], Memory]
 
 @dataclass(frozen=True)
 class Request:
-    """An argument is a region of one of `pools`, an array or bytes in private memory, or None.
+    """An argument is a region of one of `pools`, an array or bytes, a driver buffer, or None.
 
     With `growable_outputs`, each output's length is only a capacity, and results that do not fit
     wait in the burst for `Execution.collect`.
     """
 
-    inputs: Sequence[RequestArgument]
-    outputs: Sequence[RequestArgument]
-    pools: Sequence[Memory] = ()
+    inputs: Sequence[RequestArgument | Buffer]
+    outputs: Sequence[RequestArgument | Buffer]
+    pools: Sequence[Memory | Buffer] = ()
     growable_outputs: bool = False
 
 
@@ -77,44 +78,57 @@ class SharedRequest:
         cache: MemoryCache | None,
     ) -> None:
         pools = list(request.pools)
-        if not all(isinstance(pool, Memory) for pool in pools):
-            raise InvalidArgumentError("a request's pools must be hal.Memory objects")
+        if not all(isinstance(pool, Memory | Buffer) for pool in pools):
+            raise InvalidArgumentError("a request's pools must be hal.Memory or hal.Buffer objects")
+        pools += [a for a in (*request.inputs, *request.outputs) if isinstance(a, Buffer)]
+        own_pools = len(pools)
 
         def move(
-            role: str, specs: Sequence[TensorSpec], given: Sequence[RequestArgument]
+            role: str, specs: Sequence[TensorSpec], given: Sequence[RequestArgument | Buffer]
         ) -> tuple[tuple[Argument | None, ...], list[tuple[int, Array, Array]]]:
-            arguments, moves, size = relocate(role, specs, given, len(request.pools), len(pools))
-            if size:
-                pools.append(provide_pool(role, size))
+            plain = [Argument(pools.index(a)) if isinstance(a, Buffer) else a for a in given]
+            arguments, moves, size = relocate(role, specs, plain, own_pools, len(pools))
+            if not size:
+                return arguments, []
+            pools.append(pool := provide_pool(role, size))
             return arguments, [
-                (position, array, pools[-1].array(array.shape, array.dtype, offset))
+                (position, array, pool.array(array.shape, array.dtype, offset))
                 for position, array, offset in moves
             ]
 
         inputs, self._inputs = move("input", interface.inputs, request.inputs)
         outputs, self._outputs = move("output", interface.outputs, request.outputs)
         self.relocates = bool(self._inputs or self._outputs)
-        segments = [pool._segment for pool in pools]
-        entries = [cache.find(segment) if cache else None for segment in segments]
-        self._retained = segments, entries
+        kept = [pool if isinstance(pool, Buffer) else pool._segment for pool in pools]
+        entries = [cache.find(k) if cache and not isinstance(k, Buffer) else None for k in kept]
+        self._retained = kept, entries
         self.encoded = wire.encode_invocation(
             Invocation(
                 inputs,
                 outputs,
-                tuple(Pool(pool.name, pool.size) for pool in pools),
+                tuple(
+                    Pool("", 0, k.token) if isinstance(k, Buffer) else Pool(k.name, k.size)
+                    for k in kept
+                ),
                 tuple(entry.token if entry else NO_TOKEN for entry in entries),
                 config,
                 request.growable_outputs,
             )
         )
 
+    @property
+    def has_private_outputs(self) -> bool:
+        return bool(self._outputs)
+
     def copy_in(self) -> None:
         for _, private, shared in self._inputs:
             shared[...] = private
 
-    def copy_out(self, shapes: Sequence[OutputShape]) -> None:
+    def copy_out(self, shapes: Sequence[OutputShape] | None) -> None:
+        """Without `shapes`, every output has filled its room."""
         for position, private, shared in self._outputs:
-            if (count := shapes[position].length // private.itemsize) == private.size:
+            count = shapes[position].length // private.itemsize if shapes else private.size
+            if count == private.size:
                 private[...] = shared
             else:
                 private.flat[:count] = shared.flat[:count]

@@ -52,6 +52,19 @@ class Stubs:
         self.prepared_model = hal_pb2_grpc.IPreparedModelStub(self.channel)
         self.burst = hal_pb2_grpc.IBurstStub(self.channel)
 
+    # Seldom used, and each takes a moment to make.
+    @functools.cached_property
+    def execution(self) -> hal_pb2_grpc.IExecutionStub:
+        return hal_pb2_grpc.IExecutionStub(self.channel)
+
+    @functools.cached_property
+    def buffer(self) -> hal_pb2_grpc.IBufferStub:
+        return hal_pb2_grpc.IBufferStub(self.channel)
+
+    @functools.cached_property
+    def fence(self) -> hal_pb2_grpc.IFenceStub:
+        return hal_pb2_grpc.IFenceStub(self.channel)
+
 
 Method = Callable[[Stubs], "grpc.UnaryUnaryMultiCallable[_Request, _Reply]"]
 

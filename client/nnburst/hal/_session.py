@@ -1,7 +1,8 @@
 """What every HAL object of one connection shares."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from nnburst_shared import forking
 from nnburst_shared.proto import hal_pb2 as pb
@@ -25,11 +26,17 @@ class Session:
         self._ids = itertools.count(1)
         forking.watch(self)
 
-    def new_object(self, owner: object) -> tuple[pb.ObjectRef, Callable[[], None]]:
+    @contextmanager
+    def creating(self, owner: object) -> Iterator[tuple[pb.ObjectRef, Callable[[], None]]]:
         """An id for an object in the driver, and its release, which also runs when `owner` goes."""
         reference = pb.ObjectRef(session=self.secret, id=next(self._ids))
         notify = self.lifeline.notify
-        return reference, forking.finalize(owner, notify, pb.Notice.RELEASE_OBJECT, reference.id)
+        release = forking.finalize(owner, notify, pb.Notice.RELEASE_OBJECT, reference.id)
+        try:
+            yield reference, release
+        except BaseException:
+            release()  # The driver may have gone on without us.
+            raise
 
     def close(self) -> None:
         self.lifeline.close()

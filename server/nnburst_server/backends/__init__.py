@@ -6,7 +6,7 @@ exception becomes GENERAL_FAILURE.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
 
@@ -16,7 +16,7 @@ from nnburst_shared.types import Array, DeviceType, ExecutionConfig, Interface, 
 from ..contexts import Capabilities
 from ..contexts.cpu import CpuContext
 from ..counters import Counters
-from ..tensors import FactoryRegistry, TensorHandle
+from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class DeviceInfo:
     type: DeviceType
     is_numbered: bool = False
     """Whether "name:1" and so on are further devices of its kind."""
+    runs_onnx: bool = False
+    """And so the HAL's graphs, which are lowered to ONNX."""
+    extensions: tuple[str, ...] = ()
+    """The names of those whose hints the backend obeys."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class ModelFile:
     """What to call it in messages."""
     external_files: tuple[str, ...] = ()
     """Relative to the model's folder."""
+    compiled: bytes = field(default=b"", repr=False)
+    """What `Program.compile` once returned for it, perhaps under another engine or processor."""
 
 
 class Environment:
@@ -79,6 +85,14 @@ class Program(ABC):
         """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
         return None
 
+    def compile(self) -> bytes:
+        """For a compilation cache: whatever makes preparing this model again quicker."""
+        return b""
+
+    def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
+        """A driver buffer in the device's own memory, if `bind` takes handles of its factory."""
+        return None
+
     @abstractmethod
     def bind(
         self,
@@ -88,8 +102,8 @@ class Program(ABC):
     ) -> Binding:
         """Takes the inputs that have values and the outputs that are wanted.
 
-        The handles are on the CPU. An output has one if its shape follows from the inputs', and
-        it fits its region.
+        The handles are on the CPU, driver buffers aside. An output has one if its shape follows
+        from the inputs', and it fits its region.
         """
 
 

@@ -2,9 +2,12 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from nnburst_shared.errors import DeviceUnavailableError, InvalidArgumentError
+from nnburst_shared.graph import wire as graph_wire
+from nnburst_shared.graph.validation import NEVER
 from nnburst_shared.types import PrepareOptions
 
 from ..contexts import Capabilities
@@ -27,7 +30,16 @@ class Backends:
         self._backends.sort(key=lambda entry: entry[0].last_resort)
 
     def devices(self) -> tuple[DeviceInfo, ...]:
-        merged = {name: info for _, devices in self._backends for name, info in devices.items()}
+        merged: dict[str, DeviceInfo] = {}
+        for _, devices in self._backends:
+            for name, info in devices.items():
+                known = merged.get(name, info)
+                merged[name] = replace(
+                    info,
+                    is_numbered=known.is_numbered or info.is_numbered,
+                    runs_onnx=known.runs_onnx or info.runs_onnx,
+                    extensions=tuple(sorted({*known.extensions, *info.extensions})),
+                )
         return tuple(merged.values())
 
     def probe(self, cpu: CpuContext) -> dict[str, Capabilities]:
@@ -45,9 +57,38 @@ class Backends:
     def prepare(
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
-        with open(file.path, "rb") as content:
-            head = content.read(_HEAD_BYTES)
+        head = _head(file)
+        if head.startswith(graph_wire.MARK) and (engine := self._onnx_backend(device)):
+            from ..lowering.program import GraphProgram  # Imports onnx, which is slow.
+
+            def prepare_onnx(part: ModelFile, options: PrepareOptions) -> Program:
+                return engine.prepare(part, device, options, environment)
+
+            return GraphProgram(file, options, environment, prepare_onnx)
         for backend, devices in self._backends:
             if device.partition(":")[0] in devices and backend.supports(head):
                 return backend.prepare(file, device, options, environment)
         raise InvalidArgumentError(f"{file.label} is in no format that runs on {device!r}")
+
+    def needed_levels(self, file: ModelFile, device: str, cpu: CpuContext) -> list[int]:
+        """The feature level at which `device` runs each operation of a graph."""
+        from ..lowering.program import needed_levels
+
+        if not _head(file).startswith(graph_wire.MARK):
+            raise InvalidArgumentError(f"{file.label} is no graph, so it has no HAL operations")
+        levels = needed_levels(file)
+        if not (engine := self._onnx_backend(device)):
+            return [NEVER] * len(levels)
+        engine.capabilities(device, cpu)  # Raises if its runtime is missing.
+        return levels
+
+    def _onnx_backend(self, device: str) -> Backend | None:
+        for backend, devices in self._backends:
+            if (info := devices.get(device.partition(":")[0])) and info.runs_onnx:
+                return backend
+        return None
+
+
+def _head(file: ModelFile) -> bytes:
+    with open(file.path, "rb") as content:
+        return content.read(_HEAD_BYTES)

@@ -10,6 +10,7 @@ from nnburst_shared.types import Array
 from ..tensors import Allocator, FactoryRegistry, HostFactory, SharedMemoryFactory, TensorHandle
 from . import Capabilities, Context, Operator, Queue, host_facts
 from .activations import Activation, Function
+from .operators import OPERATORS, NumpyOperator
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _FORMULAS: dict[Function, Callable[[Array, float, float], Array]] = {
@@ -57,6 +58,10 @@ class CpuContext(Context):
         registry.register(self.factory)
         registry.register(SharedMemoryFactory())
         registry.pair(self.factory.id, SharedMemoryFactory.id)
+
+    def create_operator(self, operation: str) -> NumpyOperator:
+        """For one of the HAL's operations that ONNX cannot express."""
+        return OPERATORS[operation]
 
     def _new_queue(self) -> Queue:
         return Queue()

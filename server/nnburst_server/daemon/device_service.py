@@ -1,24 +1,33 @@
-"""IDevice: what a device is, and preparing models on it."""
+"""IDevice: what a device is, and preparing models and buffers on it."""
 
-import json
+import logging
 import os
+from pathlib import Path
 
+import numpy as np
 from grpc import ServicerContext
 
-from nnburst_shared import __version__, limits, wire
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared import __version__, wire
+from nnburst_shared.clock import deadline_after
+from nnburst_shared.errors import Error, InvalidArgumentError
+from nnburst_shared.graph.types import DTYPES
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import FEATURE_LEVELS, Pool, PrepareOptions
-from nnburst_shared.validation import check_hints
+from nnburst_shared.types import FEATURE_LEVELS
+from nnburst_shared.validation import check_feature_level
 
+from .. import control
 from ..backends import DeviceInfo
+from . import cache
+from .buffers import Buffer
 from .driver import Driver
 from .fields import deadline_of
-from .loaded_model import ModelKey
+from .loaded_model import Instance, ModelKey
 from .objects import PreparedModel
+from .preparation import decode_options, decode_ranking, decode_source
+from .sessions import Session
 from .sources import Source, Upload
 
-_OPERAND_TYPES = range(15)  # All but SUBGRAPH.
+_log = logging.getLogger(__name__)
 
 
 class DeviceService:
@@ -44,94 +53,147 @@ class DeviceService:
     def getCapabilities(
         self, request: pb.DeviceRef, context: ServicerContext
     ) -> pb.CapabilitiesReply:
-        self._device(request)
-        # Speed depends on the model far more than on the operand type, so none is claimed.
-        as_cpu = pb.PerformanceInfo(exec_time=1, power_usage=1)
+        runs_graphs = self._device(request).runs_onnx
+        # Speed depends on the model far more than on the operand type, so no gain is claimed.
+        ratio = 1.0 if runs_graphs else float(np.finfo(np.float32).max)
+        info = pb.PerformanceInfo(exec_time=ratio, power_usage=ratio)
         return pb.CapabilitiesReply(
             capabilities=pb.Capabilities(
-                relaxed_float32_to_float16_performance_scalar=as_cpu,
-                relaxed_float32_to_float16_performance_tensor=as_cpu,
+                relaxed_float32_to_float16_performance_scalar=info,
+                relaxed_float32_to_float16_performance_tensor=info,
                 operand_performance=[
-                    pb.OperandPerformance(type=kind, info=as_cpu) for kind in _OPERAND_TYPES
+                    pb.OperandPerformance(type=kind, info=info) for kind in DTYPES if runs_graphs
                 ],
-                if_performance=as_cpu,
-                while_performance=as_cpu,
+                if_performance=info,
+                while_performance=info,
             )
         )
+
+    def getSupportedExtensions(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.ExtensionsReply:
+        return pb.ExtensionsReply(names=self._device(request).extensions)
+
+    def getNumberOfCacheFilesNeeded(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.CacheFileCountReply:
+        self._device(request)
+        count = cache.FILES_OF_EACH_KIND
+        return pb.CacheFileCountReply(num_model_cache=count, num_data_cache=count)
+
+    def getSupportedOperations(
+        self, request: pb.SupportedOperationsRequest, context: ServicerContext
+    ) -> pb.SupportedOperationsReply:
+        driver, device = self._driver, self._device(request.device)
+        source, _ = decode_source(request.model, driver.models)
+        command = control.NeededLevels(source.identify().file, device.name)
+        levels = driver.workers.consult(device, command, deadline_after(driver.hang_timeout))
+        ceiling = min(driver.feature_level, request.feature_level or driver.feature_level)
+        return pb.SupportedOperationsReply(supported=[level <= ceiling for level in levels])
 
     def prepareModel(
         self, request: pb.PrepareModelRequest, context: ServicerContext
     ) -> pb.PrepareModelReply:
-        config = pb.PrepareModelConfig(
-            preference=request.preference,
-            priority=request.priority,
-            deadline_ns=deadline_of(request),
-        )
+        given = {field.name: value for field, value in request.ListFields()}
+        shared = {name: given.pop(name) for name in ("device", "id", "model") if name in given}
         with_config = pb.PrepareModelWithConfigRequest(
-            device=request.device, id=request.id, model=request.model, config=config
+            **shared, config=pb.PrepareModelConfig(**given)
         )
         return self.prepareModelWithConfig(with_config, context)
 
     def prepareModelWithConfig(
         self, request: pb.PrepareModelWithConfigRequest, context: ServicerContext
     ) -> pb.PrepareModelReply:
-        models, file = self._driver.models, request.model.file
         with self._driver.sessions.get(request.device.session) as session:
-            device = self._driver.devices.named(request.device.name)
-            options = _decode_options(file.options, request.config)
-            deadline = deadline_of(request.config)
-            source, digest = self._decode_source(file)
-            instance = models.acquire(
-                ModelKey(digest, device, options), source, deadline, context.is_active
-            )
-            session.add(request.id, PreparedModel(models, instance))
-        return pb.PrepareModelReply(
-            inputs=map(wire.encode_spec, instance.interface.inputs),
-            outputs=map(wire.encode_spec, instance.interface.outputs),
-            digest=digest,
-            is_stateful=instance.interface.is_stateful,
+            source, digest = decode_source(request.model, self._driver.models)
+            instance = self._prepare(session, request, source, digest, context)
+            if cache.is_requested(request.config.cache):
+                try:
+                    _save(request, instance)
+                except (Error, OSError) as error:
+                    _log.warning("%r was not cached: %r", source.name, str(error))
+        return _describe(instance, source)
+
+    def prepareModelFromCache(
+        self, request: pb.PrepareModelFromCacheRequest, context: ServicerContext
+    ) -> pb.PrepareModelReply:
+        with self._driver.sessions.get(request.device.session) as session:
+            deadline = deadline_of(request)
+            saved, model, compiled = cache.read(request.cache, self._device(request.device).name)
+            saved.id, saved.config.deadline_ns = request.id, deadline or -1
+            source = Upload(model, compiled=compiled)
+            instance = self._prepare(session, saved, source, source.identify().digest, context)
+        return _describe(instance, source)
+
+    def allocate(self, request: pb.AllocateRequest, context: ServicerContext) -> pb.AllocateReply:
+        with self._driver.sessions.get(request.device.session) as session:
+            device = self._device(request.device)
+            models = [session.get(number, PreparedModel) for number in request.prepared_models]
+            if any(model.instance.model.key.device != device for model in models):
+                raise InvalidArgumentError(f"a buffer's models must all be on {device.name!r}")
+            buffer = Buffer(request, models)
+            try:
+                buffer.allocate(session.number, self._driver.hang_timeout)
+            except BaseException:
+                buffer.close()
+                raise
+            session.add(request.id, buffer)
+        return pb.AllocateReply(
+            token=buffer.token, spec=wire.encode_spec(buffer.spec), is_on_device=buffer.is_on_device
         )
 
     def _device(self, reference: pb.DeviceRef) -> DeviceInfo:
         with self._driver.sessions.get(reference.session):
             return self._driver.devices.named(reference.name)
 
-    def _decode_source(self, file: pb.ModelFile) -> tuple[Source, bytes]:
-        match file.WhichOneof("source"):
-            case "served_name":
-                source, digest = self._driver.models.find_served(file.served_name)
-                return source, file.digest or digest
-            case "content":
-                source = Upload(Pool(file.content.name, file.content.size))
-            case "path" if os.path.isabs(file.path):
-                source = Source(os.fsdecode(file.path))
-            case _:
-                raise InvalidArgumentError("a model needs an absolute path, content or a name")
-        # A digest that the client names is checked only if the model has to be loaded.
-        return source, file.digest or source.identify().digest
+    def _prepare(
+        self,
+        session: Session,
+        request: pb.PrepareModelWithConfigRequest,
+        source: Source,
+        digest: bytes,
+        context: ServicerContext,
+    ) -> Instance:
+        driver, config = self._driver, request.config
+        options, ranking = decode_options(request.model.options, config), decode_ranking(config)
+        key = ModelKey(digest, driver.devices.named(request.device.name), options)
+        instance = driver.models.acquire(key, source, deadline_of(config), context.is_active)
+        prepared = PreparedModel(driver.models, instance, ranking)
+        try:
+            check_feature_level(instance.interface.feature_level, driver.feature_level)
+        except Error:
+            prepared.close()
+            raise
+        session.add(request.id, prepared)
+        return instance
 
 
-def _decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> PrepareOptions:
-    if config.preference not in pb.ExecutionPreference.values():
-        raise InvalidArgumentError(f"a preference is 0, 1 or 2, not {config.preference}")
-    if config.priority not in pb.Priority.values():
-        raise InvalidArgumentError(f"a priority is 0, 1 or 2, not {config.priority}")
-    if not 0 <= given.threads <= limits.THREADS:
-        raise InvalidArgumentError(f"threads must be 1 to {limits.THREADS}, not {given.threads}")
-    if not 0 <= given.max_batch <= limits.BATCH_ROWS:
-        raise InvalidArgumentError(
-            f"max_batch must be 1 to {limits.BATCH_ROWS}, not {given.max_batch}"
-        )
-    try:
-        engine_options = json.loads(given.options_json or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"the options are not JSON: {error}") from None
-    if not isinstance(engine_options, dict):
-        raise InvalidArgumentError("the options must map names to values")
-    hints = wire.decode_hints(config.compilation_hints)
-    prefixes = wire.decode_prefixes(config.extension_name_to_prefix)
-    check_hints(hints, prefixes)
-    canonical = json.dumps(engine_options, sort_keys=True) if engine_options else ""
-    return PrepareOptions(
-        given.threads, canonical, given.signature, hints, prefixes, given.max_batch or 1
+def _describe(instance: Instance, source: Source) -> pb.PrepareModelReply:
+    interface, folder = instance.interface, os.path.dirname(source.path)
+    paths = [source.path, *(os.path.join(folder, name) for name in instance.file.external_files)]
+    return pb.PrepareModelReply(
+        inputs=map(wire.encode_spec, interface.inputs),
+        outputs=map(wire.encode_spec, interface.outputs),
+        digest=instance.model.key.digest,
+        is_stateful=interface.is_stateful,
+        feature_level=interface.feature_level,
+        metadata_json=interface.metadata_json,
+        paths=[] if isinstance(source, Upload) else map(os.fsencode, paths),
     )
+
+
+def _save(request: pb.PrepareModelWithConfigRequest, instance: Instance) -> None:
+    if instance.file.external_files:
+        raise Error("its weights lie in other files")
+    key, config = instance.model.key, request.config
+    saved = pb.PrepareModelWithConfigRequest(
+        device=pb.DeviceRef(name=key.device.name),
+        model=pb.Model(options=request.model.options),
+        config=config,
+    )
+    saved.config.ClearField("cache")
+    saved.config.ClearField("deadline_ns")
+    compiled = instance.worker.call(control.Compile(instance.number), deadline_of(config))
+    content = Path(instance.file.path).read_bytes()
+    instance.source.expect(key.digest)  # The file may have changed since it was loaded.
+    cache.save(config.cache, cache.Entry(saved, content, compiled))

@@ -5,6 +5,7 @@ import threading
 from nnburst_shared import ownership
 
 from .devices import Devices
+from .fences import Fences
 from .lifelines import Lifelines
 from .models import Models
 from .sessions import Sessions
@@ -19,6 +20,7 @@ class Driver:
         self._changed = threading.Condition()
         self._claim = ownership.claim()
         self.sessions = Sessions()
+        self.fences = Fences()
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)
         self.workers = Workers(self._claim.path, threads, self._on_worker_exit)
         self.devices = Devices(self.workers)

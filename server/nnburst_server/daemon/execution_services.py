@@ -1,30 +1,27 @@
-"""IPreparedModel and IBurst. Requests pass through unread: the worker validates them."""
+"""IPreparedModel, IExecution and IBurst. Requests pass through unread: workers validate them."""
 
 import secrets
+from contextlib import closing
 
 from grpc import ServicerContext
 
-from nnburst_shared import wire
+from nnburst_shared import errors, wire
 from nnburst_shared.errors import InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.types import CONFIG_LEVEL, NO_TOKEN
 from nnburst_shared.validation import check_token
 
 from .driver import Driver
+from .executions import Execution, FencedRun
+from .fences import Fence, Outcome
 from .fields import deadline_of
 from .objects import Burst, PreparedModel
 from .sessions import Session
 
 
-class _ObjectService:
+class ObjectService:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-
-    def reset(self, request: pb.ResetRequest, context: ServicerContext) -> pb.StatusReply:
-        with self._driver.sessions.get(request.object.session) as session:
-            found = session.find(request.object.id, Burst)
-            (found or session.get(request.object.id, PreparedModel)).reset(deadline_of(request))
-        return pb.StatusReply()
 
     def release(self, request: pb.ObjectRef, context: ServicerContext) -> pb.StatusReply:
         with self._driver.sessions.get(request.session) as session:
@@ -32,7 +29,29 @@ class _ObjectService:
         return pb.StatusReply()
 
 
-class PreparedModelService(_ObjectService):
+class _ExecutingService(ObjectService):
+    def reset(self, request: pb.ResetRequest, context: ServicerContext) -> pb.StatusReply:
+        with self._driver.sessions.get(request.object.session) as session:
+            found = session.find(request.object.id, Burst)
+            (found or session.get(request.object.id, PreparedModel)).reset(deadline_of(request))
+        return pb.StatusReply()
+
+    def _run_fenced(
+        self, session: Session, execution: Execution, fencing: pb.Fencing
+    ) -> pb.FenceReply:
+        run = FencedRun(execution, fencing, self._driver.fences)
+        fence = self._driver.fences.create(is_of_execution=True)
+        try:
+            session.add(fencing.id, fence)
+            run.start(session, fence)
+        except Exception as exception:
+            fence.settle(Outcome(errors.from_exception(exception)))
+            session.release(fencing.id)
+            raise
+        return pb.FenceReply(name=fence.name)
+
+
+class PreparedModelService(_ExecutingService):
     def executeSynchronously(
         self, request: pb.ExecuteRequest, context: ServicerContext
     ) -> pb.ExecutionReply:
@@ -43,14 +62,31 @@ class PreparedModelService(_ObjectService):
     ) -> pb.ExecutionReply:
         return self._execute(request, request.config, context)
 
+    def executeFenced(
+        self, request: pb.ExecuteFencedRequest, context: ServicerContext
+    ) -> pb.FenceReply:
+        return self._execute_fenced(request, _plain_config(request))
+
+    def executeFencedWithConfig(
+        self, request: pb.ExecuteFencedWithConfigRequest, context: ServicerContext
+    ) -> pb.FenceReply:
+        return self._execute_fenced(request, request.config)
+
+    def createReusableExecution(
+        self, request: pb.CreateExecutionRequest, context: ServicerContext
+    ) -> pb.StatusReply:
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            burst = self._open_burst(session, request.prepared_model, None)
+            session.add(request.id, Execution(burst, request.request, request.config, None))
+        return pb.StatusReply()
+
     def configureExecutionBurst(
         self, request: pb.ConfigureBurstRequest, context: ServicerContext
     ) -> pb.ConfigureBurstReply:
         model = request.prepared_model
         with self._driver.sessions.get(model.session) as session:
-            burst = self._open_burst(
-                session, model.id, request.id, not request.channel, deadline_of(request)
-            )
+            burst = self._open_burst(session, model, deadline_of(request), not request.channel)
+            session.add(request.id, burst)
         if not request.channel:
             return pb.ConfigureBurstReply()
         return pb.ConfigureBurstReply(
@@ -69,32 +105,57 @@ class PreparedModelService(_ObjectService):
             memory_identifier_tokens=[NO_TOKEN] * len(request.request.pools),
             config=config,
         )
-        model, burst_id, deadline = (
-            request.prepared_model,
-            secrets.randbits(64),
-            deadline_of(request),
-        )
-        with self._driver.sessions.get(model.session) as session:
-            burst = self._open_burst(session, model.id, burst_id, True, deadline)
+        burst_id, deadline = secrets.randbits(64), deadline_of(request)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            session.add(burst_id, burst)
             # Also when the caller gives up, which cancels the execution.
             if not context.add_callback(lambda: session.release(burst_id)):
                 session.release(burst_id)
             return wire.encode_result(burst.execute(invocation.SerializeToString(), deadline))
 
+    def _execute_fenced(
+        self,
+        request: pb.ExecuteFencedRequest | pb.ExecuteFencedWithConfigRequest,
+        config: pb.ExecutionConfig,
+    ) -> pb.FenceReply:
+        deadline = deadline_of(request.fencing)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            if repeated := session.find(request.fencing.id, Fence):
+                return pb.FenceReply(name=repeated.name)
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            with closing(Execution(burst, request.request, config, deadline)) as execution:
+                return self._run_fenced(session, execution, request.fencing)
+
     def _open_burst(
-        self, session: Session, model_id: int, burst_id: int, relay: bool, deadline: int | None
+        self, session: Session, model: pb.ObjectRef, deadline: int | None, relay: bool = True
     ) -> Burst:
-        burst = Burst(session.get(model_id, PreparedModel))
-        try:
-            burst.open(session.number, self._driver.feature_level >= CONFIG_LEVEL, relay, deadline)
-        except BaseException:
-            burst.close()
-            raise
-        session.add(burst_id, burst)
-        return burst
+        prepared, takes_hints = (
+            session.get(model.id, PreparedModel),
+            self._driver.feature_level >= CONFIG_LEVEL,
+        )
+        return Burst.open(prepared, session.number, takes_hints, relay, deadline)
 
 
-class BurstService(_ObjectService):
+class ExecutionService(_ExecutingService):
+    def executeSynchronously(
+        self, request: pb.ComputeRequest, context: ServicerContext
+    ) -> pb.ExecutionReply:
+        with self._driver.sessions.get(request.execution.session) as session:
+            execution = session.get(request.execution.id, Execution)
+            return wire.encode_result(execution.run_for(deadline_of(request), context))
+
+    def executeFenced(
+        self, request: pb.ComputeFencedRequest, context: ServicerContext
+    ) -> pb.FenceReply:
+        with self._driver.sessions.get(request.execution.session) as session:
+            if repeated := session.find(request.fencing.id, Fence):
+                return pb.FenceReply(name=repeated.name)
+            execution = session.get(request.execution.id, Execution)
+            return self._run_fenced(session, execution, request.fencing)
+
+
+class BurstService(_ExecutingService):
     def executeSynchronously(
         self, request: pb.BurstExecuteRequest, context: ServicerContext
     ) -> pb.ExecutionReply:
@@ -126,7 +187,7 @@ class BurstService(_ObjectService):
         request: pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest,
         config: pb.ExecutionConfig,
     ) -> pb.ExecutionReply:
-        if request.mode not in (pb.RUN, pb.RUN_ALONE, pb.COLLECT):
+        if request.mode not in pb.ExecutionMode.values():
             raise InvalidArgumentError(f"{request.mode} is no ExecutionMode")
         invocation = pb.Invocation(
             request=request.request,
@@ -139,7 +200,7 @@ class BurstService(_ObjectService):
         return wire.encode_result(result)
 
 
-def _plain_config(request: pb.ExecuteRequest | pb.BurstExecuteRequest) -> pb.ExecutionConfig:
+def _plain_config(request: wire.PlainRequest) -> pb.ExecutionConfig:
     return pb.ExecutionConfig(
         measure_timing=request.measure_timing,
         loop_timeout_duration_ns=wire.loop_timeout_of(request),

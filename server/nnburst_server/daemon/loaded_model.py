@@ -11,7 +11,7 @@ from nnburst_shared.errors import DeadObjectError, Error
 from nnburst_shared.types import Interface, PrepareOptions
 
 from .. import control
-from ..backends import DeviceInfo
+from ..backends import DeviceInfo, ModelFile
 from ..counters import Counters
 from . import backoff
 from .sources import Content, Source, Upload
@@ -36,6 +36,8 @@ class Instance(NamedTuple):
     worker: WorkerProcess
     number: int
     interface: Interface
+    source: Source
+    file: ModelFile
 
 
 class LoadedModel:
@@ -74,6 +76,23 @@ class LoadedModel:
             return "failed" if self.instance.worker.fate else "ready"
         return "loading" if self.retry_at is None else "failed"
 
+    @property
+    def counters(self) -> Counters:
+        """Over all its workers, as of the latest report."""
+        if not (instance := self.instance):
+            return self.past_counters
+        return self.past_counters + instance.worker.report.counters.get(instance.number, Counters())
+
+    @property
+    def bursts(self) -> int:
+        instance = self.instance
+        return instance.worker.report.bursts.get(instance.number, 0) if instance else 0
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        instance = self.instance
+        return instance.worker.report.shared_memory_bytes.get(instance.number, 0) if instance else 0
+
     def add_source(self, source: Source) -> None:
         """Any place with the same content will do for a reload."""
         if not isinstance(self._sources[0], Upload):  # Which can never change or go.
@@ -88,7 +107,7 @@ class LoadedModel:
                 worker = self.worker = self._workers.acquire(self.key.device)
                 if interface := self._load(worker, number, content):
                     source.expect(self.key.digest)  # It may have changed under the engine.
-                    self._serve(Instance(self, worker, number, interface))
+                    self._serve(Instance(self, worker, number, interface, source, content.file))
             except Exception as exception:
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:

@@ -74,6 +74,7 @@ def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
 
     _log.info("stopping")
     driver.models.refuse_new()
+    driver.fences.abandon_all()
     calls_ended = server.stop(grace=arguments.hang_timeout)
     while not calls_ended.wait(interval):
         driver.tick(interval)

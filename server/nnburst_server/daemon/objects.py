@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from typing import Self
 
 from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.caller import Caller
@@ -13,6 +14,7 @@ from nnburst_shared.types import ExecutionResult
 from .. import control
 from .loaded_model import Instance
 from .models import Models
+from .preparation import Ranking
 
 _RELEASE_SECONDS = 1.0
 _numbers = itertools.count(1)
@@ -21,8 +23,9 @@ _numbers = itertools.count(1)
 class PreparedModel:
     """Takes over a hold on the model. That and its state last until its bursts close too."""
 
-    def __init__(self, models: Models, instance: Instance) -> None:
+    def __init__(self, models: Models, instance: Instance, ranking: Ranking) -> None:
         self.instance = instance
+        self.ranking = ranking
         self.number = next(_numbers)
         self._models = models
         self._users = 1
@@ -57,19 +60,38 @@ class Burst:
         self._cancelled = 0
         prepared.retain()
 
-    def open(self, client: int, takes_hints: bool, relay: bool, deadline: int | None) -> None:
-        ticket, worker = self.ticket, self.worker
+    @classmethod
+    def open(
+        cls,
+        prepared: PreparedModel,
+        client: int,
+        takes_hints: bool,
+        relay: bool,
+        deadline: int | None,
+    ) -> Self:
+        burst = cls(prepared)
+        ticket, worker = burst.ticket, burst.worker
         command = control.OpenBurst(
-            ticket, self._prepared.instance.number, self._prepared.number, client, takes_hints
+            ticket,
+            prepared.instance.number,
+            prepared.number,
+            client,
+            takes_hints,
+            *prepared.ranking,
         )
-        worker.call(command, deadline)
-        if relay:
-            self._caller = Caller.connect(
-                worker.socket_path,
-                ticket,
-                lambda sequence: worker.post(control.Cancel(ticket, sequence)),
-                deadline,
-            )
+        try:
+            worker.call(command, deadline)
+            if relay:
+                burst._caller = Caller.connect(
+                    worker.socket_path,
+                    ticket,
+                    lambda sequence: worker.post(control.Cancel(ticket, sequence)),
+                    deadline,
+                )
+        except BaseException:
+            burst.close()
+            raise
+        return burst
 
     def execute(
         self, invocation: bytes, deadline: int | None, sequence: int = 0, mode: int = mailbox.RUN
@@ -116,8 +138,12 @@ class Burst:
         else:
             self.worker.post(command)
 
-    def close(self) -> None:
+    def abandon(self) -> None:
+        """Cancels its execution, and any later one."""
         self.worker.post(control.CloseBurst(self.ticket))
+
+    def close(self) -> None:
+        self.abandon()
         if self._caller:
             self._caller.close()
         self._prepared.close()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,13 +16,16 @@ from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, Error
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.types import CONFIG_LEVEL
 
+from .buffer_service import BufferService
 from .device_service import DeviceService
 from .driver import Driver
 from .driver_service import DriverService
-from .execution_services import BurstService, PreparedModelService
+from .execution_services import BurstService, ExecutionService, PreparedModelService
+from .fence_service import FenceService
 
 # A call holds a thread while it waits for a worker. Threads start only when needed.
 _THREADS = 1024
+_OF_CONFIG_LEVEL = re.compile(r"WithConfig$|\.createReusableExecution$|\.IExecution\.")
 _log = logging.getLogger(__name__)
 
 _Method = Callable[[Any, grpc.ServicerContext], Any]
@@ -37,6 +41,9 @@ def start_server(driver: Driver, path: str) -> grpc.Server:
         "IDevice": DeviceService(driver),
         "IPreparedModel": PreparedModelService(driver),
         "IBurst": BurstService(driver),
+        "IExecution": ExecutionService(driver),
+        "IBuffer": BufferService(driver),
+        "IFence": FenceService(driver),
     }
     for name, service in services.items():
         descriptor = pb.DESCRIPTOR.services_by_name[name]
@@ -49,7 +56,7 @@ def start_server(driver: Driver, path: str) -> grpc.Server:
                 GetMessageClass(method.output_type).SerializeToString,
             )
             for method in descriptor.methods
-            if driver.feature_level >= CONFIG_LEVEL or not method.name.endswith("WithConfig")
+            if driver.feature_level >= CONFIG_LEVEL or not _OF_CONFIG_LEVEL.search(method.full_name)
         }
         server.add_registered_method_handlers(descriptor.full_name, handlers)
     previous = os.umask(0o177)  # So that no other user can ever connect.

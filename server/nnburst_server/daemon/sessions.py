@@ -5,15 +5,17 @@ import secrets
 import threading
 from collections import deque
 from time import monotonic
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from nnburst_shared import limits
 from nnburst_shared.errors import DeadObjectError, InvalidArgumentError, past_limit
 
-from .objects import Burst, PreparedModel
 
-Owned = PreparedModel | Burst
-_Kind = TypeVar("_Kind", PreparedModel, Burst)
+class Owned(Protocol):
+    def close(self) -> None: ...
+
+
+_Kind = TypeVar("_Kind", bound=Owned)
 _REMEMBERED_RELEASES = 256
 
 
@@ -55,7 +57,7 @@ class Session:
                 if self.closed or object_id in self._early_releases:
                     raise DeadObjectError("the object was released before it was ready")
                 if (count := len(self._objects) + 1) > limits.OBJECTS_PER_CLIENT:
-                    what = "bursts and prepared models of one client"
+                    what = "bursts, prepared models and other objects of one client"
                     raise past_limit(what, count, limits.OBJECTS_PER_CLIENT)
                 surplus = self._objects.get(object_id)  # From a creation whose reply was lost.
                 self._objects[object_id] = owned

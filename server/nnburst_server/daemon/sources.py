@@ -5,18 +5,20 @@ import hashlib
 import os
 import stat
 import time
-import weakref
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from nnburst_shared import limits
 from nnburst_shared.errors import InvalidArgumentError, os_errors, past_limit
+from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.ownership import SHM_DIRECTORY
 from nnburst_shared.segments import Segment
 from nnburst_shared.types import Pool
 
 from .. import onnx_outline
 from ..backends import ModelFile
+from ..memory_file import MemoryFile
 
 # File times are coarse: a second write this soon may leave the stamp as it was.
 _SETTLED_NS = 50_000_000
@@ -79,26 +81,29 @@ class Source:
 class Upload(Source):
     """A model that came as bytes. The daemon keeps a copy, for the workers that replace its own."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, head: bytes, pools: Sequence[Pool] = (), compiled: bytes = b"") -> None:
+        """Its content is `head`, and then each pool's."""
         label = "the model given as bytes"
-        _check_size(label, pool.size, is_model=True)
-        segment = Segment.attach(pool)
-        descriptor = os.memfd_create("nnburst-model")
-        weakref.finalize(self, os.close, descriptor)
-        # Through the kernel: reading a mapping that the client shrinks would kill the daemon.
-        with open(f"{SHM_DIRECTORY}/{segment.name}", "rb") as original:
-            left = pool.size
-            while left and (sent := os.sendfile(descriptor, original.fileno(), None, left)):
-                left -= sent
-        super().__init__(f"/proc/{os.getpid()}/fd/{descriptor}")
-        self.label = label
-        digest, external_files = self._read(self.path, label, is_model=True)
+        _check_size(label, len(head) + sum(max(0, pool.size) for pool in pools), is_model=True)
+        self._file = file = MemoryFile(head)
+        for pool in pools:
+            # Through the kernel: reading a mapping that the client shrinks would kill the daemon.
+            with open(f"{SHM_DIRECTORY}/{Segment.attach(pool).name}", "rb") as original:
+                left = pool.size
+                while left and (
+                    sent := os.sendfile(file.descriptor, original.fileno(), None, left)
+                ):
+                    left -= sent
+        super().__init__(file.path)
+        is_graph = os.pread(file.descriptor, len(graph_wire.MARK), 0) == graph_wire.MARK
+        self.label = "the graph" if is_graph else label
+        digest, external_files = self._read(self.path, self.label, is_model=True)
         if external_files:
             raise InvalidArgumentError(
                 f"{label} keeps weights in {external_files[0]!r}; load it by its path instead"
             )
-        self.name = f"bytes-{digest.hex()[:8]}"
-        self._content = Content(ModelFile(self.path, label), digest)
+        self.name = f"{'graph' if is_graph else 'bytes'}-{digest.hex()[:8]}"
+        self._content = Content(ModelFile(self.path, self.label, compiled=compiled), digest)
 
     def identify(self) -> Content:
         return self._content

@@ -6,7 +6,6 @@ import os
 from nnburst_shared import __version__, wire
 from nnburst_shared.proto import hal_pb2 as pb
 
-from ..counters import Counters
 from .driver import Driver
 from .loaded_model import LoadedModel
 
@@ -39,10 +38,7 @@ def describe(driver: Driver) -> pb.DriverStatus:
 
 
 def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
-    counters, bursts = model.past_counters, 0
-    if instance := model.instance:
-        counters += instance.worker.report.counters.get(instance.number, Counters())
-        bursts = instance.worker.report.bursts.get(instance.number, 0)
+    counters = model.counters
     return pb.ModelStatus(
         name=wire.encode_text(name),
         state=model.state,
@@ -50,8 +46,10 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         device=model.key.device.name,
         worker_pid=model.worker.pid if model.worker else 0,
         executions=counters.executions,
+        errors=counters.errors,
+        shared_memory_bytes=model.shared_memory_bytes,
         restarts=model.restarts,
-        bursts=bursts,
+        bursts=model.bursts,
         bytes_imported=counters.bytes_imported,
         bytes_copied=counters.bytes_copied,
         batch_sizes=counters.batch_sizes,

@@ -36,7 +36,7 @@ class WorkerProcess:
         self.exited = threading.Event()
         self.fate = ""
         """Why it ended, once it has or is about to."""
-        self.report = control.Report({}, {}, 0.0)
+        self.report = control.Report({}, {}, {}, 0.0)
         self.answered: set[int] = set()
         """The models that have run successfully here."""
         self.loads_under_way = 0

@@ -5,6 +5,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from time import monotonic
+from typing import Any
 
 from nnburst_shared.clock import deadline_after
 from nnburst_shared.errors import DeadObjectError, Error
@@ -17,6 +19,7 @@ from .worker_process import WorkerProcess
 
 _UNLOAD_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
+_SURPLUS_SECONDS = 1.0
 _NOT_NEEDED = "the worker was no longer needed"
 
 
@@ -30,6 +33,7 @@ class Workers:
         self._models: Counter[WorkerProcess] = Counter()
         self._of_gpu: dict[str, WorkerProcess] = {}
         self._prober: WorkerProcess | None = None
+        self._acquired_at = 0.0
         self.closed = False
         self.first_started = self._start().started
 
@@ -60,9 +64,18 @@ class Workers:
                 if device.type == DeviceType.GPU:
                     self._of_gpu[device.name] = worker
             self._models[worker] += 1
+            self._acquired_at = monotonic()
             if not self._spares():
                 self._start()
             return worker
+
+    def consult(self, device: DeviceInfo, command: control.Command, deadline: int | None) -> Any:
+        """Asks a worker of the device something that needs no loaded model."""
+        worker = self.acquire(device)
+        try:
+            return worker.call(command, deadline)
+        finally:
+            self.release(worker, 0)
 
     def release(self, worker: WorkerProcess, model: int) -> None:
         """Unloads a model. A worker that is left empty becomes a spare if it is healthy."""
@@ -83,7 +96,8 @@ class Workers:
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
             spares = self._spares()
-            for surplus in spares[1:]:
+            # While models come and go, a surplus worker is soon needed, and costly to start.
+            for surplus in spares[1:] if monotonic() - self._acquired_at > _SURPLUS_SECONDS else ():
                 surplus.kill(_NOT_NEEDED)
             if not spares and not self.closed:
                 self._start()

@@ -18,9 +18,10 @@ from nnburst_shared.types import Array, ExecutionConfig, Interface, PrepareOptio
 from .. import onnx_outline
 from ..backends import Binding, Environment, ModelFile, Program
 from ..backends.onnx_runtime import values
+from ..backends.onnx_runtime.compiler import optimise
 from ..backends.onnx_runtime.execution import OnnxProgram
 from ..backends.onnx_runtime.session import CPU_PROVIDER, create_session, read_interface
-from ..tensors import TensorHandle
+from ..tensors import TensorHandle, TensorInfo
 from .graph import Graph, Node
 from .partition import Run, partition
 from .steps import Frame, Step, cpu_step
@@ -34,7 +35,9 @@ class Accelerator(Protocol):
     def supports(self, node: Node, graph: Graph) -> bool: ...
 
     def step(self, run: Run, graph: Graph, for_host: set[str]) -> Step:
-        """`for_host` names the values that the CPU or the caller reads."""
+        """`for_host` names the values that the CPU reads."""
+
+    def create_buffer(self, info: TensorInfo) -> TensorHandle | None: ...
 
 
 def place(
@@ -52,12 +55,12 @@ def place(
         placement[accelerator.name if run.on_accelerator else "cpu"] += len(run.nodes)
     for_host = {name for run in runs if not run.on_accelerator for name in run.inputs}
     steps = [
-        accelerator.step(run, graph, for_host.union(graph.outputs))
+        accelerator.step(run, graph, for_host)
         if run.on_accelerator
         else cpu_step(run, graph, environment.cpu, options)
         for run in runs
     ]
-    program = _PlacedProgram(interface, steps, graph)
+    program = _PlacedProgram(interface, steps, graph, accelerator)
     program.placement = dict(placement)
     if len(runs) == 1:
         _warm_up(program, environment)
@@ -66,16 +69,9 @@ def place(
 
 def _fold_constants(file: ModelFile, options: PrepareOptions) -> tuple[Graph, Interface]:
     """The engine's basic level folds constants and uses only standard operators."""
-    with open(os.memfd_create("nnburst-folded"), "rb") as folded:
-        settings = {
-            "graph_optimization_level": "ORT_ENABLE_BASIC",
-            "optimized_model_filepath": f"/proc/self/fd/{folded.fileno()}",
-            "session.save_model_format": "ONNX",
-            "session.disable_prepacking": True,
-        }
-        session = create_session(file, CPU_PROVIDER, options, settings)
-        interface = read_interface(session, onnx_outline.read(file.path), file)
-        model = onnx.load_model_from_string(folded.read())
+    session, folded = optimise(file, options, graph_optimization_level="ORT_ENABLE_BASIC")
+    interface = read_interface(session, onnx_outline.read(file.path), file)
+    model = onnx.load_model_from_string(folded)
     load_external_data_for_model(model, os.path.dirname(file.path))
     return Graph(
         onnx.shape_inference.infer_shapes(model), {spec.name for spec in interface.inputs}
@@ -112,7 +108,10 @@ def _warm_up(program: "_PlacedProgram", environment: Environment) -> None:
 
 
 class _PlacedProgram(Program):
-    def __init__(self, interface: Interface, steps: list[Step], graph: Graph) -> None:
+    def __init__(
+        self, interface: Interface, steps: list[Step], graph: Graph, accelerator: Accelerator
+    ) -> None:
+        self._accelerator = accelerator
         self.interface = interface
         self.steps = steps
         self.one_at_a_time = threading.Lock()  # Its steps own their tensors.
@@ -125,9 +124,22 @@ class _PlacedProgram(Program):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        feeds = {name: handle.array for name, handle in inputs.items()}
-        targets = {name: handle.array for name, handle in outputs.items() if handle}
-        return _PlacedBinding(self, feeds, targets, list(outputs))
+        feeds, buffers = _by_side(inputs)
+        targets, buffer_targets = _by_side(outputs)
+        return _PlacedBinding(self, feeds, targets, list(outputs), buffers, buffer_targets)
+
+    def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
+        return self._accelerator.create_buffer(info)
+
+
+def _by_side(
+    handles: Mapping[str, TensorHandle | None],
+) -> tuple[dict[str, Array], dict[str, TensorHandle]]:
+    """Arrays on the host, and driver buffers on the device."""
+    return (
+        {name: h.array for name, h in handles.items() if h and h.target == "cpu"},
+        {name: h for name, h in handles.items() if h and h.target != "cpu"},
+    )
 
 
 class _PlacedBinding(Binding):
@@ -137,9 +149,13 @@ class _PlacedBinding(Binding):
         feeds: dict[str, Array],
         targets: dict[str, Array],
         wanted: list[str],
+        buffers: Mapping[str, TensorHandle] = {},
+        buffer_targets: Mapping[str, TensorHandle] = {},
     ) -> None:
+        self._buffers = buffers
+        self._buffer_targets = buffer_targets
         self._lock = program.one_at_a_time
-        self._feeds = program.defaults | feeds
+        self._feeds = {n: a for n, a in program.defaults.items() if n not in buffers} | feeds
         self._targets = targets
         self._wanted = wanted
         self._options = ort.RunOptions()
@@ -151,9 +167,14 @@ class _PlacedBinding(Binding):
             if not needed.isdisjoint(step.outputs):
                 self._steps.insert(0, (step, set(step.inputs) - needed))
                 needed.update(step.inputs)
+        on_host = {name for step, _ in self._steps for name in step.host_inputs}.union(wanted)
+        self._to_fetch = on_host.intersection(buffers)
 
     def run(self) -> Sequence[Array] | None:
-        frame = Frame(dict(self._feeds), self._targets, self._options)
+        feeds = self._feeds | {name: self._buffers[name].fetch() for name in self._to_fetch}
+        frame = Frame(
+            feeds, self._targets, self._options, self._buffer_targets, dict(self._buffers)
+        )
         with self._lock:
             for step, spent in self._steps:
                 if self._options.terminate:
@@ -161,9 +182,13 @@ class _PlacedBinding(Binding):
                 step.execute(frame)
                 for name in spent:
                     frame.forget(name)
-        if all(frame.on_host[name] is self._targets.get(name) for name in self._wanted):
+        # A result that is not on the host went straight to its driver buffer.
+        if all(frame.on_host.get(name) is self._targets.get(name) for name in self._wanted):
             return None
-        return [frame.on_host[name] for name in self._wanted]
+        return [
+            frame.on_host[name] if name in frame.on_host else self._buffer_targets[name].fetch()
+            for name in self._wanted
+        ]
 
     def cancel(self) -> None:
         self._options.terminate = True

@@ -27,6 +27,8 @@ class Frame:
     targets: Mapping[str, Array]
     """Where the caller wants outputs."""
     options: ort.RunOptions
+    buffer_targets: Mapping[str, TensorHandle] = field(default_factory=dict)
+    """The same, for driver buffers on the device."""
     on_device: dict[str, TensorHandle] = field(default_factory=dict)
     scratch: dict[str, TensorHandle] = field(default_factory=dict)
 
@@ -49,7 +51,7 @@ class Frame:
 
 class Step(ABC):
     def __init__(self, run: Run) -> None:
-        self.inputs = run.inputs
+        self.inputs = self.host_inputs = run.inputs
         self.outputs = run.outputs
 
     @abstractmethod

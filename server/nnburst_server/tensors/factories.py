@@ -53,6 +53,9 @@ class TensorHandleFactory(ABC):
     def unmap(self, mapping: Array) -> None:  # noqa: B027 (optional)
         pass
 
+    def finish(self) -> None:  # noqa: B027 (optional)
+        """Waits for the reads and writes that have been started."""
+
     def write(self, storage: Storage, offset: int, source: Array) -> None:
         self.map(storage, offset, TensorInfo(source.dtype, source.shape), True)[...] = source
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
 from nnburst_shared.types import Array, Shape
 from nnburst_shared.weak_bag import WeakBag
@@ -147,6 +149,12 @@ class TensorHandle:
         """`target`, which is contiguous, is valid once the tensor's queue has finished."""
         self._check_matches(target)
         self.factory.read(*self.location, target)
+
+    def fetch(self) -> Array:
+        """A copy on the host, which is valid at once."""
+        self.read(copy := np.empty(self.info.shape, self.info.dtype))
+        self.factory.finish()
+        return copy
 
     def _check_blank(self, action: str) -> None:
         if self._root or self._group or self._storage is not None:

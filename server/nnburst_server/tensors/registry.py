@@ -7,6 +7,7 @@ import numpy as np
 
 from nnburst_shared.errors import GeneralFailureError
 from nnburst_shared.types import Array
+from nnburst_shared.weak_bag import WeakBag
 
 from .factories import MemorySource, TensorHandleFactory, TensorInfo
 from .handles import TensorHandle
@@ -23,7 +24,7 @@ class FactoryRegistry:
     def __init__(self) -> None:
         self._factories: dict[str, TensorHandleFactory] = {}
         self._importers: dict[str, str] = {}
-        self._managers: list[MemoryManager] = []
+        self._managers: WeakBag[MemoryManager] = WeakBag()
         self._lock = threading.Lock()
         self._users = 0
 
@@ -65,7 +66,10 @@ class FactoryRegistry:
         return handle, False
 
     def register_manager(self, manager: MemoryManager) -> None:
-        self._managers.append(manager)
+        with self._lock:
+            self._managers.add(manager)
+            if self._users:
+                manager.acquire()
 
     def acquire_memory(self) -> None:
         """Counted: the first call acquires the managers, and the last release frees their pools."""

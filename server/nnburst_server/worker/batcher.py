@@ -71,6 +71,7 @@ class Batcher:
             if not self._waiting:
                 self._sleep()
                 return []
+            _promote(self._waiting)
             oldest, *others = self._waiting
             batch, self._waiting = [oldest], []
             room = self._max_rows - (oldest.fit.rows if oldest.fit else 0)
@@ -139,8 +140,17 @@ class Batcher:
             sizes[size] = sizes.get(size, 0) + 1
         until = monotonic() + _WATCH_SECONDS
         for channel, slot, request, deadline, mode, _ in batch:
-            channel.answer(slot, request, deadline, mode, results.get(channel))
+            channel.answer(slot, request, deadline, mode, turn.running_since, results.get(channel))
             self._watched.append((channel, until))
         turn.end()
         if self._is_asleep:
             self._park_watched()
+
+
+def _promote(waiting: list[_Call]) -> None:
+    """Gives the oldest call's place to its client's call of the highest priority."""
+    if waiting[0].channel.betters:
+        terms = [call.channel.burst.terms for call in waiting]
+        own = (at for at, other in enumerate(terms) if other.client == terms[0].client)
+        best = max(own, key=lambda at: terms[at].priority)
+        waiting[0], waiting[best] = waiting[best], waiting[0]

@@ -41,7 +41,8 @@ def fit_of(request: BoundRequest, interface: Interface) -> Fit | None:
     inputs = {name: handle.info.shape for name, handle in request.inputs.items()}
     first_extents = {shape[:1] for shape in inputs.values()}
     overrides = any(spec.optional and spec.name in inputs for spec in interface.inputs)
-    if request.measure or overrides or len(first_extents) != 1 or () in first_extents:
+    runs_alone = request.measure or request.uses_buffers or overrides
+    if runs_alone or len(first_extents) != 1 or () in first_extents:
         return None
     rest = tuple(shape[1:] for shape in inputs.values())
     return Fit((rest, tuple(request.output_names), request.invocation.config), *first_extents.pop())

@@ -1,17 +1,19 @@
 """A burst in the worker: its memory tokens, its bound requests, and the one execution function."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nnburst_shared import wire
 from nnburst_shared.channel.mailbox import COLLECT
 from nnburst_shared.clock import check_deadline, now
 from nnburst_shared.errors import Error, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.segments import Segment
-from nnburst_shared.types import NO_TOKEN, Array, ExecutionResult, Pool, Timing
+from nnburst_shared.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
 from nnburst_shared.validation import check_invocation
 
+from .. import control
 from ..backends import Binding
+from .buffers import Buffers
 from .mappings import ClientMappings
 from .model import Model
 from .request import BoundRequest
@@ -20,33 +22,42 @@ from .request import BoundRequest
 class Burst:
     """One executor at a time calls `bind` and `execute`. The control thread calls the rest."""
 
-    def __init__(self, model: Model, mappings: ClientMappings, takes_hints: bool) -> None:
+    def __init__(
+        self, terms: control.OpenBurst, model: Model, mappings: ClientMappings, buffers: Buffers
+    ) -> None:
+        self.terms = terms
         self.model = model
         self.slots: dict[int, BoundRequest] = {}
         self.sequence = 0
         """Of the call that is being served."""
         self._mappings = mappings
-        self._takes_hints = takes_hints
+        self._buffers = buffers
         self._lock = threading.Lock()
         self._cached: dict[int, Segment] = {}
         self._kept: dict[str, Array] | None = None
         self._running: Binding | None = None
         self._cancelled = -1
         self._abandoned = False
+        self._releases = 0
 
     def bind(self, slot: int, encoded: bytes, deadline: int) -> BoundRequest:
         """Validates and binds a request. It stays in `slot` unless a pool of it has no token."""
         invocation = wire.decode_invocation(encoded)
-        if not self._takes_hints:
+        if not self.terms.takes_hints:
             config = invocation.config._replace(hints=(), extension_name_to_prefix=())
             invocation = invocation._replace(config=config)
-        request = check_invocation(self.model.program.interface, invocation)
         with self._lock:
+            invocation, buffers = self._buffers.resolve(invocation, self.terms.owner)
+            request = check_invocation(self.model.program.interface, invocation)
             # A call that was given up must not cache tokens that have been released since.
             self._check_wanted(deadline)
-            segments = list(map(self._resolve, invocation.pools, invocation.tokens))
-            bound = BoundRequest(self.model, invocation, request, segments)
-            if NO_TOKEN not in invocation.tokens:
+            pairs = list(zip(invocation.pools, invocation.tokens, strict=True))
+            pools = [buffers.get(at) or self._resolve(*pair) for at, pair in enumerate(pairs)]
+            releases = self._releases
+        # Unlocked, since a backend may compile here, and the control thread must stay free.
+        bound = BoundRequest(self.model, invocation, request, pools)
+        with self._lock:
+            if releases == self._releases and all(p.buffer or t != NO_TOKEN for p, t in pairs):
                 self.slots[slot] = bound
         return bound
 
@@ -54,8 +65,8 @@ class Burst:
         self, bound: BoundRequest, deadline: int, mode: int, arrays: Sequence[Array] | None
     ) -> ExecutionResult:
         """`arrays` are the request's rows of a batch that has run, if it was in one."""
-        if mode == COLLECT:
-            return self._collect(bound)
+        if mode >= COLLECT:
+            return self._collect(bound) if mode == COLLECT else bound.declared_result
         entered = now() if bound.measure else 0
         self._kept = None
         self._running = binding = bound.binding
@@ -105,9 +116,14 @@ class Burst:
     def release_memory(self, token: int) -> None:
         with self._lock:
             self._cached.pop(token, None)
-            for slot, bound in list(self.slots.items()):
-                if token in bound.invocation.tokens:
-                    self.slots.pop(slot, None)
+            self._unbind(lambda invocation: token in invocation.tokens)
+
+    def release_buffer(self, token: int) -> None:
+        with self._lock:
+            self._unbind(lambda invocation: any(pool.buffer == token for pool in invocation.pools))
+
+    def cached_segments(self) -> list[Segment]:
+        return list(self._cached.values())
 
     def cancel(self, sequence: int) -> None:
         """Ends the call `sequence` if it runs, and keeps it from starting if it waits."""
@@ -119,6 +135,12 @@ class Burst:
     def abandon(self) -> None:
         self._abandoned = True
         self.cancel(self.sequence)
+
+    def _unbind(self, is_affected: Callable[[Invocation], bool]) -> None:
+        self._releases += 1
+        for slot, bound in list(self.slots.items()):
+            if is_affected(bound.invocation):
+                self.slots.pop(slot, None)
 
     def _check_wanted(self, deadline: int) -> None:
         if self._abandoned or self._cancelled == self.sequence:

@@ -4,8 +4,10 @@ import fcntl
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Self
 
 from nnburst_shared import errors, limits, sockets, wire
@@ -13,13 +15,19 @@ from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.channel.end import ChannelEnd
 from nnburst_shared.channel.mailbox import REPEATED, REPLY, decode_call
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import Array
+from nnburst_shared.types import Array, ExecutionPreference
 
 from .burst import Burst
 from .request import BoundRequest
 
-# Long enough for a client that was asleep to wake and call again.
-_POLL_NS = 100_000
+_POLL_NS = {
+    ExecutionPreference.LOW_POWER: 0,
+    # Long enough for a client that was asleep to wake and call again.
+    ExecutionPreference.FAST_SINGLE_ANSWER: 100_000,
+    ExecutionPreference.SUSTAINED_SPEED: 5_000_000,
+}
+# A client that stops between posting and ringing must not keep an executor spinning.
+_MOST_DEFERRALS = 1000
 _REPEATED = REPLY.pack(REPEATED, 0)
 
 
@@ -28,14 +36,18 @@ class Channel(ChannelEnd):
         super().__init__(peer, descriptor, polls)
         self.burst = burst
         self.descriptor = peer.fileno()
-        self._waiter = polling.Waiter(self._request_word, _POLL_NS)
+        self._waiter = polling.Waiter(self._request_word, _POLL_NS[burst.terms.preference])
+        self._posted = self._mailbox[mailbox.POSTED].cast("q")
+        self._deferrals = 0
+        self.betters: list[weakref.ref[Channel]] = []
+        """The same client's channels of higher priority."""
         self.closing = False
         self.closed = threading.Event()
         self.has_call_or_sleeps()
 
     @classmethod
     def accept(cls, peer: socket.socket, peer_polls: bool, burst: Burst) -> Self:
-        polls = peer_polls and polling.is_available()
+        polls = peer_polls and polling.is_available() and _POLL_NS[burst.terms.preference] > 0
         descriptor = os.memfd_create("nnburst-mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(descriptor, mailbox.SIZE)
@@ -54,9 +66,21 @@ class Channel(ChannelEnd):
         posted = self._request_word.read()
         if doorbell == b"":
             self.closing = True
-        elif not self._polling and doorbell != mailbox.DOORBELLS[posted & 0xFF]:
+        elif (
+            not (self._polling or self._deferrals) and doorbell != mailbox.DOORBELLS[posted & 0xFF]
+        ):
             return False
         return posted != self._reply_word.read()
+
+    def gives_way(self) -> bool:
+        """Whether its call should wait for one of higher priority that has been posted."""
+        waiting = (better.is_waiting() for link in self.betters if (better := link()))
+        should_wait = self._deferrals < _MOST_DEFERRALS and any(waiting)
+        self._deferrals = self._deferrals + 1 if should_wait else 0
+        return should_wait
+
+    def is_waiting(self) -> bool:
+        return not self.closing and self._request_word.read() != self.burst.sequence
 
     def has_call(self) -> bool:
         """Whether another call has come, as far as the mailbox alone can tell."""
@@ -88,6 +112,7 @@ class Channel(ChannelEnd):
                 return slot, bound, deadline, mode
             self._publish(REPLY.pack(mailbox.UNBOUND, 0))
         except Exception as exception:
+            burst.model.counters.errors += 1
             self._send(wire.encode_failure(errors.from_exception(exception)), kept=False)
         return None
 
@@ -101,21 +126,27 @@ class Channel(ChannelEnd):
         bound: BoundRequest,
         deadline: int,
         mode: int,
+        began: float,
         arrays: Sequence[Array] | None = None,
     ) -> None:
-        """Executes the call that was taken, and replies."""
-        burst = self.burst
+        """Executes the call that was taken at the time `began`, and replies."""
+        burst, posted = self.burst, self._posted[0]
         try:
             result = burst.execute(bound, deadline, mode, arrays)
-            if result is bound.last_result or result == bound.last_result:
-                return self._publish(_REPEATED)
-            bound.last_result = result
-            reply = wire.encode_result(result)
         except Exception as exception:
-            reply = wire.encode_failure(errors.from_exception(exception))
-        if reply.status.code or not reply.output_sufficient_size:
-            burst.slots.pop(slot, None)
-        return self._send(reply, kept=slot in burst.slots)
+            burst.model.counters.errors += 1
+            self._reply(slot, wire.encode_failure(errors.from_exception(exception)))
+        else:
+            if result is not bound.last_result and result != bound.last_result:
+                bound.last_result = result
+                self._reply(slot, wire.encode_result(result))
+            elif self._reply_word.publish(burst.sequence, _REPEATED):
+                self._ring(burst.sequence)
+        # After the reply, so that the client does not wait for this.
+        counters, busy = burst.model.counters, monotonic() - began
+        counters.compute_seconds += busy
+        if 0 < (posted_at := posted * 1e-9) < began:
+            counters.queue_seconds += began - posted_at
 
     def finish(self) -> None:
         """Has an executor answer the posted call, if there is one, and then close the channel."""
@@ -127,6 +158,11 @@ class Channel(ChannelEnd):
         self._close_socket()
         self.burst.model.registry.release_memory()
         self.closed.set()
+
+    def _reply(self, slot: int, reply: pb.ExecutionReply) -> None:
+        if reply.status.code or not reply.output_sufficient_size:
+            self.burst.slots.pop(slot, None)
+        self._send(reply, kept=slot in self.burst.slots)
 
     def _send(self, reply: pb.ExecutionReply, kept: bool) -> None:
         body = reply.SerializeToString()

@@ -38,9 +38,12 @@ class Executors:
         """For as long as calls follow closely."""
         begin = turn.begin
         while channel:
+            if channel.betters and channel.gives_way():
+                self.parking.requeue(channel)
+                return
             if call := channel.take(begin):
                 slot, request, deadline, mode = call
-                channel.answer(slot, request, deadline, mode)
+                channel.answer(slot, request, deadline, mode, turn.running_since)
             turn.end()
             if channel.closing:
                 self.parking.park(channel)

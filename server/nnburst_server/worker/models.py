@@ -1,6 +1,7 @@
 """A worker's models, and the threads that serve each one's channels."""
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from nnburst_shared.types import Interface
 from nnburst_shared.weak_bag import WeakBag
 
 from .. import control
-from ..backends import Environment
+from ..backends import Environment, Program
 from ..backends.discovery import Backends
 from ..contexts.cpu import CpuContext
 from . import heap
@@ -19,6 +20,7 @@ from .batching import check_batchable
 from .channel import Channel
 from .executors import Executors
 from .model import Model
+from .parking import Parking
 from .turns import Turns
 
 
@@ -61,6 +63,9 @@ class Models:
         self._backends.release_caches()
         heap.trim()
 
+    def program(self, number: int) -> Program:
+        return self._loaded[number].program
+
     def for_owner(self, number: int, owner: int) -> Model:
         """The model, with this prepared model's own state if it has any."""
         model = self._loaded[number]
@@ -76,8 +81,19 @@ class Models:
         self._with_state.pop(owner, None)
 
     def serve(self, channel: Channel) -> None:
+        parking, terms = self._parking(channel), channel.burst.terms
+        for other in self._channels:
+            theirs = other.burst.terms
+            is_rival = theirs.client == terms.client and theirs.priority != terms.priority
+            if is_rival and self._parking(other) is parking:
+                lower, higher = sorted((channel, other), key=lambda c: c.burst.terms.priority)
+                lower.betters = [*(link for link in lower.betters if link()), weakref.ref(higher)]
         self._channels.add(channel)
-        (self._batchers.get(channel.burst.model.number) or self._executors).parking.add(channel)
+        parking.add(channel)
+
+    def release_buffer(self, token: int) -> None:
+        for channel in self._channels:
+            channel.burst.release_buffer(token)
 
     def finish_calls(self, number: int | None = None) -> None:
         """Closes one model's channels, or all, once their posted calls are answered."""
@@ -88,8 +104,17 @@ class Models:
             channel.closed.wait()
 
     def report(self) -> control.Report:
+        bursts = [channel.burst for channel in self._channels if not channel.closed.is_set()]
+        shared_bytes: Counter[int] = Counter()
+        mapped = {(b.model.number, s.inode, s.size) for b in bursts for s in b.cached_segments()}
+        for number, _, size in mapped:
+            shared_bytes[number] += size
         return control.Report(
             {number: model.counters for number, model in self._loaded.copy().items()},
-            Counter(c.burst.model.number for c in self._channels if not c.closed.is_set()),
+            Counter(burst.model.number for burst in bursts),
+            shared_bytes,
             self._turns.longest_run_seconds(),
         )
+
+    def _parking(self, channel: Channel) -> Parking:
+        return (self._batchers.get(channel.burst.model.number) or self._executors).parking

@@ -32,9 +32,13 @@ class Parking:
     def hand_back(self, channel: Channel) -> None:
         """For any channel. One whose next call has already come is unparked at once."""
         if not channel.closing and channel.has_call_or_sleeps():
-            self._epoll.modify(channel.descriptor, _ON_DOORBELL | select.EPOLLOUT)
+            self.requeue(channel)
         else:
             self.park(channel)
+
+    def requeue(self, channel: Channel) -> None:
+        """Puts a channel that has a call behind those that have rung."""
+        self._epoll.modify(channel.descriptor, _ON_DOORBELL | select.EPOLLOUT)
 
     def unpark(self, timeout: float, most: int) -> list[Channel]:
         """Channels that have a call. There may be none, even before the timeout."""

@@ -9,10 +9,11 @@ from nnburst_shared import shapes
 from nnburst_shared.elements import byte_size, decode_strings, encode_strings
 from nnburst_shared.errors import InvalidArgumentError
 from nnburst_shared.segments import Segment
-from nnburst_shared.types import Array, ExecutionResult, Invocation, OutputShape, Shape
+from nnburst_shared.types import UNKNOWN, Array, ExecutionResult, Invocation, OutputShape, Shape
 from nnburst_shared.validation import CheckedArgument, CheckedRequest
 
 from ..tensors import HOST, TensorHandle, TensorInfo
+from .buffers import BufferBinding, DriverBuffer
 from .model import Model
 
 _OMITTED = OutputShape((), True, 0)
@@ -25,6 +26,7 @@ class _Output(NamedTuple):
     dimensions: Shape | None
     """As the caller gave them."""
     handle: TensorHandle | None
+    buffer: DriverBuffer | None
 
 
 class BoundRequest:
@@ -35,7 +37,7 @@ class BoundRequest:
         model: Model,
         invocation: Invocation,
         request: CheckedRequest,
-        segments: Sequence[Segment],
+        pools: Sequence[Segment | DriverBuffer],
     ) -> None:
         self.invocation = invocation
         self.measure = invocation.config.measure
@@ -46,28 +48,44 @@ class BoundRequest:
         self.in_place_result: ExecutionResult | None = None
         """The result of a run that writes straight to every output's region, if one can."""
         self._model = model
-        self._segments = segments
+        self._pools = pools
 
         known = [(tensor, tensor.shape or ()) for tensor in request.inputs]
         self.inputs = {tensor.spec.name: self._take_input(tensor, shape) for tensor, shape in known}
         extents = shapes.named_extents((tensor.spec, shape) for tensor, shape in known)
         positions = [i for i, argument in enumerate(invocation.outputs) if argument]
         self._outputs: list[_Output] = []
-        imported = []
+        imported, declared = [], [_OMITTED] * len(invocation.outputs)
         for position, tensor in zip(positions, request.outputs, strict=True):
             shape = shapes.predict(tensor.spec, extents) if tensor.shape is None else tensor.shape
             handle, is_imported = self._take_output(tensor, shape)
             region, dimensions = self._region(tensor), tensor.argument.dimensions
-            self._outputs.append(_Output(tensor.spec.name, position, region, dimensions, handle))
+            name, buffer = tensor.spec.name, self._buffer(tensor)
+            self._outputs.append(_Output(name, position, region, dimensions, handle, buffer))
             imported.append(is_imported)
+            declared[position] = OutputShape(
+                (UNKNOWN,) if tensor.shape is None else tensor.shape, True, 0
+            )
+        self.declared_result = ExecutionResult(tuple(declared))
+        """The output shapes that the model and the request fix between them."""
+        read = [buffer for buffer in map(self._buffer, request.inputs) if buffer]
+        written = [output.buffer for output in self._outputs if output.buffer]
+        self.uses_buffers = bool(read or written)
+        self._imported_shapes = None
         if all(imported):
-            self._imported = arrays = self.output_arrays()
-            self._imported_shapes = [array.shape for array in arrays]
-            self.in_place_result = self._describe(arrays, [array.nbytes for array in arrays])
-            self.output_bytes_imported = sum(array.nbytes for array in arrays)
+            infos = [output.handle.info for output in self._outputs if output.handle]
+            self.in_place_result = self._describe(infos, [info.nbytes for info in infos])
+            self.output_bytes_imported = sum(info.nbytes for info in infos)
+            if not written:
+                self._imported, self._imported_shapes = (
+                    self.output_arrays(),
+                    [i.shape for i in infos],
+                )
         self.output_names = [output.name for output in self._outputs]
         outputs = {output.name: output.handle for output in self._outputs}
         self.binding = model.program.bind(self.inputs, outputs, invocation.config)
+        if self.uses_buffers:
+            self.binding = BufferBinding(self.binding, read, written)
 
     def copy_inputs(self) -> None:
         for region, handle in self.staged_inputs:
@@ -79,7 +97,8 @@ class BoundRequest:
             )
 
     def output_arrays(self) -> list[Array]:
-        return [output.handle.array for output in self._outputs if output.handle]
+        handles = [output.handle for output in self._outputs if output.handle]
+        return [handle.array if handle.target == "cpu" else handle.fetch() for handle in handles]
 
     def store(self, arrays: Sequence[Array]) -> tuple[ExecutionResult, bool]:
         """Copies results to their regions if they all fit, and says whether they did."""
@@ -96,25 +115,40 @@ class BoundRequest:
         if not all(shape.is_sufficient for shape in result.output_shapes):
             return result, False
         for output, array in zip(self._outputs, data, strict=True):
-            np.ndarray(array.shape, array.dtype, buffer=output.region)[...] = array
+            if output.buffer:
+                output.buffer.write(array)
+            else:
+                np.ndarray(array.shape, array.dtype, buffer=output.region)[...] = array
             self._model.counters.bytes_copied += array.nbytes
         return result, True
 
-    def _describe(self, arrays: Sequence[Array], sizes: Sequence[int]) -> ExecutionResult:
+    def _describe(
+        self, arrays: Sequence[Array | TensorInfo], sizes: Sequence[int]
+    ) -> ExecutionResult:
         described = [_OMITTED] * len(self.invocation.outputs)
         for output, array, size in zip(self._outputs, arrays, sizes, strict=True):
             if output.dimensions is not None and not shapes.agree(output.dimensions, array.shape):
                 raise InvalidArgumentError(
                     f"output {output.name!r} has shape {array.shape}, not {output.dimensions}"
                 )
-            described[output.position] = OutputShape(array.shape, size <= len(output.region), size)
+            fits = bool(output.buffer) or size <= len(output.region)
+            described[output.position] = OutputShape(array.shape, fits, size)
         return ExecutionResult(tuple(described))
 
     def _region(self, tensor: CheckedArgument) -> memoryview:
+        """Empty for a driver buffer."""
         at = tensor.argument
-        return self._segments[at.pool_index].buf[at.offset : at.offset + at.length]
+        if isinstance(pool := self._pools[at.pool_index], DriverBuffer):
+            return memoryview(b"")
+        return pool.buf[at.offset : at.offset + at.length]
+
+    def _buffer(self, tensor: CheckedArgument) -> DriverBuffer | None:
+        pool = self._pools[tensor.argument.pool_index]
+        return pool if isinstance(pool, DriverBuffer) else None
 
     def _handle(self, tensor: CheckedArgument, shape: Shape) -> tuple[TensorHandle, bool]:
+        if buffer := self._buffer(tensor):
+            return buffer.handle, True
         info = TensorInfo(tensor.spec.dtype, shape)
         try:
             return self._model.registry.handle_for(self._region(tensor), info, HOST)

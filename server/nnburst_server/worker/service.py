@@ -16,12 +16,22 @@ from .. import control
 from ..backends.discovery import Backends
 from ..contexts.cpu import CpuContext
 from . import heap
+from .buffers import Buffers
 from .burst import Burst
 from .channel import Channel
 from .mappings import ClientMappings
 from .models import Models
 
-_SLOW_COMMANDS = control.Load, control.Probe, control.Unload, control.ResetState, control.Drain
+_SLOW_COMMANDS = (
+    control.Load,
+    control.Probe,
+    control.Unload,
+    control.ResetState,
+    control.Drain,
+    control.CopyBuffer,
+    control.Compile,
+    control.NeededLevels,
+)
 
 
 class Service:
@@ -31,6 +41,7 @@ class Service:
         self._cpu = cpu
         self._backends = Backends()
         self._models = Models(self._backends, cpu, lambda n: self._send(0, control.FirstAnswer(n)))
+        self._buffers = Buffers()
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()
         self._unclaimed: dict[bytes, Burst] = {}
@@ -79,11 +90,9 @@ class Service:
                 return self._models.load(command)
             case control.Unload(model):
                 self._models.unload(model)
-            case control.OpenBurst(ticket, model, owner, client, takes_hints):
-                mappings = self._mappings.setdefault(client, ClientMappings())
-                self._unclaimed[ticket] = Burst(
-                    self._models.for_owner(model, owner), mappings, takes_hints
-                )
+            case control.OpenBurst(ticket, number, owner, client):
+                held, mappings = self._models.for_owner(number, owner), self._mappings_of(client)
+                self._unclaimed[ticket] = Burst(command, held, mappings, self._buffers)
             case control.CloseBurst(ticket):
                 self._unclaimed.pop(ticket, None)
                 if channel := self._channels.get(ticket):
@@ -97,6 +106,18 @@ class Service:
                 self._models.reset_state(owner)
             case control.ForgetState(owner):
                 self._models.forget_state(owner)
+            case control.AddBuffer(client=client, models=numbers, pool=pool):
+                programs = [] if pool else list(map(self._models.program, numbers))
+                return self._buffers.add(command, programs, self._mappings_of(client))
+            case control.CopyBuffer():
+                self._buffers.copy(command)
+            case control.RemoveBuffer(token):
+                self._buffers.remove(token)
+                self._models.release_buffer(token)
+            case control.Compile(model):
+                return self._models.program(model).compile()
+            case control.NeededLevels(file, device):
+                return self._backends.needed_levels(file, device, self._cpu)
             case control.Ping():
                 return self._models.report()
             case control.Probe():
@@ -106,6 +127,9 @@ class Service:
                 self._models.finish_calls()
                 os._exit(0)
         return None
+
+    def _mappings_of(self, client: int) -> ClientMappings:
+        return self._mappings.setdefault(client, ClientMappings())
 
     def _accept(self) -> None:
         if peer := sockets.accept(self._listener):

@@ -1,8 +1,8 @@
 /* A word in shared memory that one process publishes and another waits on.
  *
- * The word is sequence << 1 | asleep, and the publisher's CPU and a message's fields follow it.
- * A waiter sets `asleep` by compare-and-swap and a publisher clears it by exchange, so no wake-up
- * is lost. */
+ * The word is sequence << 1 | asleep, and the publisher's CPU, a message's fields and the time of
+ * publishing follow it. A waiter sets `asleep` by compare-and-swap and a publisher clears it by
+ * exchange, so no wake-up is lost. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -19,6 +19,8 @@ enum { ASLEEP, CAUGHT, CHANGED };
 #define YIELD_EVERY_NS 20000
 /* A yield that took this long gave the core to someone who needs it. */
 #define CROWDED_NS 15000
+
+enum { FIELDS_AT = 8, TIME_AT = 56, LINE_BYTES = 64 };
 
 typedef struct {
     PyObject_HEAD
@@ -94,10 +96,13 @@ static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t 
     char *fields;
     Py_ssize_t size;
     if (PyErr_Occurred() || PyBytes_AsStringAndSize(args[1], &fields, &size) < 0) return NULL;
-    if (size > ((Word *)self)->view.len - 8) return PyErr_Format(PyExc_ValueError, "too long");
+    if (size > TIME_AT - FIELDS_AT) return PyErr_Format(PyExc_ValueError, "too long");
 
+    int64_t now = now_ns();
+    char *line = ((Word *)self)->view.buf;
     atomic_store_explicit(word + 1, (uint32_t)sched_getcpu(), memory_order_relaxed);
-    memcpy((char *)((Word *)self)->view.buf + 8, fields, (size_t)size);
+    memcpy(line + FIELDS_AT, fields, (size_t)size);
+    memcpy(line + TIME_AT, &now, sizeof now);
     return PyBool_FromLong(atomic_exchange(word, sequence << 1) & 1);
 }
 
@@ -110,8 +115,8 @@ static PyObject *Word_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self) return NULL;
     if (PyArg_ParseTuple(args, "w*", &self->view)) {
         self->word = self->view.buf;
-        if (self->view.len >= 8 && (uintptr_t)self->view.buf % 4 == 0) return (PyObject *)self;
-        PyErr_SetString(PyExc_ValueError, "a Word needs 8 aligned bytes");
+        if (self->view.len >= LINE_BYTES && (uintptr_t)self->word % 4 == 0) return (PyObject *)self;
+        PyErr_SetString(PyExc_ValueError, "a Word needs 64 aligned bytes");
     }
     Py_DECREF((PyObject *)self);
     return NULL;

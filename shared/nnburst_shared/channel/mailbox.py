@@ -9,6 +9,7 @@ from ..proto import hal_pb2 as pb
 # Each has a pair of cache lines to itself, since processors fetch lines in pairs.
 REQUEST_HEAD = slice(0, 64)
 REPLY_HEAD = slice(128, 192)
+POSTED = slice(56, 64)
 STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
@@ -29,12 +30,13 @@ REPEATED, KEPT, NOT_KEPT, UNBOUND = range(1, 5)
 RUN: int = pb.RUN
 RUN_ALONE: int = pb.RUN_ALONE
 COLLECT: int = pb.COLLECT
+CHECK: int = pb.CHECK
 
 
 def decode_call(mailbox: memoryview) -> tuple[int, int, int, bytes]:
     """A private copy of the posted call: slot, mode, deadline, and the invocation or b""."""
     slot, mode, length, deadline = _unpack_call(mailbox, CALL_AT)
-    if slot >= SLOTS or mode > COLLECT or length > MESSAGE_BYTES or deadline < -1:
+    if slot >= SLOTS or mode > CHECK or length > MESSAGE_BYTES or deadline < -1:
         raise InvalidArgumentError(
             f"the mailbox holds no valid call: slot {slot}, mode {mode}, length {length}, "
             f"deadline {deadline}"

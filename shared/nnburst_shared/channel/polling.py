@@ -1,6 +1,7 @@
 """Waiting on a mailbox word, and deciding when polling pays."""
 
 import os
+import time
 from typing import Protocol
 
 try:
@@ -24,7 +25,7 @@ class Word(Protocol):
     """A sequence number that one process publishes and another waits on."""
 
     def publish(self, sequence: int, fields: bytes, /) -> bool:
-        """Stores both, and says whether the waiter needs a byte on the socket."""
+        """Stores both and the time, and says whether the waiter needs a byte on the socket."""
 
     def read(self) -> int: ...
 
@@ -38,9 +39,11 @@ class _PlainWord:
     def __init__(self, memory: memoryview) -> None:
         self._words = memory.cast("I")
         self._fields = memory[8:]
+        self._time = memory[56:].cast("q")
 
     def publish(self, sequence: int, fields: bytes, /) -> bool:
         self._fields[: len(fields)] = fields
+        self._time[0] = time.monotonic_ns()
         self._words[0] = sequence << 1
         return True
 

@@ -8,7 +8,7 @@ A client needs this file, a gRPC library and POSIX shared memory:
   1. Connect to the driver's Unix socket, as the user that runs the driver.
   2. IDriver.openSession. Later calls carry the session's secret.
   3. IDevice.getInterfaceVersion. Use the *WithConfig methods at version 4 and the plain ones
-     below it, where the *WithConfig methods answer with the gRPC code UNIMPLEMENTED.
+     below it, where all of version 4 answers with the gRPC code UNIMPLEMENTED.
   4. IDevice.prepareModel, then IPreparedModel.configureExecutionBurst.
   5. shm_open a pool, write the inputs, call IBurst.executeSynchronously, read the outputs.
   6. IDriver.closeSession, or let the lease run out.
@@ -176,6 +176,38 @@ UINT2: ElementType.ValueType  # 25
 INT2: ElementType.ValueType  # 26
 global___ElementType = ElementType
 
+class _Lifetime:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LifetimeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Lifetime.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TEMPORARY_VARIABLE: _Lifetime.ValueType  # 0
+    SUBGRAPH_INPUT: _Lifetime.ValueType  # 1
+    SUBGRAPH_OUTPUT: _Lifetime.ValueType  # 2
+    CONSTANT_COPY: _Lifetime.ValueType  # 3
+    """at the location's offset and length in Graph.operand_values"""
+    CONSTANT_POOL: _Lifetime.ValueType  # 4
+    """the same, in one of Graph.pools"""
+    NO_VALUE: _Lifetime.ValueType  # 5
+    SUBGRAPH: _Lifetime.ValueType  # 6
+    """the location's offset indexes Graph.referenced"""
+
+class Lifetime(_Lifetime, metaclass=_LifetimeEnumTypeWrapper):
+    """A temporary or an output has one writer, before all its readers. No other operand has any."""
+
+TEMPORARY_VARIABLE: Lifetime.ValueType  # 0
+SUBGRAPH_INPUT: Lifetime.ValueType  # 1
+SUBGRAPH_OUTPUT: Lifetime.ValueType  # 2
+CONSTANT_COPY: Lifetime.ValueType  # 3
+"""at the location's offset and length in Graph.operand_values"""
+CONSTANT_POOL: Lifetime.ValueType  # 4
+"""the same, in one of Graph.pools"""
+NO_VALUE: Lifetime.ValueType  # 5
+SUBGRAPH: Lifetime.ValueType  # 6
+"""the location's offset indexes Graph.referenced"""
+global___Lifetime = Lifetime
+
 class _ExecutionPreference:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -183,14 +215,21 @@ class _ExecutionPreference:
 class _ExecutionPreferenceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ExecutionPreference.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     LOW_POWER: _ExecutionPreference.ValueType  # 0
+    """never, nor does the client"""
     FAST_SINGLE_ANSWER: _ExecutionPreference.ValueType  # 1
+    """0.1 ms; the default"""
     SUSTAINED_SPEED: _ExecutionPreference.ValueType  # 2
+    """5 ms"""
 
-class ExecutionPreference(_ExecutionPreference, metaclass=_ExecutionPreferenceEnumTypeWrapper): ...
+class ExecutionPreference(_ExecutionPreference, metaclass=_ExecutionPreferenceEnumTypeWrapper):
+    """How long a worker polls a burst's channel for the next call."""
 
 LOW_POWER: ExecutionPreference.ValueType  # 0
+"""never, nor does the client"""
 FAST_SINGLE_ANSWER: ExecutionPreference.ValueType  # 1
+"""0.1 ms; the default"""
 SUSTAINED_SPEED: ExecutionPreference.ValueType  # 2
+"""5 ms"""
 global___ExecutionPreference = ExecutionPreference
 
 class _Priority:
@@ -201,12 +240,15 @@ class _PriorityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     LOW: _Priority.ValueType  # 0
     MEDIUM: _Priority.ValueType  # 1
+    """the default"""
     HIGH: _Priority.ValueType  # 2
 
-class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper): ...
+class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
+    """Of one session's requests that wait in one worker, those of higher priority run first."""
 
 LOW: Priority.ValueType  # 0
 MEDIUM: Priority.ValueType  # 1
+"""the default"""
 HIGH: Priority.ValueType  # 2
 global___Priority = Priority
 
@@ -221,6 +263,8 @@ class _ExecutionModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     """Run while the worker runs nothing else, so that a crash is this request's own. For a retry."""
     COLLECT: _ExecutionMode.ValueType  # 2
     """Run nothing: write the results that the previous execution kept to this request's outputs."""
+    CHECK: _ExecutionMode.ValueType  # 3
+    """Run nothing: validate and bind. An output whose shape is open has the dimensions (-1)."""
 
 class ExecutionMode(_ExecutionMode, metaclass=_ExecutionModeEnumTypeWrapper): ...
 
@@ -229,6 +273,8 @@ RUN_ALONE: ExecutionMode.ValueType  # 1
 """Run while the worker runs nothing else, so that a crash is this request's own. For a retry."""
 COLLECT: ExecutionMode.ValueType  # 2
 """Run nothing: write the results that the previous execution kept to this request's outputs."""
+CHECK: ExecutionMode.ValueType  # 3
+"""Run nothing: validate and bind. An output whose shape is open has the dimensions (-1)."""
 global___ExecutionMode = ExecutionMode
 
 @typing.final
@@ -356,7 +402,7 @@ class Notice(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         UNSPECIFIED: Notice._Kind.ValueType  # 0
         RELEASE_OBJECT: Notice._Kind.ValueType  # 1
-        """as IPreparedModel.release and IBurst.release"""
+        """as any object's release"""
         RELEASE_MEMORY: Notice._Kind.ValueType  # 2
         """as IBurst.releaseMemoryResource; `value` is the token"""
         CANCEL: Notice._Kind.ValueType  # 3
@@ -365,7 +411,7 @@ class Notice(google.protobuf.message.Message):
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNSPECIFIED: Notice.Kind.ValueType  # 0
     RELEASE_OBJECT: Notice.Kind.ValueType  # 1
-    """as IPreparedModel.release and IBurst.release"""
+    """as any object's release"""
     RELEASE_MEMORY: Notice.Kind.ValueType  # 2
     """as IBurst.releaseMemoryResource; `value` is the token"""
     CANCEL: Notice.Kind.ValueType  # 3
@@ -451,12 +497,20 @@ class DriverStatus(google.protobuf.message.Message):
     CLIENTS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
+    LISTEN_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     version: builtins.str
     feature_level: builtins.int
     polling: builtins.bool
     """Whether the workers have the polling extension."""
     clients: builtins.int
+    log: builtins.bytes
+    """The file that a driver started on demand logs to. Otherwise empty."""
+    listen: builtins.str
+    """The Open Inference Protocol's and the metrics' HOST:PORT, if they are on."""
+    metrics: builtins.str
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStatus]: ...
     @property
@@ -471,8 +525,11 @@ class DriverStatus(google.protobuf.message.Message):
         clients: builtins.int = ...,
         devices: collections.abc.Iterable[global___DeviceStatus] | None = ...,
         models: collections.abc.Iterable[global___ModelStatus] | None = ...,
+        log: builtins.bytes = ...,
+        listen: builtins.str = ...,
+        metrics: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "feature_level", b"feature_level", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "feature_level", b"feature_level", "listen", b"listen", "log", b"log", "metrics", b"metrics", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
 
 global___DriverStatus = DriverStatus
 
@@ -548,6 +605,8 @@ class ModelStatus(google.protobuf.message.Message):
     INTERMEDIATE_BYTES_FIELD_NUMBER: builtins.int
     PLANNED_BYTES_FIELD_NUMBER: builtins.int
     BATCH_SIZES_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    SHARED_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The file's stem."""
     state: builtins.str
@@ -568,6 +627,10 @@ class ModelStatus(google.protobuf.message.Message):
     intermediate_bytes: builtins.int
     """The intermediate tensors of the largest plan on an OpenCL device: their sum, and their storage."""
     planned_bytes: builtins.int
+    errors: builtins.int
+    """Calls that reached the worker and failed."""
+    shared_memory_bytes: builtins.int
+    """The pools that its bursts keep mapped."""
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -593,8 +656,10 @@ class ModelStatus(google.protobuf.message.Message):
         intermediate_bytes: builtins.int = ...,
         planned_bytes: builtins.int = ...,
         batch_sizes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        errors: builtins.int = ...,
+        shared_memory_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -720,7 +785,7 @@ class Capabilities(google.protobuf.message.Message):
     def relaxed_float32_to_float16_performance_tensor(self) -> global___PerformanceInfo: ...
     @property
     def operand_performance(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OperandPerformance]:
-        """Sorted by type."""
+        """Sorted by type. Empty for a device that runs no graphs."""
 
     @property
     def if_performance(self) -> global___PerformanceInfo: ...
@@ -762,6 +827,100 @@ class CapabilitiesReply(google.protobuf.message.Message):
 global___CapabilitiesReply = CapabilitiesReply
 
 @typing.final
+class ExtensionsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def status(self) -> global___Status: ...
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The extensions whose operations and hints the device implements."""
+
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names", "status", b"status"]) -> None: ...
+
+global___ExtensionsReply = ExtensionsReply
+
+@typing.final
+class CacheFileCountReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    NUM_MODEL_CACHE_FIELD_NUMBER: builtins.int
+    NUM_DATA_CACHE_FIELD_NUMBER: builtins.int
+    num_model_cache: builtins.int
+    num_data_cache: builtins.int
+    @property
+    def status(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        num_model_cache: builtins.int = ...,
+        num_data_cache: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["num_data_cache", b"num_data_cache", "num_model_cache", b"num_model_cache", "status", b"status"]) -> None: ...
+
+global___CacheFileCountReply = CacheFileCountReply
+
+@typing.final
+class SupportedOperationsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    FEATURE_LEVEL_FIELD_NUMBER: builtins.int
+    feature_level: builtins.int
+    """A ceiling below the driver's own, or 0."""
+    @property
+    def device(self) -> global___DeviceRef: ...
+    @property
+    def model(self) -> global___Model: ...
+    def __init__(
+        self,
+        *,
+        device: global___DeviceRef | None = ...,
+        model: global___Model | None = ...,
+        feature_level: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["device", b"device", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "feature_level", b"feature_level", "model", b"model"]) -> None: ...
+
+global___SupportedOperationsRequest = SupportedOperationsRequest
+
+@typing.final
+class SupportedOperationsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    SUPPORTED_FIELD_NUMBER: builtins.int
+    @property
+    def status(self) -> global___Status: ...
+    @property
+    def supported(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """One for each operation of the main subgraph."""
+
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        supported: collections.abc.Iterable[builtins.bool] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["status", b"status", "supported", b"supported"]) -> None: ...
+
+global___SupportedOperationsReply = SupportedOperationsReply
+
+@typing.final
 class Memory(google.protobuf.message.Message):
     """---------------------------------------------------------------------------------------------
     Memory and tensors
@@ -793,16 +952,20 @@ class RequestMemoryPool(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOL_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    """AllocateReply.token. An argument in this pool has an offset, length and padding of 0."""
     @property
     def pool(self) -> global___Memory: ...
     def __init__(
         self,
         *,
         pool: global___Memory | None = ...,
+        token: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "pool", b"pool"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "pool", b"pool"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["pool"] | None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "pool", b"pool", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "pool", b"pool", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["pool", "token"] | None: ...
 
 global___RequestMemoryPool = RequestMemoryPool
 
@@ -886,6 +1049,419 @@ class Quantisation(google.protobuf.message.Message):
 global___Quantisation = Quantisation
 
 @typing.final
+class Graph(google.protobuf.message.Message):
+    """---------------------------------------------------------------------------------------------
+    Graphs
+    ---------------------------------------------------------------------------------------------
+
+    The HAL's Model. Operations and their operands are as Android's NeuralNetworks.h documents them.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAIN_FIELD_NUMBER: builtins.int
+    REFERENCED_FIELD_NUMBER: builtins.int
+    OPERAND_VALUES_FIELD_NUMBER: builtins.int
+    POOLS_FIELD_NUMBER: builtins.int
+    RELAX_COMPUTATION_FLOAT32_TO_FLOAT16_FIELD_NUMBER: builtins.int
+    EXTENSION_NAME_TO_PREFIX_FIELD_NUMBER: builtins.int
+    operand_values: builtins.bytes
+    relax_computation_float32_to_float16: builtins.bool
+    @property
+    def main(self) -> global___Subgraph: ...
+    @property
+    def referenced(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Subgraph]:
+        """For IF and WHILE. Each is used, and none refers to itself, directly or not."""
+
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Memory]:
+        """The driver copies them before it replies."""
+
+    @property
+    def extension_name_to_prefix(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExtensionNameAndPrefix]: ...
+    def __init__(
+        self,
+        *,
+        main: global___Subgraph | None = ...,
+        referenced: collections.abc.Iterable[global___Subgraph] | None = ...,
+        operand_values: builtins.bytes = ...,
+        pools: collections.abc.Iterable[global___Memory] | None = ...,
+        relax_computation_float32_to_float16: builtins.bool = ...,
+        extension_name_to_prefix: collections.abc.Iterable[global___ExtensionNameAndPrefix] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["main", b"main"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["extension_name_to_prefix", b"extension_name_to_prefix", "main", b"main", "operand_values", b"operand_values", "pools", b"pools", "referenced", b"referenced", "relax_computation_float32_to_float16", b"relax_computation_float32_to_float16"]) -> None: ...
+
+global___Graph = Graph
+
+@typing.final
+class Subgraph(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPERANDS_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    INPUT_INDEXES_FIELD_NUMBER: builtins.int
+    OUTPUT_INDEXES_FIELD_NUMBER: builtins.int
+    @property
+    def operands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Operand]: ...
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Operation]:
+        """In execution order."""
+
+    @property
+    def input_indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def output_indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        operands: collections.abc.Iterable[global___Operand] | None = ...,
+        operations: collections.abc.Iterable[global___Operation] | None = ...,
+        input_indexes: collections.abc.Iterable[builtins.int] | None = ...,
+        output_indexes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input_indexes", b"input_indexes", "operands", b"operands", "operations", b"operations", "output_indexes", b"output_indexes"]) -> None: ...
+
+global___Subgraph = Subgraph
+
+@typing.final
+class Operand(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Type:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Operand._Type.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        FLOAT32: Operand._Type.ValueType  # 0
+        INT32: Operand._Type.ValueType  # 1
+        UINT32: Operand._Type.ValueType  # 2
+        TENSOR_FLOAT32: Operand._Type.ValueType  # 3
+        TENSOR_INT32: Operand._Type.ValueType  # 4
+        TENSOR_QUANT8_ASYMM: Operand._Type.ValueType  # 5
+        BOOL: Operand._Type.ValueType  # 6
+        TENSOR_QUANT16_SYMM: Operand._Type.ValueType  # 7
+        TENSOR_FLOAT16: Operand._Type.ValueType  # 8
+        TENSOR_BOOL8: Operand._Type.ValueType  # 9
+        FLOAT16: Operand._Type.ValueType  # 10
+        TENSOR_QUANT8_SYMM_PER_CHANNEL: Operand._Type.ValueType  # 11
+        TENSOR_QUANT16_ASYMM: Operand._Type.ValueType  # 12
+        TENSOR_QUANT8_SYMM: Operand._Type.ValueType  # 13
+        TENSOR_QUANT8_ASYMM_SIGNED: Operand._Type.ValueType  # 14
+        SUBGRAPH: Operand._Type.ValueType  # 15
+
+    class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
+    FLOAT32: Operand.Type.ValueType  # 0
+    INT32: Operand.Type.ValueType  # 1
+    UINT32: Operand.Type.ValueType  # 2
+    TENSOR_FLOAT32: Operand.Type.ValueType  # 3
+    TENSOR_INT32: Operand.Type.ValueType  # 4
+    TENSOR_QUANT8_ASYMM: Operand.Type.ValueType  # 5
+    BOOL: Operand.Type.ValueType  # 6
+    TENSOR_QUANT16_SYMM: Operand.Type.ValueType  # 7
+    TENSOR_FLOAT16: Operand.Type.ValueType  # 8
+    TENSOR_BOOL8: Operand.Type.ValueType  # 9
+    FLOAT16: Operand.Type.ValueType  # 10
+    TENSOR_QUANT8_SYMM_PER_CHANNEL: Operand.Type.ValueType  # 11
+    TENSOR_QUANT16_ASYMM: Operand.Type.ValueType  # 12
+    TENSOR_QUANT8_SYMM: Operand.Type.ValueType  # 13
+    TENSOR_QUANT8_ASYMM_SIGNED: Operand.Type.ValueType  # 14
+    SUBGRAPH: Operand.Type.ValueType  # 15
+
+    TYPE_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    ZERO_POINT_FIELD_NUMBER: builtins.int
+    LIFETIME_FIELD_NUMBER: builtins.int
+    LOCATION_FIELD_NUMBER: builtins.int
+    CHANNEL_SCALES_FIELD_NUMBER: builtins.int
+    CHANNEL_DIM_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    type: global___Operand.Type.ValueType
+    """Above 0xFFFF, an extension's: (prefix << 16) | code."""
+    scale: builtins.float
+    zero_point: builtins.int
+    lifetime: global___Lifetime.ValueType
+    channel_dim: builtins.int
+    name: builtins.str
+    """For the main subgraph's inputs and outputs. Unnamed ones are input_0, output_0 and so on."""
+    @property
+    def dimensions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """0 or -1 is unknown. None: a scalar, or a tensor of unknown rank."""
+
+    @property
+    def location(self) -> global___DataLocation: ...
+    @property
+    def channel_scales(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For TENSOR_QUANT8_SYMM_PER_CHANNEL."""
+
+    def __init__(
+        self,
+        *,
+        type: global___Operand.Type.ValueType = ...,
+        dimensions: collections.abc.Iterable[builtins.int] | None = ...,
+        scale: builtins.float = ...,
+        zero_point: builtins.int = ...,
+        lifetime: global___Lifetime.ValueType = ...,
+        location: global___DataLocation | None = ...,
+        channel_scales: collections.abc.Iterable[builtins.float] | None = ...,
+        channel_dim: builtins.int = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["location", b"location"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["channel_dim", b"channel_dim", "channel_scales", b"channel_scales", "dimensions", b"dimensions", "lifetime", b"lifetime", "location", b"location", "name", b"name", "scale", b"scale", "type", b"type", "zero_point", b"zero_point"]) -> None: ...
+
+global___Operand = Operand
+
+@typing.final
+class Operation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Type:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Operation._Type.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        ADD: Operation._Type.ValueType  # 0
+        AVERAGE_POOL_2D: Operation._Type.ValueType  # 1
+        CONCATENATION: Operation._Type.ValueType  # 2
+        CONV_2D: Operation._Type.ValueType  # 3
+        DEPTHWISE_CONV_2D: Operation._Type.ValueType  # 4
+        DEPTH_TO_SPACE: Operation._Type.ValueType  # 5
+        DEQUANTIZE: Operation._Type.ValueType  # 6
+        EMBEDDING_LOOKUP: Operation._Type.ValueType  # 7
+        FLOOR: Operation._Type.ValueType  # 8
+        FULLY_CONNECTED: Operation._Type.ValueType  # 9
+        HASHTABLE_LOOKUP: Operation._Type.ValueType  # 10
+        L2_NORMALIZATION: Operation._Type.ValueType  # 11
+        L2_POOL_2D: Operation._Type.ValueType  # 12
+        LOCAL_RESPONSE_NORMALIZATION: Operation._Type.ValueType  # 13
+        LOGISTIC: Operation._Type.ValueType  # 14
+        LSH_PROJECTION: Operation._Type.ValueType  # 15
+        LSTM: Operation._Type.ValueType  # 16
+        MAX_POOL_2D: Operation._Type.ValueType  # 17
+        MUL: Operation._Type.ValueType  # 18
+        RELU: Operation._Type.ValueType  # 19
+        RELU1: Operation._Type.ValueType  # 20
+        RELU6: Operation._Type.ValueType  # 21
+        RESHAPE: Operation._Type.ValueType  # 22
+        RESIZE_BILINEAR: Operation._Type.ValueType  # 23
+        RNN: Operation._Type.ValueType  # 24
+        SOFTMAX: Operation._Type.ValueType  # 25
+        SPACE_TO_DEPTH: Operation._Type.ValueType  # 26
+        SVDF: Operation._Type.ValueType  # 27
+        TANH: Operation._Type.ValueType  # 28
+        BATCH_TO_SPACE_ND: Operation._Type.ValueType  # 29
+        DIV: Operation._Type.ValueType  # 30
+        MEAN: Operation._Type.ValueType  # 31
+        PAD: Operation._Type.ValueType  # 32
+        SPACE_TO_BATCH_ND: Operation._Type.ValueType  # 33
+        SQUEEZE: Operation._Type.ValueType  # 34
+        STRIDED_SLICE: Operation._Type.ValueType  # 35
+        SUB: Operation._Type.ValueType  # 36
+        TRANSPOSE: Operation._Type.ValueType  # 37
+        ABS: Operation._Type.ValueType  # 38
+        ARGMAX: Operation._Type.ValueType  # 39
+        ARGMIN: Operation._Type.ValueType  # 40
+        AXIS_ALIGNED_BBOX_TRANSFORM: Operation._Type.ValueType  # 41
+        BIDIRECTIONAL_SEQUENCE_LSTM: Operation._Type.ValueType  # 42
+        BIDIRECTIONAL_SEQUENCE_RNN: Operation._Type.ValueType  # 43
+        BOX_WITH_NMS_LIMIT: Operation._Type.ValueType  # 44
+        CAST: Operation._Type.ValueType  # 45
+        CHANNEL_SHUFFLE: Operation._Type.ValueType  # 46
+        DETECTION_POSTPROCESSING: Operation._Type.ValueType  # 47
+        EQUAL: Operation._Type.ValueType  # 48
+        EXP: Operation._Type.ValueType  # 49
+        EXPAND_DIMS: Operation._Type.ValueType  # 50
+        GATHER: Operation._Type.ValueType  # 51
+        GENERATE_PROPOSALS: Operation._Type.ValueType  # 52
+        GREATER: Operation._Type.ValueType  # 53
+        GREATER_EQUAL: Operation._Type.ValueType  # 54
+        GROUPED_CONV_2D: Operation._Type.ValueType  # 55
+        HEATMAP_MAX_KEYPOINT: Operation._Type.ValueType  # 56
+        INSTANCE_NORMALIZATION: Operation._Type.ValueType  # 57
+        LESS: Operation._Type.ValueType  # 58
+        LESS_EQUAL: Operation._Type.ValueType  # 59
+        LOG: Operation._Type.ValueType  # 60
+        LOGICAL_AND: Operation._Type.ValueType  # 61
+        LOGICAL_NOT: Operation._Type.ValueType  # 62
+        LOGICAL_OR: Operation._Type.ValueType  # 63
+        LOG_SOFTMAX: Operation._Type.ValueType  # 64
+        MAXIMUM: Operation._Type.ValueType  # 65
+        MINIMUM: Operation._Type.ValueType  # 66
+        NEG: Operation._Type.ValueType  # 67
+        NOT_EQUAL: Operation._Type.ValueType  # 68
+        PAD_V2: Operation._Type.ValueType  # 69
+        POW: Operation._Type.ValueType  # 70
+        PRELU: Operation._Type.ValueType  # 71
+        QUANTIZE: Operation._Type.ValueType  # 72
+        QUANTIZED_16BIT_LSTM: Operation._Type.ValueType  # 73
+        RANDOM_MULTINOMIAL: Operation._Type.ValueType  # 74
+        REDUCE_ALL: Operation._Type.ValueType  # 75
+        REDUCE_ANY: Operation._Type.ValueType  # 76
+        REDUCE_MAX: Operation._Type.ValueType  # 77
+        REDUCE_MIN: Operation._Type.ValueType  # 78
+        REDUCE_PROD: Operation._Type.ValueType  # 79
+        REDUCE_SUM: Operation._Type.ValueType  # 80
+        ROI_ALIGN: Operation._Type.ValueType  # 81
+        ROI_POOLING: Operation._Type.ValueType  # 82
+        RSQRT: Operation._Type.ValueType  # 83
+        SELECT: Operation._Type.ValueType  # 84
+        SIN: Operation._Type.ValueType  # 85
+        SLICE: Operation._Type.ValueType  # 86
+        SPLIT: Operation._Type.ValueType  # 87
+        SQRT: Operation._Type.ValueType  # 88
+        TILE: Operation._Type.ValueType  # 89
+        TOPK_V2: Operation._Type.ValueType  # 90
+        TRANSPOSE_CONV_2D: Operation._Type.ValueType  # 91
+        UNIDIRECTIONAL_SEQUENCE_LSTM: Operation._Type.ValueType  # 92
+        UNIDIRECTIONAL_SEQUENCE_RNN: Operation._Type.ValueType  # 93
+        RESIZE_NEAREST_NEIGHBOR: Operation._Type.ValueType  # 94
+        QUANTIZED_LSTM: Operation._Type.ValueType  # 95
+        IF: Operation._Type.ValueType  # 96
+        WHILE: Operation._Type.ValueType  # 97
+        ELU: Operation._Type.ValueType  # 98
+        HARD_SWISH: Operation._Type.ValueType  # 99
+        FILL: Operation._Type.ValueType  # 100
+        RANK: Operation._Type.ValueType  # 101
+        BATCH_MATMUL: Operation._Type.ValueType  # 102
+        PACK: Operation._Type.ValueType  # 103
+        MIRROR_PAD: Operation._Type.ValueType  # 104
+        REVERSE: Operation._Type.ValueType  # 105
+
+    class Type(_Type, metaclass=_TypeEnumTypeWrapper):
+        """102 and 103 need feature level 6; 104 and 105 need level 7."""
+
+    ADD: Operation.Type.ValueType  # 0
+    AVERAGE_POOL_2D: Operation.Type.ValueType  # 1
+    CONCATENATION: Operation.Type.ValueType  # 2
+    CONV_2D: Operation.Type.ValueType  # 3
+    DEPTHWISE_CONV_2D: Operation.Type.ValueType  # 4
+    DEPTH_TO_SPACE: Operation.Type.ValueType  # 5
+    DEQUANTIZE: Operation.Type.ValueType  # 6
+    EMBEDDING_LOOKUP: Operation.Type.ValueType  # 7
+    FLOOR: Operation.Type.ValueType  # 8
+    FULLY_CONNECTED: Operation.Type.ValueType  # 9
+    HASHTABLE_LOOKUP: Operation.Type.ValueType  # 10
+    L2_NORMALIZATION: Operation.Type.ValueType  # 11
+    L2_POOL_2D: Operation.Type.ValueType  # 12
+    LOCAL_RESPONSE_NORMALIZATION: Operation.Type.ValueType  # 13
+    LOGISTIC: Operation.Type.ValueType  # 14
+    LSH_PROJECTION: Operation.Type.ValueType  # 15
+    LSTM: Operation.Type.ValueType  # 16
+    MAX_POOL_2D: Operation.Type.ValueType  # 17
+    MUL: Operation.Type.ValueType  # 18
+    RELU: Operation.Type.ValueType  # 19
+    RELU1: Operation.Type.ValueType  # 20
+    RELU6: Operation.Type.ValueType  # 21
+    RESHAPE: Operation.Type.ValueType  # 22
+    RESIZE_BILINEAR: Operation.Type.ValueType  # 23
+    RNN: Operation.Type.ValueType  # 24
+    SOFTMAX: Operation.Type.ValueType  # 25
+    SPACE_TO_DEPTH: Operation.Type.ValueType  # 26
+    SVDF: Operation.Type.ValueType  # 27
+    TANH: Operation.Type.ValueType  # 28
+    BATCH_TO_SPACE_ND: Operation.Type.ValueType  # 29
+    DIV: Operation.Type.ValueType  # 30
+    MEAN: Operation.Type.ValueType  # 31
+    PAD: Operation.Type.ValueType  # 32
+    SPACE_TO_BATCH_ND: Operation.Type.ValueType  # 33
+    SQUEEZE: Operation.Type.ValueType  # 34
+    STRIDED_SLICE: Operation.Type.ValueType  # 35
+    SUB: Operation.Type.ValueType  # 36
+    TRANSPOSE: Operation.Type.ValueType  # 37
+    ABS: Operation.Type.ValueType  # 38
+    ARGMAX: Operation.Type.ValueType  # 39
+    ARGMIN: Operation.Type.ValueType  # 40
+    AXIS_ALIGNED_BBOX_TRANSFORM: Operation.Type.ValueType  # 41
+    BIDIRECTIONAL_SEQUENCE_LSTM: Operation.Type.ValueType  # 42
+    BIDIRECTIONAL_SEQUENCE_RNN: Operation.Type.ValueType  # 43
+    BOX_WITH_NMS_LIMIT: Operation.Type.ValueType  # 44
+    CAST: Operation.Type.ValueType  # 45
+    CHANNEL_SHUFFLE: Operation.Type.ValueType  # 46
+    DETECTION_POSTPROCESSING: Operation.Type.ValueType  # 47
+    EQUAL: Operation.Type.ValueType  # 48
+    EXP: Operation.Type.ValueType  # 49
+    EXPAND_DIMS: Operation.Type.ValueType  # 50
+    GATHER: Operation.Type.ValueType  # 51
+    GENERATE_PROPOSALS: Operation.Type.ValueType  # 52
+    GREATER: Operation.Type.ValueType  # 53
+    GREATER_EQUAL: Operation.Type.ValueType  # 54
+    GROUPED_CONV_2D: Operation.Type.ValueType  # 55
+    HEATMAP_MAX_KEYPOINT: Operation.Type.ValueType  # 56
+    INSTANCE_NORMALIZATION: Operation.Type.ValueType  # 57
+    LESS: Operation.Type.ValueType  # 58
+    LESS_EQUAL: Operation.Type.ValueType  # 59
+    LOG: Operation.Type.ValueType  # 60
+    LOGICAL_AND: Operation.Type.ValueType  # 61
+    LOGICAL_NOT: Operation.Type.ValueType  # 62
+    LOGICAL_OR: Operation.Type.ValueType  # 63
+    LOG_SOFTMAX: Operation.Type.ValueType  # 64
+    MAXIMUM: Operation.Type.ValueType  # 65
+    MINIMUM: Operation.Type.ValueType  # 66
+    NEG: Operation.Type.ValueType  # 67
+    NOT_EQUAL: Operation.Type.ValueType  # 68
+    PAD_V2: Operation.Type.ValueType  # 69
+    POW: Operation.Type.ValueType  # 70
+    PRELU: Operation.Type.ValueType  # 71
+    QUANTIZE: Operation.Type.ValueType  # 72
+    QUANTIZED_16BIT_LSTM: Operation.Type.ValueType  # 73
+    RANDOM_MULTINOMIAL: Operation.Type.ValueType  # 74
+    REDUCE_ALL: Operation.Type.ValueType  # 75
+    REDUCE_ANY: Operation.Type.ValueType  # 76
+    REDUCE_MAX: Operation.Type.ValueType  # 77
+    REDUCE_MIN: Operation.Type.ValueType  # 78
+    REDUCE_PROD: Operation.Type.ValueType  # 79
+    REDUCE_SUM: Operation.Type.ValueType  # 80
+    ROI_ALIGN: Operation.Type.ValueType  # 81
+    ROI_POOLING: Operation.Type.ValueType  # 82
+    RSQRT: Operation.Type.ValueType  # 83
+    SELECT: Operation.Type.ValueType  # 84
+    SIN: Operation.Type.ValueType  # 85
+    SLICE: Operation.Type.ValueType  # 86
+    SPLIT: Operation.Type.ValueType  # 87
+    SQRT: Operation.Type.ValueType  # 88
+    TILE: Operation.Type.ValueType  # 89
+    TOPK_V2: Operation.Type.ValueType  # 90
+    TRANSPOSE_CONV_2D: Operation.Type.ValueType  # 91
+    UNIDIRECTIONAL_SEQUENCE_LSTM: Operation.Type.ValueType  # 92
+    UNIDIRECTIONAL_SEQUENCE_RNN: Operation.Type.ValueType  # 93
+    RESIZE_NEAREST_NEIGHBOR: Operation.Type.ValueType  # 94
+    QUANTIZED_LSTM: Operation.Type.ValueType  # 95
+    IF: Operation.Type.ValueType  # 96
+    WHILE: Operation.Type.ValueType  # 97
+    ELU: Operation.Type.ValueType  # 98
+    HARD_SWISH: Operation.Type.ValueType  # 99
+    FILL: Operation.Type.ValueType  # 100
+    RANK: Operation.Type.ValueType  # 101
+    BATCH_MATMUL: Operation.Type.ValueType  # 102
+    PACK: Operation.Type.ValueType  # 103
+    MIRROR_PAD: Operation.Type.ValueType  # 104
+    REVERSE: Operation.Type.ValueType  # 105
+
+    TYPE_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    type: global___Operation.Type.ValueType
+    """Above 0xFFFF, an extension's."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        type: global___Operation.Type.ValueType = ...,
+        inputs: collections.abc.Iterable[builtins.int] | None = ...,
+        outputs: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "type", b"type"]) -> None: ...
+
+global___Operation = Operation
+
+@typing.final
 class Model(google.protobuf.message.Message):
     """---------------------------------------------------------------------------------------------
     Preparation
@@ -895,53 +1471,62 @@ class Model(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FILE_FIELD_NUMBER: builtins.int
+    GRAPH_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    """If set, a PrepareModelReply.digest: prepare that very content, or fail."""
     @property
     def file(self) -> global___ModelFile: ...
+    @property
+    def graph(self) -> global___Graph: ...
+    @property
+    def options(self) -> global___EngineOptions: ...
     def __init__(
         self,
         *,
         file: global___ModelFile | None = ...,
+        graph: global___Graph | None = ...,
+        digest: builtins.bytes = ...,
+        options: global___EngineOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "kind", b"kind"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "kind", b"kind"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file"] | None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph"] | None: ...
 
 global___Model = Model
 
 @typing.final
 class ModelFile(google.protobuf.message.Message):
-    """A model in an engine's own format, which is told by its content."""
+    """A model in an engine's own format, which is told by its content.
+
+    A Graph that is too large for a message goes as a file too: the bytes "NNBGRAPH", a uint32 1, a
+    uint32 length (both little-endian), a Graph of that length whose pools have no names, and then
+    each pool's content.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PATH_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     SERVED_NAME_FIELD_NUMBER: builtins.int
-    DIGEST_FIELD_NUMBER: builtins.int
-    OPTIONS_FIELD_NUMBER: builtins.int
     path: builtins.bytes
     """An absolute path that the driver can read. External weights lie beside it."""
     served_name: builtins.str
     """The stem of a file that was given to `nnburst serve`."""
-    digest: builtins.bytes
-    """If set, a PrepareModelReply.digest: prepare that very content, or fail."""
     @property
     def content(self) -> global___Memory:
         """The file's bytes. The driver copies them before it replies."""
 
-    @property
-    def options(self) -> global___EngineOptions: ...
     def __init__(
         self,
         *,
         path: builtins.bytes = ...,
         content: global___Memory | None = ...,
         served_name: builtins.str = ...,
-        digest: builtins.bytes = ...,
-        options: global___EngineOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["content", b"content", "options", b"options", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "digest", b"digest", "options", b"options", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["path", "content", "served_name"] | None: ...
 
 global___ModelFile = ModelFile
@@ -1019,6 +1604,34 @@ class ExtensionNameAndPrefix(google.protobuf.message.Message):
 global___ExtensionNameAndPrefix = ExtensionNameAndPrefix
 
 @typing.final
+class Cache(google.protobuf.message.Message):
+    """The files of a compilation cache. No fault of theirs fails prepareModel."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_CACHE_FIELD_NUMBER: builtins.int
+    DATA_CACHE_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    token: builtins.bytes
+    """32 bytes."""
+    @property
+    def model_cache(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Absolute paths, as many as getNumberOfCacheFilesNeeded says. Each is replaced atomically."""
+
+    @property
+    def data_cache(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        model_cache: collections.abc.Iterable[builtins.bytes] | None = ...,
+        data_cache: collections.abc.Iterable[builtins.bytes] | None = ...,
+        token: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_cache", b"data_cache", "model_cache", b"model_cache", "token", b"token"]) -> None: ...
+
+global___Cache = Cache
+
+@typing.final
 class PrepareModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1028,16 +1641,18 @@ class PrepareModelRequest(google.protobuf.message.Message):
     PREFERENCE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     DEADLINE_NS_FIELD_NUMBER: builtins.int
+    CACHE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id for the new IPreparedModel."""
     preference: global___ExecutionPreference.ValueType
-    """Preference and priority are checked, and have no effect in this driver."""
     priority: global___Priority.ValueType
     deadline_ns: builtins.int
     @property
     def device(self) -> global___DeviceRef: ...
     @property
     def model(self) -> global___Model: ...
+    @property
+    def cache(self) -> global___Cache: ...
     def __init__(
         self,
         *,
@@ -1047,9 +1662,10 @@ class PrepareModelRequest(google.protobuf.message.Message):
         preference: global___ExecutionPreference.ValueType | None = ...,
         priority: global___Priority.ValueType | None = ...,
         deadline_ns: builtins.int | None = ...,
+        cache: global___Cache | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "deadline_ns", b"deadline_ns", "device", b"device", "model", b"model", "preference", b"preference", "priority", b"priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "deadline_ns", b"deadline_ns", "device", b"device", "id", b"id", "model", b"model", "preference", b"preference", "priority", b"priority"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "cache", b"cache", "deadline_ns", b"deadline_ns", "device", b"device", "model", b"model", "preference", b"preference", "priority", b"priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "cache", b"cache", "deadline_ns", b"deadline_ns", "device", b"device", "id", b"id", "model", b"model", "preference", b"preference", "priority", b"priority"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
     @typing.overload
@@ -1068,6 +1684,7 @@ class PrepareModelConfig(google.protobuf.message.Message):
     DEADLINE_NS_FIELD_NUMBER: builtins.int
     COMPILATION_HINTS_FIELD_NUMBER: builtins.int
     EXTENSION_NAME_TO_PREFIX_FIELD_NUMBER: builtins.int
+    CACHE_FIELD_NUMBER: builtins.int
     preference: global___ExecutionPreference.ValueType
     priority: global___Priority.ValueType
     deadline_ns: builtins.int
@@ -1077,6 +1694,8 @@ class PrepareModelConfig(google.protobuf.message.Message):
 
     @property
     def extension_name_to_prefix(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExtensionNameAndPrefix]: ...
+    @property
+    def cache(self) -> global___Cache: ...
     def __init__(
         self,
         *,
@@ -1085,9 +1704,10 @@ class PrepareModelConfig(google.protobuf.message.Message):
         deadline_ns: builtins.int | None = ...,
         compilation_hints: collections.abc.Iterable[global___TokenValuePair] | None = ...,
         extension_name_to_prefix: collections.abc.Iterable[global___ExtensionNameAndPrefix] | None = ...,
+        cache: global___Cache | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "deadline_ns", b"deadline_ns", "preference", b"preference", "priority", b"priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "compilation_hints", b"compilation_hints", "deadline_ns", b"deadline_ns", "extension_name_to_prefix", b"extension_name_to_prefix", "preference", b"preference", "priority", b"priority"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "cache", b"cache", "deadline_ns", b"deadline_ns", "preference", b"preference", "priority", b"priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_preference", b"_preference", "_priority", b"_priority", "cache", b"cache", "compilation_hints", b"compilation_hints", "deadline_ns", b"deadline_ns", "extension_name_to_prefix", b"extension_name_to_prefix", "preference", b"preference", "priority", b"priority"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
     @typing.overload
@@ -1126,6 +1746,36 @@ class PrepareModelWithConfigRequest(google.protobuf.message.Message):
 global___PrepareModelWithConfigRequest = PrepareModelWithConfigRequest
 
 @typing.final
+class PrepareModelFromCacheRequest(google.protobuf.message.Message):
+    """The model gets the options, hints, preference and priority that it was cached with."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    CACHE_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    deadline_ns: builtins.int
+    @property
+    def device(self) -> global___DeviceRef: ...
+    @property
+    def cache(self) -> global___Cache: ...
+    def __init__(
+        self,
+        *,
+        device: global___DeviceRef | None = ...,
+        id: builtins.int = ...,
+        cache: global___Cache | None = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "cache", b"cache", "deadline_ns", b"deadline_ns", "device", b"device"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "cache", b"cache", "deadline_ns", b"deadline_ns", "device", b"device", "id", b"id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___PrepareModelFromCacheRequest = PrepareModelFromCacheRequest
+
+@typing.final
 class PrepareModelReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1134,10 +1784,17 @@ class PrepareModelReply(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     IS_STATEFUL_FIELD_NUMBER: builtins.int
+    FEATURE_LEVEL_FIELD_NUMBER: builtins.int
+    METADATA_JSON_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     """Identifies the content, external weights included."""
     is_stateful: builtins.bool
     """If so, this IPreparedModel and its bursts have a state of their own, and run one call at a time."""
+    feature_level: builtins.int
+    """The lowest that has all of the model's operations."""
+    metadata_json: builtins.str
+    """What the file says about itself, as a JSON object, or ""."""
     @property
     def status(self) -> global___Status: ...
     @property
@@ -1146,6 +1803,10 @@ class PrepareModelReply(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorSpec]: ...
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The model's file, then those of its external weights. Empty if it came as bytes or a graph."""
+
     def __init__(
         self,
         *,
@@ -1154,9 +1815,12 @@ class PrepareModelReply(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[global___TensorSpec] | None = ...,
         digest: builtins.bytes = ...,
         is_stateful: builtins.bool = ...,
+        feature_level: builtins.int = ...,
+        metadata_json: builtins.str = ...,
+        paths: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "inputs", b"inputs", "is_stateful", b"is_stateful", "outputs", b"outputs", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
 
 global___PrepareModelReply = PrepareModelReply
 
@@ -1266,7 +1930,7 @@ class ExecutionConfig(google.protobuf.message.Message):
     EXTENSION_NAME_TO_PREFIX_FIELD_NUMBER: builtins.int
     measure_timing: builtins.bool
     loop_timeout_duration_ns: builtins.int
-    """For the HAL's WHILE operation; clamped to 15 s. Loops in model files obey only the deadline."""
+    """For each WHILE: 2 s by default, at most 15 s. Loops in model files obey only the deadline."""
     @property
     def execution_hints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenValuePair]: ...
     @property
@@ -1421,6 +2085,404 @@ class ExecutionReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["output_shapes", b"output_shapes", "output_sufficient_size", b"output_sufficient_size", "status", b"status", "timing", b"timing"]) -> None: ...
 
 global___ExecutionReply = ExecutionReply
+
+@typing.final
+class CreateExecutionRequest(google.protobuf.message.Message):
+    """---------------------------------------------------------------------------------------------
+    Reusable and fenced executions
+    ---------------------------------------------------------------------------------------------
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_MODEL_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The id for the new IExecution."""
+    @property
+    def prepared_model(self) -> global___ObjectRef: ...
+    @property
+    def request(self) -> global___Request: ...
+    @property
+    def config(self) -> global___ExecutionConfig: ...
+    def __init__(
+        self,
+        *,
+        prepared_model: global___ObjectRef | None = ...,
+        id: builtins.int = ...,
+        request: global___Request | None = ...,
+        config: global___ExecutionConfig | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["config", b"config", "prepared_model", b"prepared_model", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "id", b"id", "prepared_model", b"prepared_model", "request", b"request"]) -> None: ...
+
+global___CreateExecutionRequest = CreateExecutionRequest
+
+@typing.final
+class ComputeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXECUTION_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    deadline_ns: builtins.int
+    @property
+    def execution(self) -> global___ObjectRef: ...
+    def __init__(
+        self,
+        *,
+        execution: global___ObjectRef | None = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "execution", b"execution"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "execution", b"execution"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___ComputeRequest = ComputeRequest
+
+@typing.final
+class Fencing(google.protobuf.message.Message):
+    """Every output of a fenced request needs a known shape that is not empty. If a fence in wait_for
+    goes into error, or the execution fails or runs out of time, the new fence goes into error.
+    Nothing is written once it has left the pending state.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    WAIT_FOR_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    DURATION_NS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The id for the new fence."""
+    deadline_ns: builtins.int
+    duration_ns: builtins.int
+    """Counts from the last signal. The earlier of it and the deadline applies."""
+    @property
+    def wait_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Names of fences. One that is already in error gets INVALID_ARGUMENT."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        wait_for: collections.abc.Iterable[builtins.bytes] | None = ...,
+        deadline_ns: builtins.int | None = ...,
+        duration_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_duration_ns", b"_duration_ns", "deadline_ns", b"deadline_ns", "duration_ns", b"duration_ns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_duration_ns", b"_duration_ns", "deadline_ns", b"deadline_ns", "duration_ns", b"duration_ns", "id", b"id", "wait_for", b"wait_for"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_duration_ns", b"_duration_ns"]) -> typing.Literal["duration_ns"] | None: ...
+
+global___Fencing = Fencing
+
+@typing.final
+class ExecuteFencedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_MODEL_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    FENCING_FIELD_NUMBER: builtins.int
+    MEASURE_TIMING_FIELD_NUMBER: builtins.int
+    LOOP_TIMEOUT_DURATION_NS_FIELD_NUMBER: builtins.int
+    measure_timing: builtins.bool
+    loop_timeout_duration_ns: builtins.int
+    @property
+    def prepared_model(self) -> global___ObjectRef: ...
+    @property
+    def request(self) -> global___Request: ...
+    @property
+    def fencing(self) -> global___Fencing: ...
+    def __init__(
+        self,
+        *,
+        prepared_model: global___ObjectRef | None = ...,
+        request: global___Request | None = ...,
+        fencing: global___Fencing | None = ...,
+        measure_timing: builtins.bool = ...,
+        loop_timeout_duration_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_loop_timeout_duration_ns", b"_loop_timeout_duration_ns", "fencing", b"fencing", "loop_timeout_duration_ns", b"loop_timeout_duration_ns", "prepared_model", b"prepared_model", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_loop_timeout_duration_ns", b"_loop_timeout_duration_ns", "fencing", b"fencing", "loop_timeout_duration_ns", b"loop_timeout_duration_ns", "measure_timing", b"measure_timing", "prepared_model", b"prepared_model", "request", b"request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_loop_timeout_duration_ns", b"_loop_timeout_duration_ns"]) -> typing.Literal["loop_timeout_duration_ns"] | None: ...
+
+global___ExecuteFencedRequest = ExecuteFencedRequest
+
+@typing.final
+class ExecuteFencedWithConfigRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_MODEL_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    FENCING_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    @property
+    def prepared_model(self) -> global___ObjectRef: ...
+    @property
+    def request(self) -> global___Request: ...
+    @property
+    def fencing(self) -> global___Fencing: ...
+    @property
+    def config(self) -> global___ExecutionConfig: ...
+    def __init__(
+        self,
+        *,
+        prepared_model: global___ObjectRef | None = ...,
+        request: global___Request | None = ...,
+        fencing: global___Fencing | None = ...,
+        config: global___ExecutionConfig | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["config", b"config", "fencing", b"fencing", "prepared_model", b"prepared_model", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "fencing", b"fencing", "prepared_model", b"prepared_model", "request", b"request"]) -> None: ...
+
+global___ExecuteFencedWithConfigRequest = ExecuteFencedWithConfigRequest
+
+@typing.final
+class ComputeFencedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXECUTION_FIELD_NUMBER: builtins.int
+    FENCING_FIELD_NUMBER: builtins.int
+    @property
+    def execution(self) -> global___ObjectRef: ...
+    @property
+    def fencing(self) -> global___Fencing: ...
+    def __init__(
+        self,
+        *,
+        execution: global___ObjectRef | None = ...,
+        fencing: global___Fencing | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["execution", b"execution", "fencing", b"fencing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["execution", b"execution", "fencing", b"fencing"]) -> None: ...
+
+global___ComputeFencedRequest = ComputeFencedRequest
+
+@typing.final
+class FenceReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.bytes
+    """A secret."""
+    @property
+    def status(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        name: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "status", b"status"]) -> None: ...
+
+global___FenceReply = FenceReply
+
+@typing.final
+class FenceRef(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    name: builtins.bytes
+    deadline_ns: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.bytes = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "name", b"name"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___FenceRef = FenceRef
+
+@typing.final
+class SignalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    name: builtins.bytes
+    error: builtins.str
+    """If set, the fence goes into error with this message."""
+    def __init__(
+        self,
+        *,
+        name: builtins.bytes = ...,
+        error: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_error", b"_error", "error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_error", b"_error", "error", b"error", "name", b"name"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_error", b"_error"]) -> typing.Literal["error"] | None: ...
+
+global___SignalRequest = SignalRequest
+
+@typing.final
+class FenceStateReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    TIMING_LAUNCHED_FIELD_NUMBER: builtins.int
+    TIMING_FENCED_FIELD_NUMBER: builtins.int
+    @property
+    def status(self) -> global___Status: ...
+    @property
+    def outcome(self) -> global___Status:
+        """NONE if the fence has signalled."""
+
+    @property
+    def timing_launched(self) -> global___Timing:
+        """For an execution: from the call to the signal, and from the last of wait_for to the signal."""
+
+    @property
+    def timing_fenced(self) -> global___Timing: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        outcome: global___Status | None = ...,
+        timing_launched: global___Timing | None = ...,
+        timing_fenced: global___Timing | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["outcome", b"outcome", "status", b"status", "timing_fenced", b"timing_fenced", "timing_launched", b"timing_launched"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "status", b"status", "timing_fenced", b"timing_fenced", "timing_launched", b"timing_launched"]) -> None: ...
+
+global___FenceStateReply = FenceStateReply
+
+@typing.final
+class BufferRole(google.protobuf.message.Message):
+    """---------------------------------------------------------------------------------------------
+    Driver buffers
+    ---------------------------------------------------------------------------------------------
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_INDEX_FIELD_NUMBER: builtins.int
+    IO_INDEX_FIELD_NUMBER: builtins.int
+    PROBABILITY_FIELD_NUMBER: builtins.int
+    model_index: builtins.int
+    """Indexes AllocateRequest.prepared_models."""
+    io_index: builtins.int
+    probability: builtins.float
+    """In (0, 1]."""
+    def __init__(
+        self,
+        *,
+        model_index: builtins.int = ...,
+        io_index: builtins.int = ...,
+        probability: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["io_index", b"io_index", "model_index", b"model_index", "probability", b"probability"]) -> None: ...
+
+global___BufferRole = BufferRole
+
+@typing.final
+class AllocateRequest(google.protobuf.message.Message):
+    """The roles agree in type, quantisation and shape. The buffer can be used in no other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    PREPARED_MODELS_FIELD_NUMBER: builtins.int
+    INPUT_ROLES_FIELD_NUMBER: builtins.int
+    OUTPUT_ROLES_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The id for the new IBuffer."""
+    @property
+    def device(self) -> global___DeviceRef: ...
+    @property
+    def dimensions(self) -> global___Shape: ...
+    @property
+    def prepared_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ids of models on this device."""
+
+    @property
+    def input_roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BufferRole]: ...
+    @property
+    def output_roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BufferRole]: ...
+    def __init__(
+        self,
+        *,
+        device: global___DeviceRef | None = ...,
+        id: builtins.int = ...,
+        dimensions: global___Shape | None = ...,
+        prepared_models: collections.abc.Iterable[builtins.int] | None = ...,
+        input_roles: collections.abc.Iterable[global___BufferRole] | None = ...,
+        output_roles: collections.abc.Iterable[global___BufferRole] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions", "id", b"id", "input_roles", b"input_roles", "output_roles", b"output_roles", "prepared_models", b"prepared_models"]) -> None: ...
+
+global___AllocateRequest = AllocateRequest
+
+@typing.final
+class AllocateReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    IS_ON_DEVICE_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    """For RequestMemoryPool. Positive."""
+    is_on_device: builtins.bool
+    """Whether it lies in the device's own memory, and not in the host's."""
+    @property
+    def status(self) -> global___Status: ...
+    @property
+    def spec(self) -> global___TensorSpec: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        token: builtins.int = ...,
+        spec: global___TensorSpec | None = ...,
+        is_on_device: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["is_on_device", b"is_on_device", "spec", b"spec", "status", b"status", "token", b"token"]) -> None: ...
+
+global___AllocateReply = AllocateReply
+
+@typing.final
+class CopyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUFFER_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def buffer(self) -> global___ObjectRef: ...
+    @property
+    def memory(self) -> global___Memory:
+        """Of exactly the buffer's size."""
+
+    @property
+    def dimensions(self) -> global___Shape:
+        """For copyFrom: unset, or the buffer's."""
+
+    def __init__(
+        self,
+        *,
+        buffer: global___ObjectRef | None = ...,
+        memory: global___Memory | None = ...,
+        dimensions: global___Shape | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["buffer", b"buffer", "dimensions", b"dimensions", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buffer", b"buffer", "dimensions", b"dimensions", "memory", b"memory"]) -> None: ...
+
+global___CopyRequest = CopyRequest
 
 @typing.final
 class ConfigureBurstRequest(google.protobuf.message.Message):
@@ -1657,6 +2719,7 @@ class Invocation(google.protobuf.message.Message):
       10   u16   ExecutionMode                  140  u32   length of the reply
       12   u32   length of the request          256  u32   the last sequence that it started
       16   i64   deadline
+      56   i64   CLOCK_MONOTONIC now, or 0
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
 
     Write the fields, then exchange the first word for the next sequence (31 bits, from 1). If the

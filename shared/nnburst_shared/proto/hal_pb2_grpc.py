@@ -316,6 +316,21 @@ class IDeviceStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CapabilitiesReply.FromString,
                 _registered_method=True)
+        self.getSupportedExtensions = channel.unary_unary(
+                '/nnburst.hal.IDevice/getSupportedExtensions',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExtensionsReply.FromString,
+                _registered_method=True)
+        self.getNumberOfCacheFilesNeeded = channel.unary_unary(
+                '/nnburst.hal.IDevice/getNumberOfCacheFilesNeeded',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CacheFileCountReply.FromString,
+                _registered_method=True)
+        self.getSupportedOperations = channel.unary_unary(
+                '/nnburst.hal.IDevice/getSupportedOperations',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsReply.FromString,
+                _registered_method=True)
         self.prepareModel = channel.unary_unary(
                 '/nnburst.hal.IDevice/prepareModel',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelRequest.SerializeToString,
@@ -325,6 +340,16 @@ class IDeviceStub(object):
                 '/nnburst.hal.IDevice/prepareModelWithConfig',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelWithConfigRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelReply.FromString,
+                _registered_method=True)
+        self.prepareModelFromCache = channel.unary_unary(
+                '/nnburst.hal.IDevice/prepareModelFromCache',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelFromCacheRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelReply.FromString,
+                _registered_method=True)
+        self.allocate = channel.unary_unary(
+                '/nnburst.hal.IDevice/allocate',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.AllocateRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.AllocateReply.FromString,
                 _registered_method=True)
 
 
@@ -355,6 +380,25 @@ class IDeviceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def getSupportedExtensions(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def getNumberOfCacheFilesNeeded(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def getSupportedOperations(self, request, context):
+        """For a graph. One that is not valid gets INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def prepareModel(self, request, context):
         """The reply takes the place of the HAL's callback: it comes when the model is ready. Equal
         content, device and EngineOptions share one loaded model among all clients.
@@ -365,6 +409,20 @@ class IDeviceServicer(object):
 
     def prepareModelWithConfig(self, request, context):
         """Interface version 4.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def prepareModelFromCache(self, request, context):
+        """Files that are missing, damaged, or of another token, device or format get GENERAL_FAILURE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def allocate(self, request, context):
+        """Declines with GENERAL_FAILURE unless the description and the roles fix the whole shape.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -393,6 +451,21 @@ def add_IDeviceServicer_to_server(servicer, server):
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CapabilitiesReply.SerializeToString,
             ),
+            'getSupportedExtensions': grpc.unary_unary_rpc_method_handler(
+                    servicer.getSupportedExtensions,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExtensionsReply.SerializeToString,
+            ),
+            'getNumberOfCacheFilesNeeded': grpc.unary_unary_rpc_method_handler(
+                    servicer.getNumberOfCacheFilesNeeded,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CacheFileCountReply.SerializeToString,
+            ),
+            'getSupportedOperations': grpc.unary_unary_rpc_method_handler(
+                    servicer.getSupportedOperations,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsReply.SerializeToString,
+            ),
             'prepareModel': grpc.unary_unary_rpc_method_handler(
                     servicer.prepareModel,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelRequest.FromString,
@@ -402,6 +475,16 @@ def add_IDeviceServicer_to_server(servicer, server):
                     servicer.prepareModelWithConfig,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelWithConfigRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelReply.SerializeToString,
+            ),
+            'prepareModelFromCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.prepareModelFromCache,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelFromCacheRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelReply.SerializeToString,
+            ),
+            'allocate': grpc.unary_unary_rpc_method_handler(
+                    servicer.allocate,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.AllocateRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.AllocateReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -523,6 +606,87 @@ class IDevice(object):
             _registered_method=True)
 
     @staticmethod
+    def getSupportedExtensions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDevice/getSupportedExtensions',
+            nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.ExtensionsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def getNumberOfCacheFilesNeeded(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDevice/getNumberOfCacheFilesNeeded',
+            nnburst__shared_dot_proto_dot_hal__pb2.DeviceRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.CacheFileCountReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def getSupportedOperations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDevice/getSupportedOperations',
+            nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.SupportedOperationsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def prepareModel(request,
             target,
             options=(),
@@ -576,6 +740,60 @@ class IDevice(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def prepareModelFromCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDevice/prepareModelFromCache',
+            nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelFromCacheRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.PrepareModelReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def allocate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDevice/allocate',
+            nnburst__shared_dot_proto_dot_hal__pb2.AllocateRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.AllocateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class IPreparedModelStub(object):
     """Any number of executions may run at once. Each maps its pools anew; a burst is quicker.
@@ -596,6 +814,21 @@ class IPreparedModelStub(object):
                 '/nnburst.hal.IPreparedModel/executeSynchronouslyWithConfig',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteWithConfigRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.FromString,
+                _registered_method=True)
+        self.executeFenced = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/executeFenced',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+                _registered_method=True)
+        self.executeFencedWithConfig = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/executeFencedWithConfig',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedWithConfigRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+                _registered_method=True)
+        self.createReusableExecution = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/createReusableExecution',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CreateExecutionRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
         self.configureExecutionBurst = channel.unary_unary(
                 '/nnburst.hal.IPreparedModel/configureExecutionBurst',
@@ -626,6 +859,27 @@ class IPreparedModelServicer(object):
 
     def executeSynchronouslyWithConfig(self, request, context):
         """Interface version 4.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def executeFenced(self, request, context):
+        """Validates and returns. The driver runs the request once every fence in wait_for has signalled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def executeFencedWithConfig(self, request, context):
+        """Interface version 4.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def createReusableExecution(self, request, context):
+        """Interface version 4. Validates the request, and keeps its pools mapped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -663,6 +917,21 @@ def add_IPreparedModelServicer_to_server(servicer, server):
                     servicer.executeSynchronouslyWithConfig,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteWithConfigRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.SerializeToString,
+            ),
+            'executeFenced': grpc.unary_unary_rpc_method_handler(
+                    servicer.executeFenced,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.SerializeToString,
+            ),
+            'executeFencedWithConfig': grpc.unary_unary_rpc_method_handler(
+                    servicer.executeFencedWithConfig,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedWithConfigRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.SerializeToString,
+            ),
+            'createReusableExecution': grpc.unary_unary_rpc_method_handler(
+                    servicer.createReusableExecution,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CreateExecutionRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
             ),
             'configureExecutionBurst': grpc.unary_unary_rpc_method_handler(
                     servicer.configureExecutionBurst,
@@ -735,6 +1004,87 @@ class IPreparedModel(object):
             '/nnburst.hal.IPreparedModel/executeSynchronouslyWithConfig',
             nnburst__shared_dot_proto_dot_hal__pb2.ExecuteWithConfigRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def executeFenced(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/executeFenced',
+            nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def executeFencedWithConfig(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/executeFencedWithConfig',
+            nnburst__shared_dot_proto_dot_hal__pb2.ExecuteFencedWithConfigRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def createReusableExecution(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/createReusableExecution',
+            nnburst__shared_dot_proto_dot_hal__pb2.CreateExecutionRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -1114,6 +1464,587 @@ class IBurst(object):
             request,
             target,
             '/nnburst.hal.IBurst/release',
+            nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class IExecutionStub(object):
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.executeSynchronously = channel.unary_unary(
+                '/nnburst.hal.IExecution/executeSynchronously',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ComputeRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.FromString,
+                _registered_method=True)
+        self.executeFenced = channel.unary_unary(
+                '/nnburst.hal.IExecution/executeFenced',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ComputeFencedRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+                _registered_method=True)
+        self.release = channel.unary_unary(
+                '/nnburst.hal.IExecution/release',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+
+
+class IExecutionServicer(object):
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once.
+    """
+
+    def executeSynchronously(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def executeFenced(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def release(self, request, context):
+        """A fenced run goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_IExecutionServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'executeSynchronously': grpc.unary_unary_rpc_method_handler(
+                    servicer.executeSynchronously,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ComputeRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.SerializeToString,
+            ),
+            'executeFenced': grpc.unary_unary_rpc_method_handler(
+                    servicer.executeFenced,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ComputeFencedRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.SerializeToString,
+            ),
+            'release': grpc.unary_unary_rpc_method_handler(
+                    servicer.release,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'nnburst.hal.IExecution', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('nnburst.hal.IExecution', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class IExecution(object):
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once.
+    """
+
+    @staticmethod
+    def executeSynchronously(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IExecution/executeSynchronously',
+            nnburst__shared_dot_proto_dot_hal__pb2.ComputeRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.ExecutionReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def executeFenced(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IExecution/executeFenced',
+            nnburst__shared_dot_proto_dot_hal__pb2.ComputeFencedRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IExecution/release',
+            nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class IBufferStub(object):
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.copyFrom = channel.unary_unary(
+                '/nnburst.hal.IBuffer/copyFrom',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+        self.copyTo = channel.unary_unary(
+                '/nnburst.hal.IBuffer/copyTo',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+        self.release = channel.unary_unary(
+                '/nnburst.hal.IBuffer/release',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+
+
+class IBufferServicer(object):
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    def copyFrom(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def copyTo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def release(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_IBufferServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'copyFrom': grpc.unary_unary_rpc_method_handler(
+                    servicer.copyFrom,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'copyTo': grpc.unary_unary_rpc_method_handler(
+                    servicer.copyTo,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'release': grpc.unary_unary_rpc_method_handler(
+                    servicer.release,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'nnburst.hal.IBuffer', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('nnburst.hal.IBuffer', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class IBuffer(object):
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    @staticmethod
+    def copyFrom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IBuffer/copyFrom',
+            nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def copyTo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IBuffer/copyTo',
+            nnburst__shared_dot_proto_dot_hal__pb2.CopyRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IBuffer/release',
+            nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class IFenceStub(object):
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.create = channel.unary_unary(
+                '/nnburst.hal.IFence/create',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+                _registered_method=True)
+        self.signal = channel.unary_unary(
+                '/nnburst.hal.IFence/signal',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.SignalRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+        self.wait = channel.unary_unary(
+                '/nnburst.hal.IFence/wait',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.FromString,
+                _registered_method=True)
+        self.getExecutionInfo = channel.unary_unary(
+                '/nnburst.hal.IFence/getExecutionInfo',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.FromString,
+                _registered_method=True)
+        self.release = channel.unary_unary(
+                '/nnburst.hal.IFence/release',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
+
+
+class IFenceServicer(object):
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    def create(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def signal(self, request, context):
+        """Not for the fence of an execution. Does nothing to a fence that is no longer pending.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def wait(self, request, context):
+        """The status is that of the wait: MISSED_DEADLINE if the fence is still pending at the deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def getExecutionInfo(self, request, context):
+        """The HAL's IFencedExecutionCallback. GENERAL_FAILURE while the fence is pending.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def release(self, request, context):
+        """Puts a pending fence from `create` in error, so nobody waits for a dead owner. An execution
+        goes on until its session ends. The last 4,096 released fences can still be named.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_IFenceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'create': grpc.unary_unary_rpc_method_handler(
+                    servicer.create,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.SerializeToString,
+            ),
+            'signal': grpc.unary_unary_rpc_method_handler(
+                    servicer.signal,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.SignalRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'wait': grpc.unary_unary_rpc_method_handler(
+                    servicer.wait,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.SerializeToString,
+            ),
+            'getExecutionInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.getExecutionInfo,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.SerializeToString,
+            ),
+            'release': grpc.unary_unary_rpc_method_handler(
+                    servicer.release,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'nnburst.hal.IFence', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('nnburst.hal.IFence', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class IFence(object):
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    @staticmethod
+    def create(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IFence/create',
+            nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def signal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IFence/signal',
+            nnburst__shared_dot_proto_dot_hal__pb2.SignalRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def wait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IFence/wait',
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def getExecutionInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IFence/getExecutionInfo',
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.FenceStateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IFence/release',
             nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
             options,

@@ -8,7 +8,7 @@ A client needs this file, a gRPC library and POSIX shared memory:
   1. Connect to the driver's Unix socket, as the user that runs the driver.
   2. IDriver.openSession. Later calls carry the session's secret.
   3. IDevice.getInterfaceVersion. Use the *WithConfig methods at version 4 and the plain ones
-     below it, where the *WithConfig methods answer with the gRPC code UNIMPLEMENTED.
+     below it, where all of version 4 answers with the gRPC code UNIMPLEMENTED.
   4. IDevice.prepareModel, then IPreparedModel.configureExecutionBurst.
   5. shm_open a pool, write the inputs, call IBurst.executeSynchronously, read the outputs.
   6. IDriver.closeSession, or let the lease run out.
@@ -187,6 +187,22 @@ class IDeviceStub:
         nnburst_shared.proto.hal_pb2.CapabilitiesReply,
     ]
 
+    getSupportedExtensions: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.DeviceRef,
+        nnburst_shared.proto.hal_pb2.ExtensionsReply,
+    ]
+
+    getNumberOfCacheFilesNeeded: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.DeviceRef,
+        nnburst_shared.proto.hal_pb2.CacheFileCountReply,
+    ]
+
+    getSupportedOperations: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.SupportedOperationsRequest,
+        nnburst_shared.proto.hal_pb2.SupportedOperationsReply,
+    ]
+    """For a graph. One that is not valid gets INVALID_ARGUMENT."""
+
     prepareModel: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.PrepareModelRequest,
         nnburst_shared.proto.hal_pb2.PrepareModelReply,
@@ -200,6 +216,18 @@ class IDeviceStub:
         nnburst_shared.proto.hal_pb2.PrepareModelReply,
     ]
     """Interface version 4."""
+
+    prepareModelFromCache: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.PrepareModelFromCacheRequest,
+        nnburst_shared.proto.hal_pb2.PrepareModelReply,
+    ]
+    """Files that are missing, damaged, or of another token, device or format get GENERAL_FAILURE."""
+
+    allocate: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.AllocateRequest,
+        nnburst_shared.proto.hal_pb2.AllocateReply,
+    ]
+    """Declines with GENERAL_FAILURE unless the description and the roles fix the whole shape."""
 
 class IDeviceAsyncStub:
     getInterfaceVersion: grpc.aio.UnaryUnaryMultiCallable[
@@ -222,6 +250,22 @@ class IDeviceAsyncStub:
         nnburst_shared.proto.hal_pb2.CapabilitiesReply,
     ]
 
+    getSupportedExtensions: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.DeviceRef,
+        nnburst_shared.proto.hal_pb2.ExtensionsReply,
+    ]
+
+    getNumberOfCacheFilesNeeded: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.DeviceRef,
+        nnburst_shared.proto.hal_pb2.CacheFileCountReply,
+    ]
+
+    getSupportedOperations: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.SupportedOperationsRequest,
+        nnburst_shared.proto.hal_pb2.SupportedOperationsReply,
+    ]
+    """For a graph. One that is not valid gets INVALID_ARGUMENT."""
+
     prepareModel: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.PrepareModelRequest,
         nnburst_shared.proto.hal_pb2.PrepareModelReply,
@@ -235,6 +279,18 @@ class IDeviceAsyncStub:
         nnburst_shared.proto.hal_pb2.PrepareModelReply,
     ]
     """Interface version 4."""
+
+    prepareModelFromCache: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.PrepareModelFromCacheRequest,
+        nnburst_shared.proto.hal_pb2.PrepareModelReply,
+    ]
+    """Files that are missing, damaged, or of another token, device or format get GENERAL_FAILURE."""
+
+    allocate: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.AllocateRequest,
+        nnburst_shared.proto.hal_pb2.AllocateReply,
+    ]
+    """Declines with GENERAL_FAILURE unless the description and the roles fix the whole shape."""
 
 class IDeviceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -266,6 +322,28 @@ class IDeviceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.CapabilitiesReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.CapabilitiesReply]]: ...
 
     @abc.abstractmethod
+    def getSupportedExtensions(
+        self,
+        request: nnburst_shared.proto.hal_pb2.DeviceRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.ExtensionsReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.ExtensionsReply]]: ...
+
+    @abc.abstractmethod
+    def getNumberOfCacheFilesNeeded(
+        self,
+        request: nnburst_shared.proto.hal_pb2.DeviceRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.CacheFileCountReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.CacheFileCountReply]]: ...
+
+    @abc.abstractmethod
+    def getSupportedOperations(
+        self,
+        request: nnburst_shared.proto.hal_pb2.SupportedOperationsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.SupportedOperationsReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.SupportedOperationsReply]]:
+        """For a graph. One that is not valid gets INVALID_ARGUMENT."""
+
+    @abc.abstractmethod
     def prepareModel(
         self,
         request: nnburst_shared.proto.hal_pb2.PrepareModelRequest,
@@ -283,6 +361,22 @@ class IDeviceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.PrepareModelReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.PrepareModelReply]]:
         """Interface version 4."""
 
+    @abc.abstractmethod
+    def prepareModelFromCache(
+        self,
+        request: nnburst_shared.proto.hal_pb2.PrepareModelFromCacheRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.PrepareModelReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.PrepareModelReply]]:
+        """Files that are missing, damaged, or of another token, device or format get GENERAL_FAILURE."""
+
+    @abc.abstractmethod
+    def allocate(
+        self,
+        request: nnburst_shared.proto.hal_pb2.AllocateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.AllocateReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.AllocateReply]]:
+        """Declines with GENERAL_FAILURE unless the description and the roles fix the whole shape."""
+
 def add_IDeviceServicer_to_server(servicer: IDeviceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
 class IPreparedModelStub:
@@ -299,6 +393,24 @@ class IPreparedModelStub:
         nnburst_shared.proto.hal_pb2.ExecutionReply,
     ]
     """Interface version 4."""
+
+    executeFenced: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ExecuteFencedRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+    """Validates and returns. The driver runs the request once every fence in wait_for has signalled."""
+
+    executeFencedWithConfig: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ExecuteFencedWithConfigRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+    """Interface version 4."""
+
+    createReusableExecution: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CreateExecutionRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Interface version 4. Validates the request, and keeps its pools mapped."""
 
     configureExecutionBurst: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ConfigureBurstRequest,
@@ -330,6 +442,24 @@ class IPreparedModelAsyncStub:
         nnburst_shared.proto.hal_pb2.ExecutionReply,
     ]
     """Interface version 4."""
+
+    executeFenced: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ExecuteFencedRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+    """Validates and returns. The driver runs the request once every fence in wait_for has signalled."""
+
+    executeFencedWithConfig: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ExecuteFencedWithConfigRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+    """Interface version 4."""
+
+    createReusableExecution: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CreateExecutionRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Interface version 4. Validates the request, and keeps its pools mapped."""
 
     configureExecutionBurst: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ConfigureBurstRequest,
@@ -365,6 +495,30 @@ class IPreparedModelServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.ExecutionReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.ExecutionReply]]:
         """Interface version 4."""
+
+    @abc.abstractmethod
+    def executeFenced(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ExecuteFencedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceReply]]:
+        """Validates and returns. The driver runs the request once every fence in wait_for has signalled."""
+
+    @abc.abstractmethod
+    def executeFencedWithConfig(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ExecuteFencedWithConfigRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceReply]]:
+        """Interface version 4."""
+
+    @abc.abstractmethod
+    def createReusableExecution(
+        self,
+        request: nnburst_shared.proto.hal_pb2.CreateExecutionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """Interface version 4. Validates the request, and keeps its pools mapped."""
 
     @abc.abstractmethod
     def configureExecutionBurst(
@@ -537,3 +691,259 @@ class IBurstServicer(metaclass=abc.ABCMeta):
         """Cancels a running execution. Releasing an unknown id succeeds."""
 
 def add_IBurstServicer_to_server(servicer: IBurstServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class IExecutionStub:
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once."""
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    executeSynchronously: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ComputeRequest,
+        nnburst_shared.proto.hal_pb2.ExecutionReply,
+    ]
+
+    executeFenced: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ComputeFencedRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+
+    release: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """A fenced run goes on."""
+
+class IExecutionAsyncStub:
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once."""
+
+    executeSynchronously: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ComputeRequest,
+        nnburst_shared.proto.hal_pb2.ExecutionReply,
+    ]
+
+    executeFenced: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ComputeFencedRequest,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+
+    release: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """A fenced run goes on."""
+
+class IExecutionServicer(metaclass=abc.ABCMeta):
+    """Interface version 4. One run at a time, fenced or not: a second gets GENERAL_FAILURE at once."""
+
+    @abc.abstractmethod
+    def executeSynchronously(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ComputeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.ExecutionReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.ExecutionReply]]: ...
+
+    @abc.abstractmethod
+    def executeFenced(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ComputeFencedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceReply]]: ...
+
+    @abc.abstractmethod
+    def release(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ObjectRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """A fenced run goes on."""
+
+def add_IExecutionServicer_to_server(servicer: IExecutionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class IBufferStub:
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    copyFrom: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CopyRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+    copyTo: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CopyRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+    release: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+class IBufferAsyncStub:
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    copyFrom: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CopyRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+    copyTo: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CopyRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+    release: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
+class IBufferServicer(metaclass=abc.ABCMeta):
+    """A tensor that the driver keeps. It starts uninitialised, and is so again after a failed write.
+    Reading it then is GENERAL_FAILURE. It dies with the workers of its roles' models.
+    """
+
+    @abc.abstractmethod
+    def copyFrom(
+        self,
+        request: nnburst_shared.proto.hal_pb2.CopyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]: ...
+
+    @abc.abstractmethod
+    def copyTo(
+        self,
+        request: nnburst_shared.proto.hal_pb2.CopyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]: ...
+
+    @abc.abstractmethod
+    def release(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ObjectRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]: ...
+
+def add_IBufferServicer_to_server(servicer: IBufferServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class IFenceStub:
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    create: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+
+    signal: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.SignalRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Not for the fence of an execution. Does nothing to a fence that is no longer pending."""
+
+    wait: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FenceRef,
+        nnburst_shared.proto.hal_pb2.FenceStateReply,
+    ]
+    """The status is that of the wait: MISSED_DEADLINE if the fence is still pending at the deadline."""
+
+    getExecutionInfo: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FenceRef,
+        nnburst_shared.proto.hal_pb2.FenceStateReply,
+    ]
+    """The HAL's IFencedExecutionCallback. GENERAL_FAILURE while the fence is pending."""
+
+    release: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Puts a pending fence from `create` in error, so nobody waits for a dead owner. An execution
+    goes on until its session ends. The last 4,096 released fences can still be named.
+    """
+
+class IFenceAsyncStub:
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    create: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.FenceReply,
+    ]
+
+    signal: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.SignalRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Not for the fence of an execution. Does nothing to a fence that is no longer pending."""
+
+    wait: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FenceRef,
+        nnburst_shared.proto.hal_pb2.FenceStateReply,
+    ]
+    """The status is that of the wait: MISSED_DEADLINE if the fence is still pending at the deadline."""
+
+    getExecutionInfo: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FenceRef,
+        nnburst_shared.proto.hal_pb2.FenceStateReply,
+    ]
+    """The HAL's IFencedExecutionCallback. GENERAL_FAILURE while the fence is pending."""
+
+    release: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """Puts a pending fence from `create` in error, so nobody waits for a dead owner. An execution
+    goes on until its session ends. The last 4,096 released fences can still be named.
+    """
+
+class IFenceServicer(metaclass=abc.ABCMeta):
+    """A fence stands for Android's sync file. It is pending, and then signalled or in error for good.
+    Any process that knows its name can signal it and wait on it, and needs no session for that.
+    """
+
+    @abc.abstractmethod
+    def create(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ObjectRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceReply]]: ...
+
+    @abc.abstractmethod
+    def signal(
+        self,
+        request: nnburst_shared.proto.hal_pb2.SignalRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """Not for the fence of an execution. Does nothing to a fence that is no longer pending."""
+
+    @abc.abstractmethod
+    def wait(
+        self,
+        request: nnburst_shared.proto.hal_pb2.FenceRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceStateReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceStateReply]]:
+        """The status is that of the wait: MISSED_DEADLINE if the fence is still pending at the deadline."""
+
+    @abc.abstractmethod
+    def getExecutionInfo(
+        self,
+        request: nnburst_shared.proto.hal_pb2.FenceRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.FenceStateReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.FenceStateReply]]:
+        """The HAL's IFencedExecutionCallback. GENERAL_FAILURE while the fence is pending."""
+
+    @abc.abstractmethod
+    def release(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ObjectRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """Puts a pending fence from `create` in error, so nobody waits for a dead owner. An execution
+        goes on until its session ends. The last 4,096 released fences can still be named.
+        """
+
+def add_IFenceServicer_to_server(servicer: IFenceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -12,6 +12,7 @@ from nnburst_shared.types import DeviceType, PrepareOptions
 
 from ... import onnx_outline
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program
+from .compiler import Compiler
 from .execution import OnnxProgram
 from .session import create_session, read_interface
 
@@ -38,7 +39,7 @@ class OnnxRuntimeBackend(Backend):
 
     def devices(self) -> Sequence[DeviceInfo]:
         return [
-            DeviceInfo(name, _TYPE_OF_DEVICE.get(name, DeviceType.OTHER))
+            DeviceInfo(name, _TYPE_OF_DEVICE.get(name, DeviceType.OTHER), runs_onnx=True)
             for name in self._providers
         ]
 
@@ -48,6 +49,8 @@ class OnnxRuntimeBackend(Backend):
     def prepare(
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
-        session = create_session(file, self._providers[device], options)
-        outline = onnx_outline.read(file.path)
-        return OnnxProgram(session, read_interface(session, outline, file), {device: outline.nodes})
+        provider, outline = self._providers[device], onnx_outline.read(file.path)
+        compiler = Compiler(file, provider, options, environment.cpu)
+        session = compiler.open_compiled() or create_session(file, provider, options)
+        interface = read_interface(session, outline, file)
+        return OnnxProgram(session, interface, {device: outline.nodes}, compiler.compile)

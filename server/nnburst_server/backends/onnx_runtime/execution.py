@@ -1,6 +1,6 @@
 """Runs a session: in place where it can, and with the engine's own outputs where it cannot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnxruntime as ort
 
@@ -14,13 +14,21 @@ from .session import run_error
 
 class OnnxProgram(Program):
     def __init__(
-        self, session: ort.InferenceSession, interface: Interface, placement: Mapping[str, int]
+        self,
+        session: ort.InferenceSession,
+        interface: Interface,
+        placement: Mapping[str, int],
+        compile: Callable[[], bytes] = bytes,
     ) -> None:
+        self._compile = compile
         self.placement = placement
         self.interface = interface
         self.session = session
         self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
         self.declares_true_shapes = True
+
+    def compile(self) -> bytes:
+        return self._compile()
 
     def bind(
         self,

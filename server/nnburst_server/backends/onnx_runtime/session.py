@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,15 @@ _ENUMS = {
     "graph_optimization_level": ort.GraphOptimizationLevel,
 }
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
+_METADATA = (
+    "custom_metadata_map",
+    "description",
+    "domain",
+    "graph_description",
+    "graph_name",
+    "producer_name",
+    "version",
+)
 _FORMAT_KEY = "session.load_model_format"
 _SMALL_MODEL_BYTES = 4 << 20
 _LEAST_BYTES_FOR_THREADS = 256 << 10
@@ -108,8 +118,14 @@ def read_interface(session: ort.InferenceSession, outline: Outline, file: ModelF
             is_optional,
         )
 
+    metadata = {}
+    for name in _METADATA:
+        with suppress(UnicodeDecodeError):  # The model runs all the same.
+            metadata[name] = getattr(session.get_modelmeta(), name)
     return Interface(
-        (*map(spec, inputs), *(spec(value, True) for value in optional)), tuple(map(spec, outputs))
+        (*map(spec, inputs), *(spec(value, True) for value in optional)),
+        tuple(map(spec, outputs)),
+        metadata_json=json.dumps(metadata),
     )
 
 

@@ -21,7 +21,7 @@ class OpenClBackend(Backend):
         self._contexts: dict[str, OpenClContext] = {}
 
     def devices(self) -> Sequence[DeviceInfo]:
-        return [DeviceInfo("opencl", DeviceType.GPU, is_numbered=True)]
+        return [DeviceInfo("opencl", DeviceType.GPU, is_numbered=True, runs_onnx=True)]
 
     def capabilities(self, device: str, cpu: CpuContext) -> Capabilities:
         return self._context(device, cpu).capabilities
@@ -43,8 +43,7 @@ class OpenClBackend(Backend):
             # PoCL runs on the CPU, and reads its share of it as it loads.
             for variable in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
                 os.environ.setdefault(variable, str(cpu.threads))
-            for module in "onnx", "pyopencl":
-                import_extra(module, "opencl", f"the device {device!r}")
+            import_extra("pyopencl", "opencl", f"the device {device!r}")
             from .context import OpenClContext
 
             self._contexts.setdefault(device, OpenClContext(int(device.partition(":")[2] or 0)))

@@ -52,6 +52,9 @@ class OpenClAccelerator:
     def step(self, run: Run, graph: Graph, for_host: set[str]) -> Step:
         return _OpenClStep(self, run, graph, for_host)
 
+    def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
+        return self.context.create_tensor(info) if info.dtype == FLOAT32 else None
+
 
 class _OpenClStep(Step):
     """Traces its nodes once for each set of shapes, and replays that."""
@@ -71,10 +74,11 @@ class _OpenClStep(Step):
             tensors.update(on_device)
             parameters.update(node.reads[len(on_device) :])
         self._tensor_inputs = [name for name in run.inputs if name in tensors]
-        self._parameter_inputs = [name for name in run.inputs if name in parameters]
+        self.host_inputs = [name for name in run.inputs if name in parameters]
         self._parameters = {n: graph.array(n) for n in parameters if graph.is_constant(n)}
         self._constants = [name for name in tensors if graph.is_constant(name)]
-        self._for_host = for_host
+        self._for_cpu = for_host
+        self._for_host = for_host.union(graph.outputs)
         for name in set(self._constants) - owner.constants.keys():
             array = graph.array(name)
             owner.constants[name] = owner.context.create_tensor(TensorInfo(FLOAT32, array.shape))
@@ -90,16 +94,15 @@ class _OpenClStep(Step):
             raise kind(f"OpenCL failed: {error}") from None
 
     def _execute(self, plan: Plan, frame: Frame) -> None:
-        queue, imported = self._owner.queue, list[TensorHandle]()
+        queue, imported, shared = self._owner.queue, list[TensorHandle](), list[TensorHandle]()
         with plan.group.acquired():
             try:
                 for name, tensor in plan.inputs.items():
                     if name in frame.on_device:
-                        tensor.free()
-                        tensor.share(frame.on_device[name])
+                        _share(tensor, frame.on_device[name], shared)
                     elif not self._import(tensor, frame.on_host[name], imported):
                         tensor.write(frame.on_host[name])
-                results = self._place_outputs(plan, frame, imported)
+                results = self._place_outputs(plan, frame, imported, shared)
                 plan.submit(queue)
                 for tensor, array in results:
                     if tensor in imported:  # Mapping is what makes the host's memory current.
@@ -109,15 +112,20 @@ class _OpenClStep(Step):
                         tensor.read(array)
             finally:
                 queue.finish()
-                for tensor in imported:  # Or the plan would keep a client's pool mapped.
+                for tensor in imported + shared:  # Or the plan would keep a client's memory.
                     tensor.free()
         frame.on_host.update(plan.known)
 
     def _place_outputs(
-        self, plan: Plan, frame: Frame, imported: list[TensorHandle]
+        self, plan: Plan, frame: Frame, imported: list[TensorHandle], shared: list[TensorHandle]
     ) -> list[tuple[TensorHandle, Array]]:
         results = []
         for name, tensor in plan.outputs.items():
+            buffer = frame.buffer_targets.get(name)
+            if buffer and buffer.info == tensor.info and name not in self._for_cpu:
+                _share(tensor, buffer, shared)
+                frame.on_device[name] = buffer
+                continue
             if name in self._for_host:
                 array = frame.host_output(name, tensor.info, self._owner.environment.cpu)
                 self._import(tensor, array, imported)
@@ -149,7 +157,7 @@ class _OpenClStep(Step):
             else frame.on_host[name].shape
             for name in self._tensor_inputs
         }
-        key = (*shapes.values(), *(frame.on_host[n].tobytes() for n in self._parameter_inputs))
+        key = (*shapes.values(), *(frame.on_host[n].tobytes() for n in self.host_inputs))
         plan = self._plans.pop(key, None) or self._new_plan(shapes, frame)
         self._plans[key] = plan
         if len(self._plans) > _MOST_PLANS:
@@ -159,7 +167,7 @@ class _OpenClStep(Step):
     def _new_plan(self, shapes: dict[str, Shape], frame: Frame) -> Plan:
         owner = self._owner
         registry, on_device = owner.environment.registry, owner.context.factory.id
-        on_host = self._parameters | {name: frame.on_host[name] for name in self._parameter_inputs}
+        on_host = self._parameters | {name: frame.on_host[name] for name in self.host_inputs}
         trace = Trace(self._opset, owner.context.compute_units, on_host)
         inputs = {}
         for name, shape in shapes.items():
@@ -182,6 +190,12 @@ class _OpenClStep(Step):
             owner.environment.counters.intermediate_bytes = plan.group.total_bytes
             owner.environment.counters.planned_bytes = plan.group.peak_bytes
         return plan
+
+
+def _share(tensor: TensorHandle, other: TensorHandle, shared: list[TensorHandle]) -> None:
+    tensor.free()
+    tensor.share(other)
+    shared.append(tensor)
 
 
 def _trace_node(node: Node, trace: Trace) -> None:

@@ -30,8 +30,7 @@ class OpenClQueue(Queue):
         self._factory = factory
 
     def finish(self) -> None:
-        self.commands.finish()
-        self._factory.forget_finished_transfers()
+        self._factory.finish()
 
 
 class OpenClContext(Context):

@@ -64,7 +64,8 @@ class OpenClFactory(TensorHandleFactory):
                 cl.enqueue_copy(self._queue, target, storage, src_offset=start, is_blocking=False)
             )
 
-    def forget_finished_transfers(self) -> None:
+    def finish(self) -> None:
+        self._queue.finish()
         self._transfers.clear()  # Dropping one that is still under way waits for it.
 
 

@@ -13,12 +13,13 @@ from nnburst_shared.errors import DeviceUnavailableError, Error
 from nnburst_shared.types import Array, ExecutionConfig, Shape
 
 from ...counters import Counters
-from ...tensors import TensorHandle
+from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Program
 from .analysis import can_be_captured
-from .arrays import as_array, as_tensor
+from .arrays import as_array
 from .exported import Exported, engine_errors
 from .pinning import Pin
+from .tensors import CudaFactory, tensor_of
 
 # While one stream computes, the other copies.
 _STREAMS = 2
@@ -135,6 +136,11 @@ class CudaProgram(Program):
         with torch.cuda.device(self._function.device):
             return _CudaBinding(self, inputs, outputs)
 
+    def create_buffer(self, info: TensorInfo) -> TensorHandle:
+        buffer = TensorHandle(CudaFactory(self._function.device), info)
+        buffer.allocate()
+        return buffer
+
     def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
         members = [binding for binding in bindings if isinstance(binding, _CudaBinding)]
         parts = list(zip(*(member.inputs for member in members), strict=True))
@@ -154,9 +160,11 @@ class CudaProgram(Program):
             with self._function.in_order, engine_errors("the model failed"), stream.stream:
                 outputs = stream.launch(self._function, parts)
                 results = [outputs[position] for position in wanted]
-                moved = sum(t.nbytes for tensors in (results, *parts) for t in tensors)
-                self._counters.bytes_copied += moved
-                if [t.shape for t in targets] != [r.shape for r in results]:
+                fits = [t.shape for t in targets] == [r.shape for r in results]
+                ends = (*parts, targets) if fits else parts
+                self._counters.bytes_copied += sum(t.nbytes for e in ends for t in e if t.is_cpu)
+                if not fits:
+                    self._counters.bytes_copied += sum(result.nbytes for result in results)
                     return [as_array(result.cpu()) for result in results]
                 for target, result in zip(targets, results, strict=True):
                     target.copy_(result, non_blocking=True)
@@ -178,12 +186,12 @@ class _CudaBinding(Binding):
     ) -> None:
         self._program = program
         handles = [handle for handle in outputs.values() if handle]
-        self._pins = [Pin(handle.array) for handle in (*inputs.values(), *handles)]
-        self.inputs = [as_tensor(handle.array) for handle in inputs.values()]
+        self._pins = [Pin(h.array) for h in (*inputs.values(), *handles) if h.target == "cpu"]
+        self.inputs = list(map(tensor_of, inputs.values()))
         self.wanted = [
             i for i, spec in enumerate(program.interface.outputs) if spec.name in outputs
         ]
-        self._targets = [as_tensor(handle.array) for handle in handles]
+        self._targets = list(map(tensor_of, handles))
 
     def run(self) -> Sequence[Array] | None:
         return self._program.run([[tensor] for tensor in self.inputs], self.wanted, self._targets)

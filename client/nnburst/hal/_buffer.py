@@ -1,0 +1,44 @@
+"""IBuffer."""
+
+from collections.abc import Callable, Sequence
+
+from nnburst_shared import wire
+from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.proto import hal_pb2 as pb
+
+from ._closing import Closing
+from ._memory import Memory
+from ._session import Session
+
+
+class Buffer(Closing):
+    """A tensor that the driver keeps. In a request it is an argument, or one of the pools."""
+
+    def __init__(self, session: Session, allocate: Callable[[int], pb.AllocateReply]) -> None:
+        self._session = session
+        with session.creating(self) as (self._reference, self._release):
+            reply = allocate(self._reference.id)
+        self.token = reply.token
+        self.spec = wire.decode_spec(reply.spec)
+        self.is_on_device = reply.is_on_device
+
+    def copy_from(self, memory: Memory, dimensions: Sequence[int] | None = None) -> None:
+        """`memory` has exactly the buffer's size."""
+        request = self._copy_request(memory, dimensions)
+        self._session.rpc.call(lambda s: s.buffer.copyFrom, request, None)
+
+    def copy_to(self, memory: Memory) -> None:
+        self._session.rpc.call(lambda s: s.buffer.copyTo, self._copy_request(memory, None), None)
+
+    def close(self) -> None:
+        self._release()
+
+    def _copy_request(self, memory: Memory, dimensions: Sequence[int] | None) -> pb.CopyRequest:
+        try:
+            return pb.CopyRequest(
+                buffer=self._reference,
+                memory=pb.Memory(name=memory.name, size=memory.size),
+                dimensions=None if dimensions is None else pb.Shape(extents=dimensions),
+            )
+        except (AttributeError, TypeError) as error:
+            raise InvalidArgumentError(f"expected a hal.Memory, and ints: {error}") from None

@@ -1,0 +1,152 @@
+"""Requests outside a burst: IPreparedModel's methods, and IExecution."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from nnburst_shared import wire
+from nnburst_shared.clock import check_deadline
+from nnburst_shared.errors import GeneralFailureError
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult
+
+from ._closing import Closing
+from ._fence import Fence, fencing, new_fence
+from ._request import SharedRequest
+from ._session import Session
+
+
+class Sender:
+    """Sends a whole request for each run."""
+
+    def __init__(self, session: Session, model: pb.ObjectRef, level: int, encoded: bytes) -> None:
+        invocation = pb.Invocation.FromString(encoded)
+        self.session = session
+        self._model = model
+        self._request = invocation.request
+        self._config = invocation.config
+        self._has_config = level >= CONFIG_LEVEL
+
+    def run(self, deadline: int | None) -> pb.ExecutionReply:
+        call = self.session.rpc.call
+        if self._has_config:
+            with_config = pb.ExecuteWithConfigRequest(
+                prepared_model=self._model,
+                request=self._request,
+                config=self._config,
+                deadline_ns=deadline,
+            )
+            return call(
+                lambda s: s.prepared_model.executeSynchronouslyWithConfig, with_config, deadline
+            )
+        plain = pb.ExecuteRequest(
+            prepared_model=self._model,
+            request=self._request,
+            measure_timing=self._config.measure_timing,
+            deadline_ns=deadline,
+            loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
+        )
+        return call(lambda s: s.prepared_model.executeSynchronously, plain, deadline)
+
+    def launch(self, terms: pb.Fencing) -> pb.FenceReply:
+        call, deadline = self.session.rpc.call, terms.deadline_ns or None
+        if self._has_config:
+            with_config = pb.ExecuteFencedWithConfigRequest(
+                prepared_model=self._model,
+                request=self._request,
+                fencing=terms,
+                config=self._config,
+            )
+            return call(lambda s: s.prepared_model.executeFencedWithConfig, with_config, deadline)
+        plain = pb.ExecuteFencedRequest(
+            prepared_model=self._model,
+            request=self._request,
+            fencing=terms,
+            measure_timing=self._config.measure_timing,
+            loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
+        )
+        return call(lambda s: s.prepared_model.executeFenced, plain, deadline)
+
+    def close(self) -> None:
+        pass
+
+
+class StoredSender(Sender):
+    """Has the driver keep the request, as an IExecution."""
+
+    def __init__(self, session: Session, model: pb.ObjectRef, level: int, encoded: bytes) -> None:
+        super().__init__(session, model, level, encoded)
+        self._release: Callable[[], None]
+        with session.creating(self) as (self._stored, self._release):
+            request = pb.CreateExecutionRequest(
+                prepared_model=model, id=self._stored.id, request=self._request, config=self._config
+            )
+            session.rpc.call(lambda s: s.prepared_model.createReusableExecution, request, None)
+
+    def run(self, deadline: int | None) -> pb.ExecutionReply:
+        request = pb.ComputeRequest(execution=self._stored, deadline_ns=deadline)
+        return self.session.rpc.call(lambda s: s.execution.executeSynchronously, request, deadline)
+
+    def launch(self, terms: pb.Fencing) -> pb.FenceReply:
+        request = pb.ComputeFencedRequest(execution=self._stored, fencing=terms)
+        deadline = terms.deadline_ns or None
+        return self.session.rpc.call(lambda s: s.execution.executeFenced, request, deadline)
+
+    def close(self) -> None:
+        self._release()
+
+
+class ReusableExecution(Closing):
+    """A request that can run again and again, one run at a time. It keeps its model and pools."""
+
+    def __init__(self, model: object, request: SharedRequest, sender: Sender) -> None:
+        self._model = model
+        self._request = request
+        self._sender = sender
+        self._in_flight = threading.Lock()
+        self._last_fence: Fence | None = None
+
+    def compute(self, deadline: int | None = None) -> ExecutionResult:
+        """Runs once, and returns the output shapes and the timing."""
+        deadline = check_deadline(deadline)
+        with self._running():
+            result = wire.decode_result(self._sender.run(deadline))
+            self._request.copy_out(result.output_shapes)
+        return result
+
+    def compute_fenced(
+        self,
+        wait_for: Iterable[Fence] = (),
+        deadline: int | None = None,
+        duration: int | None = None,
+    ) -> Fence:
+        """Returns at once, unless an output lies in private memory: then once the run has ended."""
+        terms = fencing(wait_for, deadline, duration)
+
+        def launch(reference: pb.ObjectRef) -> pb.FenceReply:
+            terms.id = reference.id
+            return self._sender.launch(terms)
+
+        with self._running():
+            self._last_fence = fence = new_fence(self._sender.session, launch, self._request)
+            if self._request.has_private_outputs:
+                fence.wait(deadline)
+                self._request.copy_out(None)
+        return fence
+
+    def close(self) -> None:
+        self._sender.close()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        busy = GeneralFailureError("the execution is already in flight")
+        if not self._in_flight.acquire(blocking=False):
+            raise busy
+        try:
+            if self._last_fence and self._last_fence.is_pending:
+                raise busy
+            self._last_fence = None
+            self._request.copy_in()
+            yield
+        finally:
+            self._in_flight.release()

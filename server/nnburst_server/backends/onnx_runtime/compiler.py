@@ -1,0 +1,54 @@
+"""The model as the engine has optimised it, for a compilation cache."""
+
+import hashlib
+from pathlib import Path
+
+import onnxruntime as ort
+
+from nnburst_shared.types import PrepareOptions
+
+from ...contexts.cpu import CpuContext
+from ...memory_file import MemoryFile
+from .. import ModelFile
+from .session import CPU_PROVIDER, create_session
+
+
+class Compiler:
+    """Only for the CPU: other providers fuse nodes into a form that cannot be saved."""
+
+    def __init__(
+        self, file: ModelFile, provider: str, options: PrepareOptions, cpu: CpuContext
+    ) -> None:
+        self._file = file
+        self._options = options
+        self._is_possible = provider == CPU_PROVIDER and not file.external_files
+        # The optimised graph has this engine's own operators, blocked for this processor.
+        self._stamp = hashlib.sha256(f"{ort.__version__} {sorted(cpu.instruction_sets)}".encode())
+
+    def compile(self) -> bytes:
+        if not self._is_possible:
+            return b""
+        return self._stamp.digest() + optimise(self._file, self._options)[1]
+
+    def open_compiled(self) -> ort.InferenceSession | None:
+        compiled, stamp = self._file.compiled, self._stamp.digest()
+        if not self._is_possible or not compiled.startswith(stamp):
+            return None
+        content = MemoryFile(compiled.removeprefix(stamp))
+        as_it_is = {"graph_optimization_level": "ORT_DISABLE_ALL"}
+        file = ModelFile(content.path, self._file.label)
+        return create_session(file, CPU_PROVIDER, self._options, as_it_is)
+
+
+def optimise(
+    file: ModelFile, options: PrepareOptions, **overrides: str
+) -> tuple[ort.InferenceSession, bytes]:
+    """A session that is only good for its interface, and the graph that it arrived at."""
+    optimised = MemoryFile()
+    settings = {
+        "optimized_model_filepath": optimised.path,
+        "session.save_model_format": "ONNX",
+        "session.disable_prepacking": True,
+    }
+    session = create_session(file, CPU_PROVIDER, options, settings | overrides)
+    return session, Path(optimised.path).read_bytes()

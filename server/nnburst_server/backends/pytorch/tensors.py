@@ -1,0 +1,44 @@
+"""Driver buffers in CUDA memory."""
+
+import numpy as np
+import torch
+
+from nnburst_shared.errors import GeneralFailureError
+from nnburst_shared.types import Array
+
+from ...tensors import TensorHandle, TensorHandleFactory, TensorInfo
+from ...tensors.factories import Storage
+from .arrays import as_array, as_tensor
+from .exported import engine_errors
+
+
+class CudaFactory(TensorHandleFactory):
+    """Its storage is a whole tensor, so offsets are 0. Its copies have ended when they return."""
+
+    id = "torch_cuda"
+    target = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def new_storage(self, info: TensorInfo) -> Storage:
+        dtype = as_tensor(np.empty(1, info.dtype)).dtype
+        with engine_errors("cannot allocate the buffer"):
+            return torch.empty(info.shape, dtype=dtype, device=self._device)
+
+    def wrap(self, array: Array) -> Storage:
+        raise GeneralFailureError("CUDA memory cannot be the host's")
+
+    def map(self, storage: Storage, offset: int, info: TensorInfo, blocking: bool) -> Array:
+        raise GeneralFailureError("CUDA memory cannot be mapped")
+
+    def write(self, storage: Storage, offset: int, source: Array) -> None:
+        storage.copy_(as_tensor(source))
+        torch.cuda.current_stream(self._device).synchronize()
+
+    def read(self, storage: Storage, offset: int, target: Array) -> None:
+        target[...] = as_array(storage.cpu())
+
+
+def tensor_of(handle: TensorHandle) -> torch.Tensor:
+    return as_tensor(handle.array) if handle.target == "cpu" else handle.location[0]

@@ -1,0 +1,15 @@
+"""Content that this user's other processes, and engines, can open by a path."""
+
+import os
+import weakref
+
+
+class MemoryFile:
+    """It goes when it is closed or collected."""
+
+    def __init__(self, content: bytes = b"") -> None:
+        self.descriptor = os.memfd_create("nnburst-model")
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.write(content)

@@ -1,0 +1,1 @@
+"""The HAL's graph models: their types, their operations' signatures, and their rules."""
