@@ -17,6 +17,7 @@ from nnburst_shared.types import TensorSpec
 
 from . import hal
 from ._bound_call import BoundCall
+from ._inference_session import InferenceSession
 from ._model import Model, load
 from ._shared_arrays import empty
 
@@ -27,6 +28,7 @@ __all__ = [
     "Error",
     "ErrorStatus",
     "GeneralFailureError",
+    "InferenceSession",
     "InvalidArgumentError",
     "MissedDeadlineError",
     "Model",

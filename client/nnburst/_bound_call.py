@@ -1,15 +1,14 @@
 """A call whose arrays lie in shared memory."""
 
-import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, wait
 from typing import Any
 
-from nnburst_shared.clock import deadline_after, seconds_left
+from nnburst_shared.clock import deadline_after
 from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.types import Array
 
 from ._coercion import coerce
+from ._flight import Flight
 from ._lane import Lane
 from ._plan import Plan
 from ._signature import Signature
@@ -56,64 +55,73 @@ class BoundCall(Closing):
         self._lane = lane
         self._plan = plan
         self._idle = True
-        self._started: Future[None] | None = None
+        self._started: Flight | None = None
+        self._cancelled: Flight | None = None
 
     def run(self, timeout: float | None = None) -> None:
+        deadline = None if timeout is None else deadline_after(timeout)
         try:
             del self._idle  # An atomic test-and-clear.
         except AttributeError:
-            raise self._busy() from None
+            self._take_over(deadline)
         try:
-            self._lane.execute(self._plan, None if timeout is None else deadline_after(timeout))
+            self._lane.execute(self._plan, deadline)
         finally:
             self._idle = True
 
     def start(self, timeout: float | None = None) -> None:
-        """Begins a run in the background. Leave the arrays alone until `wait` returns."""
-        deadline = deadline_after(timeout)
-        self._lane.check_usable()
-        started: Future[None] = Future()
-        started.set_running_or_notify_cancel()
-        thread = threading.Thread(target=self._complete, args=(started, deadline), daemon=True)
-        try:
-            del self._idle
-        except AttributeError:
-            raise self._busy() from None
-        self._started = started
-        thread.start()
+        """Begins a run, and returns. Leave the arrays alone until `wait` has returned."""
+        self._started = self._launch(deadline_after(timeout), may_block=True)
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the run that `start` began. If `timeout` passes, the run goes on."""
-        if (started := self._started) is None or self._lane.is_inherited:
+        until = deadline_after(timeout)
+        if (flight := self._started) is None or self._lane.is_inherited:
             self._lane.check_usable()
             raise GeneralFailureError("there is no run to wait for; call start() first")
-        if not wait([started], seconds_left(deadline_after(timeout))).done:
+        try:
+            has_ended = flight.wait(until)
+        except Exception:
+            self._started, self._idle = None, True
+            raise
+        if not has_ended:
             raise MissedDeadlineError("the run has not finished yet; wait again")
-        self._started = None
-        started.result()
+        self._started, self._idle = None, True
 
     async def run_async(self, timeout: float | None = None) -> None:
-        import asyncio  # Slow to import, and loaded already if this runs.
-
-        self.start(timeout)
-        assert self._started
-        await asyncio.wrap_future(self._started)
-        self._started = None
+        """`run`, waiting on the event loop. Cancelling it cancels the execution."""
+        deadline = None if timeout is None else deadline_after(timeout)
+        if self._cancelled:
+            await self._cancelled.leave_on_loop(deadline)
+        flight = self._launch(deadline, may_block=False)
+        try:
+            await flight.wait_on_loop()
+        except Exception:
+            self._idle = True
+            raise
+        except BaseException:
+            self._cancelled = flight
+            raise
+        self._idle = True
 
     def close(self) -> None:
         self._lane.close()
 
-    def _complete(self, started: Future[None], deadline: int | None) -> None:
+    def _launch(self, deadline: int | None, may_block: bool) -> Flight:
         try:
-            try:
-                self._lane.execute(self._plan, deadline)
-            finally:
-                self._idle = True
-        except Exception as error:
-            started.set_exception(error)
-        else:
-            started.set_result(None)
+            del self._idle
+        except AttributeError:
+            self._take_over(deadline)
+        try:
+            return Flight(self._lane, self._plan, deadline, may_block)
+        except BaseException:
+            self._idle = True
+            raise
 
-    def _busy(self) -> GeneralFailureError:
+    def _take_over(self, deadline: int | None) -> None:
+        """From a run that was cancelled. Any other keeps the call."""
         self._lane.check_usable()
-        return GeneralFailureError("the call is already running; wait for it, or bind another")
+        if not (cancelled := self._cancelled):
+            raise GeneralFailureError("the call is already running; wait for it, or bind another")
+        cancelled.leave(deadline)
+        self._cancelled = None

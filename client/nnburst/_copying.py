@@ -1,4 +1,4 @@
-"""`Model.run` on a lane: copies the inputs in, and the outputs out."""
+"""A lane for `Model.run`: finds the plan for a call's inputs, and copies them in."""
 
 import weakref
 from collections.abc import Hashable
@@ -14,9 +14,7 @@ from ._shared_arrays import locate
 
 
 class CopyingLane(Lane):
-    def run(
-        self, feeds: dict[str, Array], wanted: tuple[str, ...], deadline: int | None
-    ) -> dict[str, Array]:
+    def stage(self, feeds: dict[str, Array], wanted: tuple[str, ...]) -> Plan:
         # Calls with equal keys have equal requests, so a known key needs no checking.
         key: tuple[Hashable, ...] = wanted
         data = feeds
@@ -30,11 +28,7 @@ class CopyingLane(Lane):
         plan = self.plans.get(key) or self._plan(key, feeds, data, wanted)
         for name, view in plan.inputs.items():
             view[...] = data[name]
-        self.execute(plan, deadline)
-        results = {}
-        for name, view in plan.outputs.items():
-            results[name] = view.copy()
-        return results
+        return plan
 
     def _plan(
         self,

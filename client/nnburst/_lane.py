@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from nnburst_shared import forking
+from nnburst_shared.channel.caller import Caller
 from nnburst_shared.elements import round_up
 from nnburst_shared.errors import (
     DeadObjectError,
@@ -20,7 +21,7 @@ from ._signature import Signature
 _MOST_PLANS = 256
 _MOST_ATTEMPTS = 8
 _PAGE = 4096
-_AFTER_CRASH, _AFTER_LOSS = "it died under this call", "it died before this call"
+Interruption = DeadObjectError | OutputInsufficientSizeError
 
 
 class Lane:
@@ -48,25 +49,66 @@ class Lane:
         plan.place_fixed(self._pool("fixed", plan.fixed_size))
         self.plans[key] = plan
 
-    def execute(self, plan: Plan, deadline: int | None, retry: str = "") -> None:
+    def execute(self, plan: Plan, deadline: int | None) -> None:
         """Runs a plan whose inputs are in place, and leaves the results in `plan.outputs`."""
         try:
-            execution = plan.execution or self.attach(plan, deadline)
-            try:
-                if retry is _AFTER_CRASH:
-                    shapes = execution.compute_alone(deadline)[0]
-                else:
-                    shapes = execution.compute(deadline)[0]
-            except OutputInsufficientSizeError as error:
-                shapes = self._grow(plan, error, deadline).collect(deadline)[0]
-        except DeadObjectError as error:
-            if retry:
-                raise
-            return self._recover(plan, deadline, error)
-        self._link.has_run = True
+            shapes = (plan.execution or self.attach(plan, deadline)).compute(deadline)[0]
+        except (DeadObjectError, OutputInsufficientSizeError) as error:
+            return self.resume(plan, deadline, error)
+        self._link.has_run = True  # This is `finish`, without the cost of a call.
         if shapes is not plan.shapes:
             plan.show(shapes)
         return None
+
+    def finish(self, plan: Plan, shapes: tuple[hal.OutputShape, ...]) -> None:
+        self._link.has_run = True
+        if shapes is not plan.shapes:
+            plan.show(shapes)
+
+    def resume(self, plan: Plan, deadline: int | None, error: Interruption) -> None:
+        """Collects results that did not fit, and runs again on a new worker if the old one died.
+
+        A second crash under this very input ends that.
+        """
+        crashes = 0
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                if isinstance(error, OutputInsufficientSizeError):
+                    return self.finish(plan, self._grow(plan, error, deadline).collect(deadline)[0])
+                self._drop_burst()
+                plan.execution = None
+                self.check_usable()
+                crashes += error.was_running
+                if crashes == 2:
+                    raise _CannotRecoverError(f"this call crashed or hung twice: {error}")
+                self._reconnect(deadline, error)
+                execution = self.attach(plan, deadline)
+                compute = execution.compute_alone if crashes else execution.compute
+                return self.finish(plan, compute(deadline)[0])
+            except _CannotRecoverError as failure:
+                raise DeadObjectError(str(failure), was_running=crashes == 2) from None
+            except (DeadObjectError, OutputInsufficientSizeError) as again:
+                error = again
+        raise error
+
+    @property
+    def uses_channel(self) -> bool:
+        return self._link.recipe.transport == "channel"
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `make_ready` would return without waiting for the driver."""
+        channel = self._burst and self._burst._transport
+        return isinstance(channel, Caller) and channel.is_settled
+
+    def make_ready(self, plan: Plan, deadline: int | None) -> hal.Execution:
+        execution = plan.execution or self.attach(plan, deadline)
+        execution._burst._transport.settle(deadline)
+        return execution
+
+    def give_up(self) -> None:
+        if burst := self._burst:
+            burst._transport.give_up()
 
     def attach(self, plan: Plan, deadline: int | None) -> hal.Execution:
         self.check_usable()
@@ -99,25 +141,6 @@ class Lane:
     def _after_fork(self) -> None:
         self.is_inherited = True
         self.close("the call was bound before fork(), and is the parent's; bind again here")
-
-    def _recover(self, plan: Plan, deadline: int | None, error: DeadObjectError) -> None:
-        """Runs again on a new worker. A second crash under this very input ends that."""
-        crashes = 0
-        for _ in range(_MOST_ATTEMPTS):
-            self._drop_burst()
-            plan.execution = None
-            self.check_usable()
-            crashes += error.was_running
-            if crashes == 2:
-                raise DeadObjectError(f"this call crashed or hung twice: {error}", was_running=True)
-            try:
-                self._reconnect(deadline, error)
-                return self.execute(plan, deadline, _AFTER_CRASH if crashes else _AFTER_LOSS)
-            except _CannotRecoverError as failure:
-                raise DeadObjectError(str(failure)) from None
-            except DeadObjectError as again:
-                error = again
-        raise error
 
     def _reconnect(self, deadline: int | None, cause: DeadObjectError) -> None:
         try:

@@ -2,8 +2,7 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from nnburst_shared import forking
 from nnburst_shared.clock import seconds_left
@@ -14,26 +13,17 @@ from nnburst_shared.errors import (
     StateLostError,
 )
 
-from . import hal
+from . import _ray, hal
+from ._recipe import Recipe
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to get the same model again, in any process."""
-
-    source: str | bytes
-    address: str | None
-    device: str
-    feature_level: int | None
-    transport: str
-    engine: dict[str, Any]
-    """The keywords for `prepare_model`."""
-    digest: bytes = b""
+_MOST_KEPT_MODELS = 8
+_keepers: dict[str, "Link"] = {}
 
 
 class Link:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, is_keeper: bool = False) -> None:
         self.recipe = recipe
+        self._is_keeper = is_keeper
         self.closed = False
         self.has_run = False
         """Since the model was prepared or reset."""
@@ -107,9 +97,7 @@ class Link:
                 )
                 self._device = device = connection.device(recipe.device, deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
-            prepared = device.prepare_model(
-                recipe.source, deadline=deadline, digest=recipe.digest, **recipe.engine
-            )
+            prepared = recipe.prepare(device, deadline)
             if prepared.is_stateful and self.has_run:
                 self._lost_states, self.has_run = [None], False
             self._prepared = prepared
@@ -117,4 +105,19 @@ class Link:
             if self.closed:
                 self.close()
         self.check_open()
-        self.recipe = replace(recipe, digest=prepared.digest)
+        if not recipe.digest:
+            self.recipe = replace(recipe, digest=prepared.digest, paths=prepared._paths)
+        if recipe.origin and not self._is_keeper and _ray.is_in_worker():
+            _keep_loaded(recipe, deadline)
+
+
+def _keep_loaded(recipe: Recipe, deadline: int | None) -> None:
+    """Ray unpickles a Model for each task. Its worker process holds the model in between."""
+    key = repr((recipe.digest, recipe.address, recipe.device, recipe.engine))
+    keeper = _keepers.pop(key, None)
+    if not keeper or not keeper._connection or not keeper._connection.is_alive:
+        keeper = Link(recipe, is_keeper=True)
+        keeper.prepared(deadline)
+    _keepers[key] = keeper
+    for surplus in list(_keepers)[:-_MOST_KEPT_MODELS]:
+        _keepers.pop(surplus, None)

@@ -7,22 +7,26 @@ from typing import Any
 
 from nnburst_shared import forking
 from nnburst_shared.address import Address, chosen_path
-from nnburst_shared.clock import deadline_after, seconds_left
+from nnburst_shared.clock import deadline_after
 from nnburst_shared.elements import byte_size
 from nnburst_shared.errors import Error, InvalidArgumentError, MissedDeadlineError
-from nnburst_shared.types import Array, TensorSpec
+from nnburst_shared.types import Array, Interface
 from nnburst_shared.weak_bag import WeakBag
 
 from ._bound_call import BoundCall
 from ._copying import CopyingLane
+from ._flight import Flight
 from ._lane import Lane
-from ._link import Link, Recipe
+from ._link import Link
 from ._plan import Input, Plan
+from ._recipe import Recipe
 from ._signature import Signature
+from ._turnstile import Turnstile
 from .hal._closing import Closing
 from .hal._sources import ModelSource, resolve
 
 _MOST_IDLE_LANES = 64
+_LEAST_ASYNC_LANES = 16
 _NO_INPUTS: Mapping[str, Any] = {}
 
 
@@ -62,15 +66,14 @@ def load(
     except BaseException:
         link.close()
         raise
-    return Model(link, prepared.inputs, prepared.outputs)
+    return Model(link, Interface(prepared.inputs, prepared.outputs, prepared.is_stateful))
 
 
 class Model(Closing):
     """A model in the driver. It works from any thread, after fork(), and pickled."""
 
-    def __init__(
-        self, link: Link, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]
-    ) -> None:
+    def __init__(self, link: Link, interface: Interface) -> None:
+        inputs, outputs, is_stateful, *_ = self._interface = interface
         self.inputs = tuple(spec for spec in inputs if not spec.optional)
         self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
         """Initialisers that a call may override."""
@@ -79,6 +82,9 @@ class Model(Closing):
         self._signature = Signature(inputs, outputs)
         self._idle: deque[CopyingLane] = deque(maxlen=_MOST_IDLE_LANES)
         self._lanes: WeakBag[Lane] = WeakBag()
+        # Calls on a model with state run in the order in which they were made.
+        at_once = min(max(_LEAST_ASYNC_LANES, link.recipe.engine["max_batch"]), _MOST_IDLE_LANES)
+        self._turnstile = Turnstile(1 if is_stateful else at_once)
         forking.watch(self)
 
     def run(
@@ -96,15 +102,14 @@ class Model(Closing):
         try:
             lane = self._idle.pop()
         except IndexError:
-            lane = CopyingLane(self._link, signature)
-            self._lanes.add(lane)
+            lane = self._new_lane()
         try:
-            results = lane.run(feeds, wanted, deadline)
+            lane.execute(plan := lane.stage(feeds, wanted), deadline)
+            results = {}
+            for name, view in plan.outputs.items():
+                results[name] = view.copy()
         except BaseException as error:
-            if isinstance(error, Error) and not isinstance(error, MissedDeadlineError):
-                self._idle.append(lane)
-            else:
-                lane.close()  # The worker may still be using its memory.
+            self._after_failure(lane, error)
             raise
         self._idle.append(lane)
         return results
@@ -116,13 +121,25 @@ class Model(Closing):
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> dict[str, Array]:
-        """`run`, in a thread of the event loop's executor."""
-        import asyncio  # Slow to import, and loaded already if this runs.
-
-        deadline = deadline_after(timeout)
-        return await asyncio.to_thread(
-            lambda: self.run(inputs, outputs=outputs, timeout=deadline and seconds_left(deadline))
-        )
+        """`run`, waiting on the event loop. Cancelling it cancels the execution."""
+        deadline = None if timeout is None else deadline_after(timeout)
+        feeds, wanted = self._signature.feeds(inputs), self._signature.wanted(outputs)
+        turnstile = await self._turnstile.enter(deadline)
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = self._new_lane()
+        try:
+            plan = lane.stage(feeds, wanted)
+            await Flight(lane, plan, deadline, may_block=False).wait_on_loop()
+            results = {name: view.copy() for name, view in plan.outputs.items()}
+            self._idle.append(lane)
+            return results
+        except BaseException as error:
+            self._after_failure(lane, error)
+            raise
+        finally:
+            turnstile.release()
 
     def bind(self, shapes: Any = None, *, outputs: Iterable[str] | None = None) -> BoundCall:
         """A call with arrays in shared memory. `shapes` gives those that the model leaves open."""
@@ -152,12 +169,22 @@ class Model(Closing):
         for lane in self._lanes:
             lane.close()
 
+    def _new_lane(self) -> CopyingLane:
+        self._lanes.add(lane := CopyingLane(self._link, self._signature))
+        return lane
+
+    def _after_failure(self, lane: CopyingLane, error: BaseException) -> None:
+        if isinstance(error, Error) and not isinstance(error, MissedDeadlineError):
+            self._idle.append(lane)
+        else:
+            lane.close()  # The worker may still be using its memory.
+
     def _after_fork(self) -> None:
         self._idle.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._link.check_open()
-        return _unpickle, (self._link.recipe, tuple(self._signature.inputs.values()), self.outputs)
+        return _unpickle, (self._link.recipe.for_pickling(), self._interface)
 
     def __repr__(self) -> str:
         source = self._link.recipe.source
@@ -165,7 +192,5 @@ class Model(Closing):
         return f"<nnburst.Model {named}{', closed' if self._link.closed else ''}>"
 
 
-def _unpickle(
-    recipe: Recipe, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]
-) -> Model:
-    return Model(Link(recipe), inputs, outputs)
+def _unpickle(recipe: Recipe, interface: Interface) -> Model:
+    return Model(Link(recipe.on_arrival()), interface)

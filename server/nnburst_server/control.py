@@ -5,6 +5,7 @@ the number is 0. The worker sends `(0, event)` of its own accord.
 """
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from nnburst_shared.types import ExecutionPreference, Pool, PrepareOptions, Prio
 from .backends import DeviceInfo, ModelFile
 from .counters import Counters
 from .tensors import TensorInfo
+
+_LOG_LEVEL_VARIABLE = "_NNBURST_LOG_LEVEL"
 
 
 @dataclass(frozen=True)
@@ -182,6 +185,8 @@ class Report:
     longest_run_seconds: float
 
 
-def start_logging() -> None:
-    """The daemon and its workers share stderr, so they share a format."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s", level="INFO")
+def start_logging(level: str | None = None) -> None:
+    """The daemon and its workers share stderr, so they share a format. Workers inherit `level`."""
+    level = os.environ[_LOG_LEVEL_VARIABLE] = level or os.environ[_LOG_LEVEL_VARIABLE]
+    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    logging.getLogger(__package__).setLevel(level.upper())

@@ -5,11 +5,11 @@ import weakref
 
 
 class MemoryFile:
-    """It goes when it is closed or collected."""
+    """It goes with its last reference."""
 
     def __init__(self, content: bytes = b"") -> None:
         self.descriptor = os.memfd_create("nnburst-model")
-        self.close = weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
         with open(self.descriptor, "wb", closefd=False) as file:
             file.write(content)

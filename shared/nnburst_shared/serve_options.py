@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import re
+from typing import NamedTuple
 
 from . import limits
 from .types import FEATURE_LEVELS
@@ -10,6 +12,25 @@ ON_DEMAND = "--on-demand"
 """Makes the daemon leave its parent, and write one of these lines to stdout unless it fails."""
 READY = b"ready\n"
 ADDRESS_IN_USE = b"in use\n"
+_HOST_AND_PORT = re.compile(
+    r"(?:((?:[\w-]{1,63}\.)*[\w-]{1,63})|\[([0-9a-fA-F:.]+)\]):(\d{1,5})", re.ASCII
+)
+
+
+class HostAndPort(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "HostAndPort":
+        if not (found := _HOST_AND_PORT.fullmatch(text)) or int(found[3]) > 65535:
+            raise argparse.ArgumentTypeError(
+                f"expected HOST:PORT, such as 127.0.0.1:8001 or [::1]:8001, got {text!r}"
+            )
+        return cls(found[1] or found[2], int(found[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +64,29 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         default=math.inf,
         metavar="SECONDS",
         help="exit this long after the last client has gone (default: never)",
+    )
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=("debug", "info", "warning", "error"),
+        default="info",
+        help="(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--metrics", type=HostAndPort.parse, metavar="HOST:PORT", help="serve Prometheus metrics"
+    )
+    remote = parser.add_argument_group("other hosts")
+    remote.add_argument(
+        "--listen",
+        type=HostAndPort.parse,
+        metavar="HOST:PORT",
+        help="open the Open Inference Protocol over TCP, for the served models",
+    )
+    remote.add_argument("--tls-cert", metavar="FILE", help="a certificate chain, in PEM")
+    remote.add_argument("--tls-key", metavar="FILE", help="its key, in PEM")
+    remote.add_argument("--token-file", metavar="FILE", help="holds the token that calls must bear")
+    remote.add_argument(
+        "--insecure", action="store_true", help="listen beyond loopback without TLS or a token"
     )
     parser.add_argument(ON_DEMAND, action="store_true", help=argparse.SUPPRESS)
 

@@ -62,7 +62,7 @@ def hang_up(peer: socket.socket) -> None:
 def receive(peer: socket.socket, size: int) -> bytes | None:
     """The next packet; b"" once the peer has gone; None if there is none yet."""
     try:
-        return peer.recv(size)
+        return peer.recv(size, socket.MSG_DONTWAIT)
     except BlockingIOError:
         return None
     except OSError:

@@ -1,6 +1,5 @@
 """`load`, `Model.run`, `bind` and `empty`."""
 
-import asyncio
 import gc
 import os
 
@@ -11,7 +10,7 @@ import nnburst
 from tests.support import onnx_models as models
 from tests.support.drivers import mapped_pools, run_client, shm_entries
 from tests.support.onnx_models import build, node, value
-from tests.support.puppet import HOLD, vector
+from tests.support.puppet import HOLD
 from tests.support.waiting import eventually
 
 X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
@@ -211,19 +210,6 @@ def test_start_then_wait(load, puppet):
                 call.wait(timeout=0.01)
         call.wait()
         np.testing.assert_array_equal(call.outputs["y"], HOLD + 1)
-
-
-def test_run_async(load, puppet):
-    model = load(puppet().path)
-
-    async def main():
-        call = model.bind()
-        call.inputs["x"] = vector(7)
-        runs = [model.run_async(vector(n)) for n in range(20)]
-        *results, _ = await asyncio.gather(*runs, call.run_async())
-        return [result["y"][0] for result in results], call.outputs["y"][0]
-
-    assert asyncio.run(main()) == (list(range(1, 21)), 8)
 
 
 def test_shared_array_and_its_slices_are_passed_uncopied(load, driver):

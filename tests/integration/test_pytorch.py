@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nnburst
+from nnburst import hal
 from tests.support.drivers import cli, kill
 from tests.support.needs import need_module
 
@@ -161,3 +162,21 @@ def test_broken_cuda_context_replaces_the_worker(torch, export, cuda, driver):
         model.run([9])  # Out of range, which is an assertion on the GPU.
     np.testing.assert_array_equal(model.run([1])["output"], expected)
     assert driver.worker("network") != worker
+
+
+def test_driver_buffers_stay_on_the_gpu(export, torch, device, driver, folder):
+    export(lambda self, x: x * 2, (torch.zeros(4),), device)
+    with hal.connect(driver.address) as connection:
+        on = connection.device(device)
+        first, second = (on.prepare_model(folder / "network") for _ in range(2))
+        buffer, x = on.allocate([(second, 0)], [(first, 0)]), np.arange(4, dtype=np.float32)
+        assert buffer.is_on_device == (device == "cuda")
+        for _ in range(3):
+            first.execute(hal.Request([x], [buffer]))
+            second.execute(hal.Request([buffer], [x]))
+        assert x.tolist() == [0, 64, 128, 192]
+        buffer.copy_to(memory := hal.Memory(16))
+        memory.array(4, "float32")[0] = 1
+        buffer.copy_from(memory)
+        second.execute(hal.Request([buffer], [x]))
+        assert x.tolist() == [2, 64, 128, 192]

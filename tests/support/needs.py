@@ -37,3 +37,12 @@ def own_shm(size):
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     need(subprocess.run([*prefix, "true"], capture_output=True).returncode == 0, "namespaces")
     return prefix
+
+
+def only_loopback():
+    """A command prefix that gives a process a network of its own, with nothing but loopback."""
+    setup = 'ip link set lo up && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh"]
+    works = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    need(works, "network namespaces and iproute2")
+    return prefix

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -17,6 +20,8 @@ from ..hal._session import Session
 from .table import print_table, printable
 
 _ANSWER_SECONDS = 5
+_WATCH_SECONDS = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _COLUMNS = (
     "name",
     "state",
@@ -24,6 +29,8 @@ _COLUMNS = (
     "worker_pid",
     "bursts",
     "executions",
+    "per_second",
+    "errors",
     "mean_batch",
     "restarts",
     "reason",
@@ -32,6 +39,7 @@ _COLUMNS = (
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--watch", action="store_true", help="show it anew every second")
 
 
 def read_status(path: str) -> dict[str, Any]:
@@ -39,6 +47,9 @@ def read_status(path: str) -> dict[str, Any]:
         reply = rpc.call(lambda s: s.driver.getDriverStatus, pb.Empty(), deadline)
     return {
         **_fields(reply),
+        "log": os.fsdecode(reply.log) or None,
+        "listen": reply.listen or None,
+        "metrics": reply.metrics or None,
         "address": f"unix:{path}",
         "devices": [
             {
@@ -61,15 +72,38 @@ def read_status(path: str) -> dict[str, Any]:
 
 
 def status(arguments: argparse.Namespace) -> None:
-    found = read_status(socket_path(arguments.address))
-    if arguments.json:
-        print(json.dumps(found, indent=2), flush=True)
-        return
+    path = socket_path(arguments.address)
+    found = read_status(path)
+    while True:
+        if arguments.watch and sys.stdout.isatty() and not arguments.json:
+            print(_CLEAR_SCREEN, end="")
+        if arguments.json:
+            print(json.dumps(found, indent=None if arguments.watch else 2), flush=True)
+        else:
+            _show(found)
+        if not arguments.watch:
+            return
+        before, began = found, time.monotonic()
+        time.sleep(_WATCH_SECONDS)
+        found = read_status(path)
+        counts = {(m["name"], m["worker_pid"]): m["executions"] for m in before["models"]}
+        for model in found["models"]:
+            calls = model["executions"] - counts.get(
+                (model["name"], model["worker_pid"]), model["executions"]
+            )
+            model["per_second"] = round(calls / (time.monotonic() - began))
+
+
+def _show(found: dict[str, Any]) -> None:
     print(f"nnburst {found['version']}, pid {found['pid']}, at {printable(found['address'])}")
     print(
         f"feature level {found['feature_level']}, polling {'on' if found['polling'] else 'off'}, "
-        f"clients: {found['clients']}\n"
+        f"clients: {found['clients']}"
     )
+    for name in "log", "listen", "metrics":
+        if found[name]:
+            print(f"{name}: {printable(found[name])}")
+    print()
     devices = [(d["name"], d["type"], _spelled(d["capabilities"])) for d in found["devices"]]
     print_table([("DEVICE", "TYPE", "CAPABILITIES"), *devices])
     print()
@@ -77,8 +111,9 @@ def status(arguments: argparse.Namespace) -> None:
         sizes = model["batch_sizes"]
         requests = sum(size * count for size, count in sizes.items())
         model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
-    rows = [["-" if m[c] is None else m[c] for c in _COLUMNS] for m in found["models"]]
-    print_table([[column.upper() for column in _COLUMNS], *rows] if rows else [["no models"]])
+    columns = [c for c in _COLUMNS if all(c in model for model in found["models"])]
+    rows = [["-" if m[c] is None else m[c] for c in columns] for m in found["models"]]
+    print_table([[column.upper() for column in columns], *rows] if rows else [["no models"]])
 
 
 def stop(arguments: argparse.Namespace) -> None:

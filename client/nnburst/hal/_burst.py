@@ -5,6 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from nnburst_shared import forking
+from nnburst_shared.channel.caller import Caller
 from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
 from nnburst_shared.clock import check_deadline
 from nnburst_shared.errors import DeadObjectError, GeneralFailureError, InvalidArgumentError
@@ -133,6 +134,13 @@ class Execution:
             return result
         finally:
             burst._idle = True
+
+    def _post(self, deadline: int | None) -> Caller:
+        """Starts a run on a channel. For an owner of the burst whose request relocates nothing."""
+        if not isinstance(channel := self._burst._transport, Caller):
+            raise GeneralFailureError("the burst is closed, or has no channel")
+        channel.post(self._request.encoded, deadline)
+        return channel
 
     def compute_fenced(self, *_: object, **__: object) -> NoReturn:
         raise GeneralFailureError("a burst has no fenced executions; the prepared model has")

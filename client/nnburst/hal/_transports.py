@@ -21,6 +21,9 @@ class Transport(Protocol):
     def settle(self, deadline: int | None) -> None:
         """Waits until the worker has let go of a call that was given up."""
 
+    def give_up(self) -> None:
+        """Cancels the call that is under way, from any thread."""
+
     def close(self) -> None: ...
 
 
@@ -53,6 +56,9 @@ class EndedTransport:
     def settle(self, deadline: int | None) -> NoReturn:
         raise self._kind(self._reason)
 
+    def give_up(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -74,7 +80,7 @@ class _GrpcTransport:
             try:
                 reply = self._send(pb.Invocation.FromString(invocation), deadline, mode)
             except BaseException as failure:
-                self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+                self.give_up()
                 if isinstance(failure, CutShortError):
                     continue
                 raise
@@ -88,6 +94,9 @@ class _GrpcTransport:
             )
             self._session.rpc.call(lambda s: s.burst.cancel, cancel, deadline)
             self._unsettled = False
+
+    def give_up(self) -> None:
+        self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
 
     def close(self) -> None:
         pass

@@ -16,6 +16,7 @@ class Driver:
     def __init__(self, feature_level: int, hang_timeout: float, threads: int) -> None:
         self.feature_level = feature_level
         self.hang_timeout = hang_timeout
+        self.log_path = self.listen_address = self.metrics_address = ""
         self.stop_requested = threading.Event()
         self._changed = threading.Condition()
         self._claim = ownership.claim()

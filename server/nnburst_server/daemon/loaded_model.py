@@ -19,6 +19,7 @@ from .worker_process import WorkerProcess
 from .workers import Workers
 
 _REMEMBERED_SOURCES = 8
+_REMINDER_SECONDS = 5.0
 _numbers = itertools.count(1)
 _log = logging.getLogger(__name__)
 
@@ -136,6 +137,7 @@ class LoadedModel:
         """The model's interface, or None if its last holder left before it was ready."""
         _, device, options = self.key
         sharers = self._workers.models_on_cpu
+        _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
         command = control.Load(number, content.file, device.name, options, sharers)
         with self._changed:
             worker.loads_under_way += 1
@@ -149,7 +151,11 @@ class LoadedModel:
                     worker.post(control.Unload(number))
 
             future.add_done_callback(on_done)
-            self._changed.wait_for(lambda: future.done() or self.retired)
+            began = monotonic()
+            while not self._changed.wait_for(
+                lambda: future.done() or self.retired, _REMINDER_SECONDS
+            ):
+                _log.info("%r is still loading, after %.0f s", self.name, monotonic() - began)
         if not future.done():
             return None
         try:

@@ -16,7 +16,9 @@ from nnburst_shared.lockfile import LockFile, remove
 
 from ..control import start_logging
 from .driver import Driver
-from .server import start_server
+from .inference.runner import Runner
+from .network import read_listener
+from .server import start_local_server, start_remote_server
 from .sources import Source
 
 _LONGEST_TICK_SECONDS = 0.5
@@ -32,7 +34,7 @@ def main() -> int:
     parser.add_argument("--address")
     serve_options.add_to(parser)
     arguments = parser.parse_intermixed_args()
-    start_logging()
+    start_logging(arguments.log_level)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     try:
@@ -49,7 +51,7 @@ def main() -> int:
 
 def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     signals = _Signals()
-    path = address.socket_path(arguments.address)
+    path, listener = address.socket_path(arguments.address), read_listener(arguments)
     cleanup.callback(_claim_address(path).release)
     cleanup.callback(remove, path)
     ownership.sweep()
@@ -60,24 +62,37 @@ def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     cpu = driver.devices.named("cpu")
     for model in arguments.models:
         driver.models.serve(Source(os.path.abspath(model)), cpu)
-    server = start_server(driver, path)
+    runner, servers = Runner(driver.models), []
+    if arguments.metrics:
+        from .metrics import start_metrics  # Slow to import.
+
+        driver.metrics_address = str(start_metrics(driver, arguments.metrics))
+        _log.info("serving metrics on http://%s/metrics", driver.metrics_address)
+    if listener:
+        servers.append(start_remote_server(driver, runner, listener))
+        _log.info("serving the Open Inference Protocol on %s", driver.listen_address)
+    if arguments.on_demand:
+        driver.log_path = address.log_path(path)
+    servers.append(start_local_server(driver, runner, path))
     _log.info("listening on %r", f"unix:{path}")
     if arguments.on_demand:
-        cleanup.callback(remove, address.log_path(path))
+        cleanup.callback(remove, driver.log_path)
         _tell_starter(serve_options.READY)
 
     interval = min(_LONGEST_TICK_SECONDS, arguments.hang_timeout / 4)
     while not driver.stop_requested.wait(interval):
         driver.tick(interval)
-        if driver.sessions.idle_seconds > arguments.idle_exit:
+        runner.tidy()
+        if min(driver.sessions.idle_seconds, runner.idle_seconds) > arguments.idle_exit:
             break
 
     _log.info("stopping")
+    driver.stop_requested.set()
     driver.models.refuse_new()
     driver.fences.abandon_all()
-    calls_ended = server.stop(grace=arguments.hang_timeout)
-    while not calls_ended.wait(interval):
-        driver.tick(interval)
+    for calls_ended in [server.stop(grace=arguments.hang_timeout) for server in servers]:
+        while not calls_ended.wait(interval):
+            driver.tick(interval)
     driver.workers.drain()
     while not driver.workers.join(interval):
         driver.tick(interval)

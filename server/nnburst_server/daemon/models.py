@@ -52,6 +52,22 @@ class Models:
         source, model = self.served[name]
         return source, model.key.digest
 
+    def find_loaded(self, digest: bytes) -> Source:
+        with self.changed:
+            for model in self.loaded.values():
+                if model.key.digest == digest and model.instance:
+                    return model.instance.source
+        raise InvalidArgumentError("the driver holds no model with that digest")
+
+    def named(self) -> list[tuple[str, LoadedModel]]:
+        """Each model under its own name, or under every name that it is served by."""
+        with self.changed:
+            return [
+                (name, model)
+                for model in self.loaded.values()
+                for name in [n for n, (_, m) in self.served.items() if m is model] or [model.name]
+            ]
+
     def acquire(
         self, key: ModelKey, source: Source, deadline: int | None, is_wanted: Callable[[], bool]
     ) -> Instance:

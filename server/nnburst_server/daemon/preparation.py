@@ -25,6 +25,8 @@ class Ranking(NamedTuple):
 def decode_source(model: pb.Model, models: Models) -> tuple[Source, bytes]:
     file = model.file
     match "graph" if model.HasField("graph") else file.WhichOneof("source"):
+        case "served_name" if model.digest and not file.served_name:
+            return models.find_loaded(model.digest), model.digest
         case "served_name":
             source, digest = models.find_served(file.served_name)
             return source, model.digest or digest

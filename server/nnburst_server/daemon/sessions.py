@@ -1,6 +1,7 @@
 """Who owns what."""
 
 import itertools
+import logging
 import secrets
 import threading
 from collections import deque
@@ -17,6 +18,7 @@ class Owned(Protocol):
 
 _Kind = TypeVar("_Kind", bound=Owned)
 _REMEMBERED_RELEASES = 256
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -107,6 +109,7 @@ class Sessions:
             raise past_limit("clients", len(self) + 1, limits.CLIENTS)
         session = Session(next(self._numbers), lease_seconds)
         self._by_secret[session.secret] = session
+        _log.debug("client %d has come", session.number)
         return session
 
     def get(self, secret: bytes) -> Session:
@@ -116,7 +119,8 @@ class Sessions:
 
     def close(self, session: Session) -> None:
         self._last_seen = monotonic()
-        self._by_secret.pop(session.secret, None)
+        if self._by_secret.pop(session.secret, None):
+            _log.debug("client %d has gone", session.number)
         session.close()
 
     def expire(self) -> None:

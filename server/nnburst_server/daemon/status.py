@@ -13,12 +13,8 @@ from .loaded_model import LoadedModel
 def describe(driver: Driver) -> pb.DriverStatus:
     devices = driver.devices.usable()
     driver.workers.refresh_reports()
-    models = driver.models
-    with models.changed:
-        rows = []
-        for model in models.loaded.values():
-            names = [name for name, (_, served) in models.served.items() if served is model]
-            rows += [_describe_model(model, name) for name in names or [model.name]]
+    with driver.models.changed:
+        rows = [_describe_model(model, name) for name, model in driver.models.named()]
     return pb.DriverStatus(
         pid=os.getpid(),
         version=__version__,
@@ -34,6 +30,9 @@ def describe(driver: Driver) -> pb.DriverStatus:
             for device, capabilities in devices
         ],
         models=rows,
+        log=os.fsencode(driver.log_path),
+        listen=driver.listen_address,
+        metrics=driver.metrics_address,
     )
 
 

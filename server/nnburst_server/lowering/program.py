@@ -57,7 +57,7 @@ class GraphProgram(Program):
     ) -> None:
         model = wire.unpack(Path(file.path).read_bytes())
         checked = check_model(model)
-        engine = _Engine(file.label, options, environment.counters, prepare_onnx)
+        self._engine = engine = _Engine(file.label, options, environment.counters, prepare_onnx)
         routines: dict[int, Routine] = {}
         self._only_step: LoweredStep | None = None
         """Set if the graph lowers whole, once its inputs' shapes are known."""
@@ -131,6 +131,8 @@ class _Engine:
         self._counters = counters
         self._prepare_onnx = prepare_onnx
         self._placements: dict[int, Counter[str]] = {}
+        # A program compiles from its file.
+        self._files: weakref.WeakKeyDictionary[Program, MemoryFile] = weakref.WeakKeyDictionary()
         self._total: Counter[str] = Counter()
 
     def prepare(self, segment: Segment, lowered: Lowered, compiled: bytes) -> Program:
@@ -140,7 +142,7 @@ class _Engine:
             options = replace(options, threads=1)  # Or each variant starts threads of its own.
         file = MemoryFile(lowered.onnx)
         program = self._prepare_onnx(ModelFile(file.path, self._label, compiled=compiled), options)
-        weakref.finalize(program, file.close)
+        self._files[program] = file
         self.count(segment, program.placement)
         return program
 

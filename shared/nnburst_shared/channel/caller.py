@@ -22,13 +22,13 @@ from ..proto import hal_pb2 as pb
 from ..types import ExecutionResult
 from . import mailbox, polling
 from .end import ChannelEnd
-from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, SEQUENCE_MASK
+from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, RUN, SEQUENCE_MASK
 from .polling import ASLEEP
 
 # Past this, the wake-up that polling saves is a few percent of the run.
 _POLL_NS = 500_000
 # A sleeper rings again this often, so that a damaged mailbox cannot strand it.
-_RECHECK_SECONDS = 0.25
+RECHECK_SECONDS = 0.25
 _pack_call, _unpack_reply = CALL.pack, REPLY.unpack_from
 
 
@@ -40,7 +40,7 @@ class Caller(ChannelEnd):
     ) -> None:
         super().__init__(peer, descriptor, polls)
         peer.setblocking(True)  # So that a wait without a deadline is one system call.
-        recheck = struct.pack("ll", 0, int(_RECHECK_SECONDS * 1e6))
+        recheck = struct.pack("ll", 0, int(RECHECK_SECONDS * 1e6))
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
         self._cancel = cancel
@@ -51,6 +51,7 @@ class Caller(ChannelEnd):
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
         self._tenants = [b""] * mailbox.SLOTS
         self._next_slot = 0
+        self._posted: tuple[bytes, int, ExecutionResult | None, int | None] = (b"", 0, None, None)
         self._hang_up = forking.finalize(self, sockets.hang_up, peer)
         forking.watch(self)
 
@@ -86,10 +87,53 @@ class Caller(ChannelEnd):
                 return self._accept(invocation, slot, kind, length)
         else:
             slot = self._next_slot
-        if (length := len(invocation)) > limits.MESSAGE_BYTES:
-            raise past_limit("bytes in a request", length, limits.MESSAGE_BYTES)
-        self._mailbox[mailbox.REQUEST_BODY_AT : mailbox.REQUEST_BODY_AT + length] = invocation
+        length = self._write(invocation)
         return self._accept(invocation, slot, *self._exchange(slot, mode, length, deadline))
+
+    def post(self, invocation: bytes, deadline: int | None) -> None:
+        """The first half of `execute`, which never waits. The channel must be settled."""
+        deadline = check_deadline(deadline)
+        slot, result = self._bound.get(invocation) or (self._next_slot, None)
+        fields = _pack_call(slot, RUN, 0 if result else self._write(invocation), deadline or -1)
+        self._posted = invocation, slot, result, deadline
+        self._unsettled = True
+        self.sequence = (self.sequence + 1) & SEQUENCE_MASK
+        if self._request_word.publish(self.sequence, fields):
+            self._ring(self.sequence)
+
+    def poll(self, is_overdue: bool) -> ExecutionResult | None:
+        """The second half, or None: then call it again once `fileno` is readable.
+
+        If that takes RECHECK_SECONDS, or until the deadline, call it with `is_overdue`.
+        """
+        invocation, slot, result, deadline = self._posted
+        try:
+            if not self._has_replied(is_overdue, deadline):
+                return None
+        except BaseException as error:
+            self._abandon(error, self.sequence)
+            raise
+        if self._reply_word.read() != self.sequence:
+            raise _damaged()
+        kind, length = _unpack_reply(self._mailbox, REPLY_AT)
+        if kind == REPEATED and result:
+            self._unsettled = False
+            return result
+        if kind != mailbox.UNBOUND:
+            return self._accept(invocation, slot, kind, length)
+        self._bound.pop(invocation, None)
+        self.post(invocation, deadline)
+        return self.poll(False)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._unsettled
+
+    def give_up(self) -> None:
+        self._cancel(self._request_word.read())  # Not `sequence`, which may be unposted.
 
     def settle(self, deadline: int | None) -> None:
         """Waits until the worker has let go of a call that was given up."""
@@ -122,22 +166,44 @@ class Caller(ChannelEnd):
                 self._ring(sequence)
             if self._waiter.wait(previous) == ASLEEP:
                 self._sleep(previous, deadline)
-        except DeadObjectError as error:
-            error.was_running = self._started[0] == sequence
-            raise
-        except BaseException:
-            self._cancel(self._request_word.read())  # Not `sequence`, which may be unposted.
+        except BaseException as error:
+            self._abandon(error, sequence)
             raise
         if self._reply_word.read() != sequence:
             raise _damaged()
         return _unpack_reply(self._mailbox, REPLY_AT)
+
+    def _write(self, invocation: bytes) -> int:
+        if (length := len(invocation)) > limits.MESSAGE_BYTES:
+            raise past_limit("bytes in a request", length, limits.MESSAGE_BYTES)
+        self._mailbox[mailbox.REQUEST_BODY_AT : mailbox.REQUEST_BODY_AT + length] = invocation
+        return length
+
+    def _abandon(self, error: BaseException, sequence: int) -> None:
+        if isinstance(error, DeadObjectError):
+            error.was_running = self._started[0] == sequence
+        else:
+            self.give_up()
+
+    def _has_replied(self, is_overdue: bool, deadline: int | None) -> bool:
+        seen = (self.sequence - 1) & SEQUENCE_MASK
+        if self._reply_word.wait(seen, 0) != ASLEEP:
+            return True
+        while True:
+            doorbell = sockets.receive(self._socket, 1)
+            if doorbell is None and not is_overdue:
+                return False
+            if self._hear(doorbell, seen, deadline):
+                return True
+            if doorbell is None:
+                return False
 
     def _sleep(self, seen: int, deadline: int | None) -> None:
         """Blocks until the reply word is other than `seen`."""
         while True:
             try:
                 if deadline is not None and not self._readable.poll(
-                    1000 * seconds_left(deadline, _RECHECK_SECONDS)
+                    1000 * seconds_left(deadline, RECHECK_SECONDS)
                 ):
                     raise BlockingIOError
                 doorbell = self._socket.recv(1)
@@ -145,12 +211,18 @@ class Caller(ChannelEnd):
                 doorbell = None
             except ConnectionError:
                 doorbell = b""
-            # Without atomics, only this call's own byte says that the whole reply is visible.
-            is_ordered = self._polling or not doorbell or doorbell[0] == self.sequence & 0xFF
-            if is_ordered and self._reply_word.read() != seen:
+            if self._hear(doorbell, seen, deadline):
                 return
-            if not doorbell:
-                self._check_peer(doorbell == b"", deadline)
+
+    def _hear(self, doorbell: bytes | None, seen: int, deadline: int | None) -> bool:
+        """Whether the reply has come. `doorbell` is None after a silence, and b"" at the end."""
+        # Without atomics, only this call's own byte says that the whole reply is visible.
+        is_ordered = self._polling or not doorbell or doorbell[0] == self.sequence & 0xFF
+        if is_ordered and self._reply_word.read() != seen:
+            return True
+        if not doorbell:
+            self._check_peer(doorbell == b"", deadline)
+        return False
 
     def _check_peer(self, has_gone: bool, deadline: int | None) -> None:
         if has_gone:

@@ -1513,7 +1513,9 @@ class ModelFile(google.protobuf.message.Message):
     path: builtins.bytes
     """An absolute path that the driver can read. External weights lie beside it."""
     served_name: builtins.str
-    """The stem of a file that was given to `nnburst serve`."""
+    """The stem of a file that was given to `nnburst serve`. Empty, with Model.digest: that content,
+    if the driver already holds it.
+    """
     @property
     def content(self) -> global___Memory:
         """The file's bytes. The driver copies them before it replies."""

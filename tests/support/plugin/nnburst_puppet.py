@@ -31,7 +31,10 @@ def wait_at(gate, peer):
 
 class PuppetBackend(Backend):
     def devices(self):
-        return [DeviceInfo("cpu", DeviceType.CPU), DeviceInfo("puppet-gpu", DeviceType.GPU)]
+        return [
+            DeviceInfo("cpu", DeviceType.CPU, extensions=("org.example.puppet",)),
+            DeviceInfo("puppet-gpu", DeviceType.GPU),
+        ]
 
     def supports(self, head):
         return head.startswith(MARK)

@@ -46,7 +46,7 @@ def tanh(x: Array, fractional_bits: int) -> Array:
 
 
 def _times(a: Array, b: Array | int) -> Array:
-    return saturate((a * b + (1 << 14)) >> 15)
+    return saturate(np.right_shift(a * b + (1 << 14), 15))
 
 
 def _exp(a: Array, bits: int) -> Array:
@@ -60,7 +60,7 @@ def _exp(a: Array, bits: int) -> Array:
     y = saturate(28918 + _times(x + higher, 28918))
     for power in range(-2, 16 - bits):
         factor = round(32768 * math.exp(-(2.0**power)))
-        y = np.where((rest - a) >> bits + power & 1, _times(y, factor), y)
+        y = np.where(np.right_shift(rest - a, bits + power) & 1, _times(y, factor), y)
     return y
 
 

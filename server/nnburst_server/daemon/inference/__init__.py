@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, for the models that were given to `nnburst serve`."""

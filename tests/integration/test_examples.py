@@ -1,0 +1,70 @@
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import numpy as np
+import pytest
+
+from tests.support import real_models
+from tests.support.drivers import ROOT
+from tests.support.needs import IN_CI, need
+from tests.support.waiting import PATIENCE
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(*command, **keywords):
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, **keywords)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.fixture
+def address(driver, monkeypatch):
+    monkeypatch.setenv("NNBURST_ADDRESS", driver.address)
+
+
+def test_cameras(address):
+    assert re.findall(r"in (\d+) of", run(EXAMPLES / "cameras.py")) == ["200"] * 4
+
+
+def test_rl_actors(address):
+    assert int(re.search(r"reached (\d+) goals", run(EXAMPLES / "rl_actors.py"))[1]) > 400
+
+
+def test_bare_grpc(start_driver, folder):
+    outputs = (f"--{kind}_out={folder}" for kind in ("python", "grpc_python"))
+    run("-m", "grpc_tools.protoc", f"-I{ROOT}/proto", *outputs, "hal.proto")
+    own = start_driver(EXAMPLES / "digits.onnx")
+    said = run(EXAMPLES / "bare_grpc.py", own.address, env=os.environ | {"PYTHONPATH": str(folder)})
+    assert said == "the model reads 7\n"
+
+
+def test_embedding_service(address, driver, folder):
+    need(real_models.minilm(download=IN_CI), "MiniLM")
+
+    def embed(text):
+        connection = HTTPConnection(*listener.getsockname(), timeout=3 * PATIENCE)
+        connection.request("POST", "/", text)
+        vector = np.array(json.load(connection.getresponse()))
+        connection.close()
+        return vector
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = f"--preload --workers=3 --bind=fd://{listener.fileno()} embedding_service:app"
+        with subprocess.Popen(
+            [sys.executable, "-m", "gunicorn", *options.split()],
+            cwd=EXAMPLES,
+            env=os.environ | {"XDG_RUNTIME_DIR": str(folder)},
+            pass_fds=[listener.fileno()],
+        ) as server:
+            try:
+                cat, kitten, tax = map(embed, ["A cat sleeps", "The kitten naps", "Tax law"])
+                assert [model["name"] for model in driver.status()["models"]].count("model") == 1
+            finally:
+                server.terminate()
+    assert cat.shape == (384,) and cat @ kitten > 0.5 > cat @ tax

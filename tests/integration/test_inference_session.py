@@ -1,0 +1,140 @@
+"""nnburst.InferenceSession, beside onnxruntime's."""
+
+import pickle
+import queue
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import nnburst
+from tests.support import onnx_models as models
+from tests.support.drivers import run_client
+from tests.support.onnx_models import node, value
+from tests.support.waiting import PATIENCE
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def address(driver, monkeypatch):
+    monkeypatch.setenv("NNBURST_ADDRESS", driver.address)
+
+
+@pytest.fixture
+def path(saved):
+    model = models.build(
+        [
+            node("Add", ["x", "w"], ["sum"]),
+            node("Cast", ["x"], ["text"], to=8),
+            node("Size", ["x"], ["n"]),
+        ],
+        [value("x", ["rows", None]), value("w", [1])],
+        [value("sum", ["rows", None]), value("text", None, object), value("n", [], "int64")],
+        w=np.ones(1, np.float32),
+    )
+    model.producer_name, model.model_version = "tests", 3
+    model.metadata_props.add(key="character", value="a\nb")
+    return saved(model)
+
+
+@pytest.mark.parametrize("form", [str, lambda path: path, lambda path: path.read_bytes()])
+def test_it_answers_as_the_engine_does(path, form):
+    ours, theirs = (
+        kind(form(path), providers=["CPUExecutionProvider"])
+        for kind in (nnburst.InferenceSession, ort.InferenceSession)
+    )
+    for method in "get_inputs", "get_outputs", "get_overridable_initializers":
+        described = [
+            [(a.name, a.type, a.shape) for a in getattr(s, method)()] for s in (ours, theirs)
+        ]
+        assert described[0] == described[1]
+    for name, found in vars(ours.get_modelmeta()).items():
+        assert found == getattr(theirs.get_modelmeta(), name)
+    assert ours.get_providers() == theirs.get_providers()
+    assert ours.get_provider_options() == theirs.get_provider_options()
+    assert isinstance(ours.get_session_options(), ort.SessionOptions)
+    for names, feeds in [
+        (None, {"x": X}),
+        ([], {"x": X.tolist()}),
+        (["n", "sum", "n"], {"x": X, "w": X[1, :1]}),
+        (["sum"], {"x": ort.OrtValue.ortvalue_from_numpy(X)}),
+    ]:
+        found, expected = (s.run(names, feeds, ort.RunOptions()) for s in (ours, theirs))
+        assert type(found) is list
+        for a, b in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_session_options_reach_the_engine(path, folder, monkeypatch, driver):
+    monkeypatch.chdir(folder)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.optimized_model_filepath = "optimised.bin"
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    session = nnburst.InferenceSession(path, options)
+    assert session.get_session_options() is options
+    assert (folder / "optimised.bin").read_bytes()[4:8] == b"ORTM"
+    same, other = (
+        nnburst.InferenceSession(path, sess_options=options),
+        nnburst.InferenceSession(path),
+    )
+    assert [model["name"] for model in driver.status()["models"]].count(path.stem) == 2
+    assert same.run(["n"], {"x": X}) == other.run(["n"], {"x": X}) == [6]
+
+
+def test_providers_that_the_driver_lacks_are_passed_over_with_a_warning(path):
+    with pytest.warns(UserWarning, match="no provider 'NoSuchExecutionProvider'"):
+        session = nnburst.InferenceSession(
+            path, providers=[("NoSuchExecutionProvider", {"a": 1}), "CPUExecutionProvider"]
+        )
+    session.set_providers(["CPUExecutionProvider"], [{}])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    assert pickle.loads(pickle.dumps(session)).run(["n"], {"x": X}) == [6]
+
+
+def test_what_it_cannot_honour_raises(path):
+    session, profiling, terminated = (
+        nnburst.InferenceSession(path),
+        ort.SessionOptions(),
+        ort.RunOptions(),
+    )
+    profiling.enable_profiling = terminated.terminate = True
+    for attempt in (
+        session.io_binding,
+        session.end_profiling,
+        lambda: session.run(None, {"x": X}, terminated),
+        lambda: nnburst.InferenceSession(path, profiling),
+        lambda: nnburst.InferenceSession(path, disabled_optimizers={"ConstantFolding"}),
+    ):
+        with pytest.raises(nnburst.InvalidArgumentError, match="cannot honour"):
+            attempt()
+
+
+def test_run_async_calls_back(path):
+    session, calls = nnburst.InferenceSession(path), queue.Queue()
+    for feeds in {"x": X}, {}:
+        session.run_async(["n"], feeds, lambda *arguments: calls.put(arguments), "mine")
+        results, user_data, error = calls.get(timeout=PATIENCE)
+        assert (results, user_data, bool(error)) == ([6] if feeds else [], "mine", not feeds)
+
+
+def test_a_third_party_library_works_unmodified():
+    script = """
+        import onnxruntime
+        if sys.argv[1] == "nnburst":
+            onnxruntime.InferenceSession = nnburst.InferenceSession
+        from magika import Magika
+        from nnburst.cli.control import read_status
+        magika = Magika()
+        for path in "README.md", "setup.py", "Makefile":
+            result = magika.identify_bytes(open(path, "rb").read())
+            print(result.output.label, round(result.score, 4))
+        models = read_status(os.environ["NNBURST_ADDRESS"].removeprefix("unix:"))["models"]
+        print(sum(model["executions"] for model in models if model["name"] == "model"))
+    """
+    *theirs, none = run_client(script, "engine").splitlines()
+    *ours, count = run_client(script, "nnburst").splitlines()
+    assert ours == theirs and ours[1].startswith("python") and (none, count) == ("0", "3")
