@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 OLDEST := .venv-oldest
 
-.PHONY: setup demo test lint bench soak stubs check-stubs
+.PHONY: setup demo test lint bench bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
@@ -21,9 +22,20 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Triton needs NumPy 1, so it has an environment of its own.
+.venv-triton/ready:
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/pip install --quiet nvidia-pytriton 'numpy<2' onnxruntime
+	touch $@
+
+bench-peers: setup .venv-triton/ready
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -44,3 +56,6 @@ check-stubs: setup $(OLDEST)/ready
 		cmp $$stub ../../$$stub || { echo "stale: run make stubs"; exit 1; }; done
 	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
 	$(OLDEST)/bin/python examples/demo.py
+
+check-package: setup
+	tools/check_package.sh $(BIN)/python $(PYTHONS)

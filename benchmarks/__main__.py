@@ -5,11 +5,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cuda, failures, gpu, latency, throughput
+from . import cuda, failures, gpu, graphs, latency, startup, throughput
 from .report import Report
 
 PARTS = {
     "latency": latency.channel,
+    "asyncio": latency.awaited,
+    "startup": startup.importing_and_loading,
+    "graphs": graphs.graph_models,
     "grpc": latency.over_grpc,
     "throughput": throughput.eight_clients,
     "faults": failures.faults,

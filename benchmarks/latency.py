@@ -1,8 +1,10 @@
 """One client's latency, beside the engine in its own process."""
 
+import asyncio
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,7 +13,7 @@ import numpy as np
 
 import nnburst
 from nnburst.cli.engines import in_process
-from nnburst.cli.timing import compare
+from nnburst.cli.timing import Latency, compare
 from tests.support import onnx_models, real_models
 from tests.support.drivers import ROOT, Driver
 
@@ -44,7 +46,10 @@ def calls_on(model, path, feeds):
 
 
 def measure(report, folder, title, path, feeds, targets):
-    with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
+    with (
+        Driver(folder, "--metrics=127.0.0.1:0") as driver,
+        nnburst.load(path, address=driver.address, threads=1) as model,
+    ):
         calls = calls_on(model, path, feeds)
         driver.await_spare()
         for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, (None, None)):
@@ -92,21 +97,65 @@ def litert(report, folder):
     report.row("model.run()", ours.median_us / own.median_us, figures(ours), 1.25)
 
 
-def over_grpc(report, folder):
+def awaited(report, folder):
     path, feeds = relu(folder, 64)
+
+    async def time_awaits(call):
+        times = []
+        for _ in range(2000):
+            before = time.perf_counter_ns()
+            await call()
+            times.append(time.perf_counter_ns() - before)
+        return times
+
+    with (
+        Driver(folder, "--metrics=127.0.0.1:0") as driver,
+        nnburst.load(path, address=driver.address, threads=1) as model,
+    ):
+        own, call = calls_on(model, path, feeds)["in-process"], model.bind()
+        np.testing.assert_array_equal(asyncio.run(model.run_async(feeds))["y"], own()[0])
+
+        async def directly():
+            own()
+
+        sides = {
+            "in-process": directly,
+            "await call.run_async()": call.run_async,
+            "await model.run_async()": partial(model.run_async, feeds),
+        }
+        driver.await_spare()
+        rounds = [[asyncio.run(time_awaits(side)) for side in sides.values()] for _ in range(20)]
+    base, *found = (
+        Latency(*np.percentile(times, (50, 99)) / 1000) for times in zip(*rounds, strict=True)
+    )
+    report.heading(f"Relu over 64 floats, in a coroutine: in-process {figures(base)}")
+    for name, latency in zip(list(sides)[1:], found, strict=True):
+        report.row(name, latency.median_us / base.median_us, figures(latency), 5)
+
+
+@contextmanager
+def bare_echo(folder):
     target = f"unix:{folder}/echo.sock"
     command = [sys.executable, "-m", "benchmarks.echo_server", target]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT),
         grpc.insecure_channel(target, [("grpc.enable_retries", 0)]) as bare,
-        Driver(folder) as driver,
-        nnburst.load(path, address=driver.address, threads=1, transport="grpc") as model,
     ):
         echo = bare.unary_unary("/Echo/echo", _registered_method=True)
         echo(b"x", wait_for_ready=True, timeout=30)
+        yield partial(echo, b"x")
+
+
+def over_grpc(report, folder):
+    path, feeds = relu(folder, 64)
+    with (
+        bare_echo(folder) as echo,
+        Driver(folder) as driver,
+        nnburst.load(path, address=driver.address, threads=1, transport="grpc") as model,
+    ):
         burst = calls_on(model, path, feeds)["call.run()"]
         driver.await_spare()
-        found = compare({"echo": partial(echo, b"x"), "burst": burst}, SECONDS)
+        found = compare({"echo": echo, "burst": burst}, SECONDS)
     report.heading(f"IBurst over gRPC: a bare echo takes {figures(found['echo'])}")
     ratio = found["burst"].median_us / found["echo"].median_us
     report.row("Relu over 64 floats", ratio, figures(found["burst"]), at_most=1.5)

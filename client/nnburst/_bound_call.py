@@ -71,7 +71,7 @@ class BoundCall(Closing):
 
     def start(self, timeout: float | None = None) -> None:
         """Begins a run, and returns. Leave the arrays alone until `wait` has returned."""
-        self._started = self._launch(deadline_after(timeout), may_block=True)
+        self._started = self._launch(deadline_after(timeout), is_awaited=False)
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the run that `start` began. If `timeout` passes, the run goes on."""
@@ -93,7 +93,7 @@ class BoundCall(Closing):
         deadline = None if timeout is None else deadline_after(timeout)
         if self._cancelled:
             await self._cancelled.leave_on_loop(deadline)
-        flight = self._launch(deadline, may_block=False)
+        flight = self._launch(deadline, is_awaited=True)
         try:
             await flight.wait_on_loop()
         except Exception:
@@ -107,13 +107,13 @@ class BoundCall(Closing):
     def close(self) -> None:
         self._lane.close()
 
-    def _launch(self, deadline: int | None, may_block: bool) -> Flight:
+    def _launch(self, deadline: int | None, is_awaited: bool) -> Flight:
         try:
             del self._idle
         except AttributeError:
             self._take_over(deadline)
         try:
-            return Flight(self._lane, self._plan, deadline, may_block)
+            return Flight(self._lane, self._plan, deadline, is_awaited)
         except BaseException:
             self._idle = True
             raise

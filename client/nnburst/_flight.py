@@ -36,18 +36,18 @@ class _Job:
 
 
 class Flight:
-    def __init__(self, lane: Lane, plan: Plan, deadline: int | None, may_block: bool) -> None:
+    def __init__(self, lane: Lane, plan: Plan, deadline: int | None, is_awaited: bool) -> None:
         self._lane = lane
         self._plan = plan
         self._deadline = deadline
         self._channel: Caller | None = None
         self._job: _Job | None = None
-        if not lane.uses_channel:
-            self._job = _Job(lambda: lane.execute(plan, deadline), ends_run=True)
-        elif may_block or lane.is_ready:
+        if lane.is_ready:
             self._attempt(self._post)
-        else:
+        elif is_awaited and lane.uses_channel:
             self._job = _Job(lambda: lane.make_ready(plan, deadline), ends_run=False)
+        else:  # Nothing would post the call before its caller came back to wait.
+            self._job = _Job(lambda: lane.execute(plan, deadline), ends_run=True)
 
     def advance(self, is_overdue: bool = False) -> bool:
         """Whether the run has ended, with its results in the plan. Raises if it has failed."""

@@ -131,7 +131,7 @@ class Model(Closing):
             lane = self._new_lane()
         try:
             plan = lane.stage(feeds, wanted)
-            await Flight(lane, plan, deadline, may_block=False).wait_on_loop()
+            await Flight(lane, plan, deadline, is_awaited=True).wait_on_loop()
             results = {name: view.copy() for name, view in plan.outputs.items()}
             self._idle.append(lane)
             return results

@@ -37,19 +37,19 @@ def origin_of(digest: bytes, paths: tuple[str, ...]) -> Origin | None:
     if not (node := current_node()):
         return None
     job = sys.modules["ray"].get_runtime_context().get_job_id()
-    return Origin(node, _post(digest, paths, node, job) if paths else b"")
+    return Origin(node, _post(digest, paths, node, job)[0] if paths else b"")
 
 
-@functools.cache  # A reference that is pickled stays pinned, so each model is put once.
-def _post(digest: bytes, paths: Sequence[str], node: str, job: str) -> bytes:
+@functools.cache  # Keeps the reference, since a copy may need it at any later time.
+def _post(digest: bytes, paths: Sequence[str], node: str, job: str) -> tuple[bytes, object]:
     ray: Any = sys.modules["ray"]
     folder = os.path.dirname(paths[0])
     try:
         files = {os.path.relpath(path, folder): Path(path).read_bytes() for path in paths}
     except OSError:
-        return b""  # The nodes that have the model, or its file, can still run it.
-    parcel: bytes = ray.cloudpickle.dumps(ray.put(files))
-    return parcel
+        return b"", None  # The nodes that have the model, or its file, can still run it.
+    reference = ray.put(files)
+    return ray.cloudpickle.dumps(reference), reference
 
 
 def fetch(origin: Origin, timeout: float) -> str | bytes:

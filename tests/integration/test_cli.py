@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import onnx_models as models
-from tests.support.drivers import ROOT, cli, run_client
+from tests.support.drivers import ROOT, cli
 from tests.support.onnx_models import build, node, value
 
 A, B = np.float32([1, 2]), np.float32([10, 20])
@@ -113,11 +113,3 @@ def test_demo_and_bench():
         assert f"smudged {digit}; the model reads {digit}" in result.stdout
     for row in "in-process", "channel, call.run()", "grpc, model.run()":
         assert f"\n{row}" in result.stdout
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/hal.md"])
-def test_first_example_of_a_page_prints_what_it_says(page, driver, monkeypatch):
-    monkeypatch.setenv("NNBURST_ADDRESS", driver.address)
-    example = (ROOT / page).read_text().split("```python\n")[1].split("```")[0]
-    said = [line.partition("  # ")[2] for line in example.splitlines() if "print(" in line]
-    assert run_client(example).splitlines() == said != []

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from http.client import HTTPConnection
 
 import numpy as np
@@ -48,11 +49,9 @@ def test_embedding_service(address, driver, folder):
     need(real_models.minilm(download=IN_CI), "MiniLM")
 
     def embed(text):
-        connection = HTTPConnection(*listener.getsockname(), timeout=3 * PATIENCE)
-        connection.request("POST", "/", text)
-        vector = np.array(json.load(connection.getresponse()))
-        connection.close()
-        return vector
+        with closing(HTTPConnection(*listener.getsockname(), timeout=2 * PATIENCE)) as connection:
+            connection.request("POST", "/", text)
+            return np.array(json.load(connection.getresponse()))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         options = f"--preload --workers=3 --bind=fd://{listener.fileno()} embedding_service:app"

@@ -11,12 +11,31 @@ from importlib import import_module
 from types import ModuleType
 
 from nnburst_shared.errors import DeviceUnavailableError
-from nnburst_shared.types import Array, DeviceType, ExecutionConfig, Interface, PrepareOptions
+from nnburst_shared.types import (
+    Array,
+    DeviceType,
+    ExecutionConfig,
+    Interface,
+    PrepareOptions,
+    TensorSpec,
+)
 
 from ..contexts import Capabilities
 from ..contexts.cpu import CpuContext
 from ..counters import Counters
 from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
+
+__all__ = [
+    "Backend",
+    "Binding",
+    "DeviceInfo",
+    "DeviceType",
+    "Environment",
+    "Interface",
+    "ModelFile",
+    "Program",
+    "TensorSpec",
+]
 
 
 @dataclass(frozen=True)

@@ -173,11 +173,11 @@ class WorkerProcess:
     def _end(self, fate: str) -> None:
         remove(self.socket_path)
         with self._lock:
-            self.fate = self.fate or fate
+            was_killed, self.fate = bool(self.fate), self.fate or fate
             waiting = [*self._pending.values(), self.started]
             self._pending.clear()
             self.exited.set()
-        if not self.started.done():
+        if not self.started.done() and not was_killed:
             _log.error("%s", self.fate)
         for future in waiting:
             if not future.done():
