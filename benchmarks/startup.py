@@ -1,5 +1,6 @@
 """What a new process pays before its first call."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -11,19 +12,22 @@ from tests.support.drivers import Driver
 
 from .latency import SECONDS, bare_echo, figures, relu
 
+IMPORTS = "import numpy, grpc", "import nnburst", "from nnburst import load"
 
-def import_seconds(modules):
-    script = (
-        f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
-    )
-    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+def import_seconds(statement, folder):
+    """With bytecode, as an installed package has it."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
+    script = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
 
 def importing_and_loading(report, folder):
-    rounds = [[import_seconds(names) for names in ("nnburst", "numpy, grpc")] for _ in range(31)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    rounds = [[import_seconds(line, folder) for line in IMPORTS] for _ in range(31)]
+    theirs, ours, whole = map(statistics.median, zip(*rounds, strict=True))
     report.heading(f"Importing numpy and grpc: {theirs * 1000:.0f} ms")
     report.row("import nnburst", ours / theirs, f"{ours * 1000:.0f} ms", 1.3)
+    report.row("with all that load needs", whole / theirs, f"{whole * 1000:.0f} ms")
     paths = {"Relu": relu(folder, 64)[0], "MiniLM, 90 MB": real_models.minilm()}
     with Driver(folder, *paths.values()) as driver, bare_echo(folder) as echo:
         calls = {

@@ -1,5 +1,8 @@
 """Run a neural network in another process at the speed of running it in your own."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from nnburst_shared import __version__
 from nnburst_shared.errors import (
     DeadObjectError,
@@ -15,11 +18,21 @@ from nnburst_shared.errors import (
 )
 from nnburst_shared.types import TensorSpec
 
-from . import hal
-from ._bound_call import BoundCall
-from ._inference_session import InferenceSession
-from ._model import Model, load
-from ._shared_arrays import empty
+if TYPE_CHECKING:
+    from . import hal
+    from ._bound_call import BoundCall
+    from ._inference_session import InferenceSession
+    from ._model import Model, load
+    from ._shared_arrays import empty
+
+# Imported on first use, so that a process which never runs a model does not pay for protobuf.
+_MODULE_OF = {
+    "BoundCall": "._bound_call",
+    "InferenceSession": "._inference_session",
+    "Model": "._model",
+    "empty": "._shared_arrays",
+    "load": "._model",
+}
 
 __all__ = [
     "BoundCall",
@@ -41,3 +54,18 @@ __all__ = [
     "hal",
     "load",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "hal":
+            return import_module(".hal", __name__)
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = found = getattr(import_module(_MODULE_OF[name], __name__), name)
+        return found

@@ -1,4 +1,4 @@
-"""The daemon's command line, which `nnburst serve` and a client that starts a driver both use."""
+"""The daemon's command line, which `nnburst serve` passes on."""
 
 import argparse
 import math
@@ -6,12 +6,9 @@ import re
 from typing import NamedTuple
 
 from . import limits
+from .handshake import ON_DEMAND
 from .types import FEATURE_LEVELS
 
-ON_DEMAND = "--on-demand"
-"""Makes the daemon leave its parent, and write one of these lines to stdout unless it fails."""
-READY = b"ready\n"
-ADDRESS_IN_USE = b"in use\n"
 _HOST_AND_PORT = re.compile(
     r"(?:((?:[\w-]{1,63}\.)*[\w-]{1,63})|\[([0-9a-fA-F:.]+)\]):(\d{1,5})", re.ASCII
 )

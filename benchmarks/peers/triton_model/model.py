@@ -1,3 +1,8 @@
+import os
+import sys
+
+sys.path.insert(0, os.environ["PYTHONPATH"])  # Triton's interpreter is isolated.
+
 import onnxruntime
 import triton_python_backend_utils as triton
 

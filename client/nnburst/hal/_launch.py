@@ -18,7 +18,7 @@ from nnburst_shared.errors import (
     MissedDeadlineError,
     os_errors,
 )
-from nnburst_shared.serve_options import ADDRESS_IN_USE, ON_DEMAND, READY
+from nnburst_shared.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
 
 from ._session import Session
 

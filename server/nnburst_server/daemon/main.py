@@ -10,7 +10,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
-from nnburst_shared import address, ownership, serve_options
+from nnburst_shared import address, handshake, ownership, serve_options
 from nnburst_shared.errors import Error, InvalidArgumentError, os_errors
 from nnburst_shared.lockfile import LockFile, remove
 
@@ -42,7 +42,7 @@ def main() -> int:
             _serve(arguments, cleanup)
     except Error as error:
         if arguments.on_demand and isinstance(error, _AddressInUseError):
-            _tell_starter(serve_options.ADDRESS_IN_USE)
+            _tell_starter(handshake.ADDRESS_IN_USE)
         else:
             print(f"nnburst: {error}", file=sys.stderr)
         return 1
@@ -77,7 +77,7 @@ def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     _log.info("listening on %r", f"unix:{path}")
     if arguments.on_demand:
         cleanup.callback(remove, driver.log_path)
-        _tell_starter(serve_options.READY)
+        _tell_starter(handshake.READY)
 
     interval = min(_LONGEST_TICK_SECONDS, arguments.hang_timeout / 4)
     while not driver.stop_requested.wait(interval):
