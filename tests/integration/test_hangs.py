@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -13,7 +14,7 @@ from nnburst import hal
 from tests.support import onnx_models as models
 from tests.support.drivers import client, finish, is_gone, shm_entries, suspended
 from tests.support.puppet import FREEZE, HOLD, HOLD_UNCANCELLABLY, vector
-from tests.support.waiting import eventually, in_thread
+from tests.support.waiting import PATIENCE, eventually, in_thread
 
 
 def assert_times_out(function, *args):
@@ -226,3 +227,27 @@ def test_idle_processes_block_instead_of_polling(load, saved, driver):
     time.sleep(1)  # Idleness is what is measured.
     assert used() - before < 0.3
     assert model.run([2])["y"] == 3
+
+
+def test_a_call_that_is_held_among_quick_ones_holds_up_no_other(load, saved, start_driver):
+    """Quick calls share one executor, and this model's are quick until n is large."""
+    model = load(saved(models.looping()), on=start_driver("--threads=2"), threads=1)
+    held, has_timed_out = model.bind(), threading.Event()
+
+    def call_quickly():
+        count = 0
+        while not has_timed_out.is_set():
+            assert next(iter(model.run(0, timeout=1).values())) == 0
+            count += 1
+        return count
+
+    others = [in_thread(call_quickly) for _ in range(3)]
+    try:
+        for _ in range(500):
+            held.run()
+        held.inputs["n"] = 10**12
+        with pytest.raises(nnburst.MissedDeadlineError):
+            held.run(timeout=2)
+    finally:
+        has_timed_out.set()
+    assert all(other.result(PATIENCE) for other in others)

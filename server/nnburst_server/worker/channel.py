@@ -1,6 +1,7 @@
 """The worker's end of a burst channel."""
 
 import fcntl
+import math
 import os
 import socket
 import threading
@@ -26,6 +27,7 @@ _POLL_NS = {
     ExecutionPreference.FAST_SINGLE_ANSWER: 100_000,
     ExecutionPreference.SUSTAINED_SPEED: 5_000_000,
 }
+_EAGER_POLL_NS = 100_000
 # A client that stops between posting and ringing must not keep an executor spinning.
 _MOST_DEFERRALS = 1000
 _REPEATED = REPLY.pack(REPEATED, 0)
@@ -39,6 +41,11 @@ class Channel(ChannelEnd):
         self._waiter = polling.Waiter(self._request_word, _POLL_NS[burst.terms.preference])
         self._posted = self._mailbox[mailbox.POSTED].cast("q")
         self._deferrals = 0
+        self._answered_at = 0.0
+        self.pause_seconds = math.inf
+        """Between its latest call and the answer before that."""
+        self.least_seconds = math.inf
+        """What its recent calls took when nothing got in their way."""
         self.betters: list[weakref.ref[Channel]] = []
         """The same client's channels of higher priority."""
         self.closing = False
@@ -94,6 +101,13 @@ class Channel(ChannelEnd):
         """The same, after polling for a moment."""
         return self._waiter.wait(self.burst.sequence)
 
+    def await_call_until(self, end: float) -> bool:
+        """The same, for a client that is sure to call again, once it has got a core."""
+        while not self._request_word.wait(self.burst.sequence, _EAGER_POLL_NS):
+            if monotonic() > end:
+                return False
+        return True
+
     def take(self, admit: Callable[[int], None]) -> tuple[int, BoundRequest, int, int] | None:
         """The posted call's slot, request, deadline and mode; or None, having answered it.
 
@@ -130,7 +144,7 @@ class Channel(ChannelEnd):
         arrays: Sequence[Array] | None = None,
     ) -> None:
         """Executes the call that was taken at the time `began`, and replies."""
-        burst, posted = self.burst, self._posted[0]
+        burst, posted, must_ring = self.burst, self._posted[0], False
         try:
             result = burst.execute(bound, deadline, mode, arrays)
         except Exception as exception:
@@ -140,13 +154,19 @@ class Channel(ChannelEnd):
             if result is not bound.last_result and result != bound.last_result:
                 bound.last_result = result
                 self._reply(slot, wire.encode_result(result))
-            elif self._reply_word.publish(burst.sequence, _REPEATED):
-                self._ring(burst.sequence)
+            else:
+                must_ring = self._reply_word.publish(burst.sequence, _REPEATED)
         # After the reply, so that the client does not wait for this.
         counters, busy = burst.model.counters, monotonic() - began
+        if must_ring:
+            self._ring(burst.sequence)
         counters.compute_seconds += busy
+        if self._polling:
+            least = self.least_seconds * 1.1
+            self.least_seconds = busy if busy < least else least
         if 0 < (posted_at := posted * 1e-9) < began:
             counters.queue_seconds += began - posted_at
+        self.pause_seconds, self._answered_at = posted_at - self._answered_at, began + busy
 
     def finish(self) -> None:
         """Has an executor answer the posted call, if there is one, and then close the channel."""

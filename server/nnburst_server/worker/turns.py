@@ -6,6 +6,8 @@ from time import monotonic
 from nnburst_shared.channel.mailbox import RUN_ALONE
 from nnburst_shared.weak_bag import WeakBag
 
+_HELD_UP_SECONDS = 0.001
+
 
 class Turns:
     def __init__(self) -> None:
@@ -34,6 +36,10 @@ class Turn:
         self.running_since = monotonic()  # Before the check, so that a later RUN_ALONE waits.
         if turns.alone or mode == RUN_ALONE:
             self._wait(mode)
+
+    def is_held_up(self) -> bool:
+        """Whether it is in a call that has already proved not to be a quick one."""
+        return 0 < self.running_since < monotonic() - _HELD_UP_SECONDS
 
     def end(self) -> None:
         turns = self._all

@@ -59,6 +59,7 @@ static int spin(_Atomic uint32_t *word, uint32_t seen, int64_t window) {
             }
         }
         if (has_changed(word, seen)) return 1;
+        if (now - start >= window) break;
         int64_t before = now_ns();
         sched_yield();
         now = now_ns();

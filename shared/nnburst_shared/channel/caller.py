@@ -27,6 +27,8 @@ from .polling import ASLEEP
 
 # Past this, the wake-up that polling saves is a few percent of the run.
 _POLL_NS = 500_000
+# Less than a sleep and a wake-up cost, and enough for a quick model that is not kept waiting.
+_GLANCE_NS = 20_000
 # A sleeper rings again this often, so that a damaged mailbox cannot strand it.
 RECHECK_SECONDS = 0.25
 _pack_call, _unpack_reply = CALL.pack, REPLY.unpack_from
@@ -44,7 +46,7 @@ class Caller(ChannelEnd):
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
         self._cancel = cancel
-        self._waiter = polling.Waiter(self._reply_word, _POLL_NS)
+        self._waiter = polling.Waiter(self._reply_word, _POLL_NS, _GLANCE_NS)
         self._readable = select.poll()
         self._readable.register(peer, select.POLLIN)
         self._unsettled = False

@@ -59,12 +59,16 @@ def word_at(memory: memoryview, polling: bool) -> Word:
 
 
 class Waiter:
-    """Polls a word while that pays. After repeated misses it pauses, twice as long each time."""
+    """Polls a word while that pays. After repeated misses it pauses, twice as long each time.
 
-    __slots__ = ("_misses", "_pause", "_wait", "_window_ns")
+    During a pause it polls only for `glance_ns`, and a catch then ends the pause.
+    """
 
-    def __init__(self, word: Word, window_ns: int) -> None:
+    __slots__ = ("_glance_ns", "_misses", "_pause", "_wait", "_window_ns")
+
+    def __init__(self, word: Word, window_ns: int, glance_ns: int = 0) -> None:
         self._wait = word.wait
+        self._glance_ns = glance_ns
         self._window_ns = window_ns
         self._misses = 0
         self._pause = 0
@@ -72,8 +76,11 @@ class Waiter:
     def wait(self, seen: int) -> int:
         """Returns ASLEEP, which is false, unless the word has changed."""
         if self._pause:
-            self._pause -= 1
-            return self._wait(seen, 0)
+            if (outcome := self._wait(seen, self._glance_ns)) == CAUGHT:
+                self._misses = self._pause = 0
+            else:
+                self._pause -= 1
+            return outcome
         outcome = self._wait(seen, self._window_ns)
         if outcome == CAUGHT:
             self._misses >>= 1
