@@ -2,12 +2,13 @@
 
 import json
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from nnburst_shared.elements import name_of
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.types import UNKNOWN, Array, TensorSpec
 
 from . import _session_settings as settings
@@ -148,24 +149,31 @@ class InferenceSession(Closing):
         providers: settings.Providers | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
+        """On the first provider that works. Like the engine, it warns of the others."""
         threads, options = settings.engine_options(self._session_options)
+        listed = settings.list_providers(providers, provider_options)
         with hal.connect(self._address) as connection:
-            provider, given = settings.choose_provider(
-                providers, provider_options, connection.device_names
-            )
-            if given:
-                options["provider_options"] = given
-            self.model = load(
-                self._source,
-                address=self._address,
-                device=provider,
-                threads=threads,
-                options=options,
-            )
+            for provider, given in listed.items():
+                try:
+                    if (
+                        provider.removesuffix("ExecutionProvider").lower()
+                        not in connection.device_names
+                    ):
+                        raise DeviceUnavailableError(f"the driver has no provider {provider!r}")
+                    self.model = load(
+                        self._source,
+                        address=self._address,
+                        device=provider,
+                        threads=threads,
+                        options=options | ({"provider_options": given} if given else {}),
+                    )
+                    break
+                except DeviceUnavailableError as error:
+                    if provider == settings.CPU:
+                        raise
+                    warnings.warn(f"{error}; trying the next provider", stacklevel=3)
         self._metadata_json = self.model._link.prepared(None)._metadata_json
-        self._providers: dict[str, dict[str, str]] = {provider: given} | (
-            {} if provider == settings.CPU else {settings.CPU: {}}
-        )
+        self._providers = {name: listed[name] for name in (provider, settings.CPU)}
 
 
 def _node_arg(spec: TensorSpec) -> NodeArg:

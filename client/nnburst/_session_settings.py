@@ -1,7 +1,6 @@
 """Reads onnxruntime's option objects. The engine is imported only if the caller has done so."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -92,19 +91,16 @@ def engine_options(given: Any) -> tuple[int | None, dict[str, Any]]:
     return given.intra_op_num_threads or None, options
 
 
-def choose_provider(
-    providers: Providers | None,
-    provider_options: Sequence[Mapping[str, Any]] | None,
-    devices: Sequence[str],
-) -> tuple[str, dict[str, str]]:
-    """The first that the driver has, and its options. Like the engine, it warns of the others."""
+def list_providers(
+    providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
+) -> dict[str, dict[str, str]]:
+    """Each with its options, in order. The CPU is always among them."""
     listed = [providers] if isinstance(providers, str) else list(providers or ())
     if provider_options and len(provider_options) != len(listed):
         raise InvalidArgumentError("provider_options needs one dict for each of providers")
-    for position, entry in enumerate(listed):
-        beside = provider_options[position] if provider_options else {}
+    found: dict[str, dict[str, str]] = {}
+    for entry, beside in zip(listed, provider_options or [{}] * len(listed), strict=True):
         name, options = (entry, beside) if isinstance(entry, str) else entry
-        if name.removesuffix("ExecutionProvider").lower() in devices:
-            return name, {str(key): str(value) for key, value in options.items()}
-        warnings.warn(f"the driver has no provider {name!r}; it has {devices}", stacklevel=4)
-    return CPU, {}
+        found.setdefault(name, {str(key): str(value) for key, value in options.items()})
+    found.setdefault(CPU, {})
+    return found

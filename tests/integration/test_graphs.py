@@ -8,9 +8,9 @@ import pytest
 
 import nnburst
 from nnburst import hal
-from tests.support import graphs
+from tests.support import graphs, real_models, tflite_graphs
 from tests.support.drivers import kill
-from tests.support.needs import need_opencl
+from tests.support.needs import need, need_module, need_opencl
 
 X = np.arange(4, dtype=np.float32)
 
@@ -125,3 +125,20 @@ def test_numpy_operators_are_placed_beside_the_others(load, driver):
     )
     [placement] = [m["placement"] for m in driver.status()["models"] if m["device"] == "opencl"]
     assert placement["cpu"] == 1 and placement["opencl"] >= 2
+
+
+def test_a_real_quantised_network_follows_the_reference_kernels(driver):
+    litert = need_module("ai_edge_litert.interpreter")
+    need((path := real_models.MODELS / "mobilenet_v1_0.25_128_quant.tflite").exists(), path.name)
+    reference = litert.Interpreter(
+        str(path), experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF
+    )
+    reference.allocate_tensors()
+    image = np.random.default_rng(0).integers(0, 256, (1, 128, 128, 3), np.uint8)
+    reference.set_tensor(reference.get_input_details()[0]["index"], image)
+    reference.invoke()
+    expected = reference.get_tensor(reference.get_output_details()[0]["index"]).astype(int)
+    with nnburst.load(tflite_graphs.as_graph(path), address=driver.address) as model:
+        scores = model.run(image)["scores"]
+    # They round twice in each of 28 layers. LiteRT's own fast kernels differ from them as much.
+    assert scores.argmax() == expected.argmax() and np.abs(scores - expected).max() <= 9

@@ -17,7 +17,7 @@ def need(is_there, what):
 
 
 def need_module(name):
-    need(importlib.util.find_spec(name), name)
+    need(importlib.util.find_spec(name.partition(".")[0]), name)
     return importlib.import_module(name)
 
 

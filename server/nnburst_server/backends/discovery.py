@@ -7,7 +7,6 @@ from importlib.metadata import entry_points
 
 from nnburst_shared.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.graph import wire as graph_wire
-from nnburst_shared.graph.validation import NEVER
 from nnburst_shared.types import PrepareOptions
 
 from ..contexts import Capabilities
@@ -72,6 +71,8 @@ class Backends:
 
     def needed_levels(self, file: ModelFile, device: str, cpu: CpuContext) -> list[int]:
         """The feature level at which `device` runs each operation of a graph."""
+        from nnburst_shared.graph.validation import NEVER
+
         from ..lowering.program import needed_levels
 
         if not _head(file).startswith(graph_wire.MARK):

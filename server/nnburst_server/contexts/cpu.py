@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from nnburst_shared.types import Array
 from ..tensors import Allocator, FactoryRegistry, HostFactory, SharedMemoryFactory, TensorHandle
 from . import Capabilities, Context, Operator, Queue, host_facts
 from .activations import Activation, Function
-from .operators import OPERATORS, NumpyOperator
+
+if TYPE_CHECKING:
+    from .operators import NumpyOperator
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _FORMULAS: dict[Function, Callable[[Array, float, float], Array]] = {
@@ -59,8 +62,10 @@ class CpuContext(Context):
         registry.register(SharedMemoryFactory())
         registry.pair(self.factory.id, SharedMemoryFactory.id)
 
-    def create_operator(self, operation: str) -> NumpyOperator:
+    def create_operator(self, operation: str) -> "NumpyOperator":
         """For one of the HAL's operations that ONNX cannot express."""
+        from .operators import OPERATORS  # Not as a worker starts, which a crash may wait for.
+
         return OPERATORS[operation]
 
     def _new_queue(self) -> Queue:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnburst_shared import limits
 from nnburst_shared.errors import (
     DeviceUnavailableError,
     Error,
@@ -79,7 +80,9 @@ def run_case(device: hal.Device, case: Case, path: str, open_shapes: bool) -> Ve
                 raise
             results = [np.empty(array.size, array.dtype) for array in case.expected]
             request = hal.Request(list(map(_input, case.inputs)), list(map(_raw, results)))
-            loop_timeout = _ENDLESS_LOOP_TIMEOUT_NS if case.expects_failure else None
+            loop_timeout = (
+                _ENDLESS_LOOP_TIMEOUT_NS if case.expects_failure else limits.LOOP_TIMEOUT_NS
+            )
             shapes = PATHS[path](prepared, request, loop_timeout)
         except DeviceUnavailableError:
             raise

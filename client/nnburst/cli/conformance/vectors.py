@@ -126,7 +126,9 @@ def _subgraph(given: dict[str, Any], values: dict[str, bytearray]) -> Subgraph:
             tuple(channels.get("scales", ())),
             channels.get("channelDim", 0),
         )
-        if (store := values.get(entry["lifetime"])) is not None:
+        if entry["lifetime"] in values and entry.get("values") == []:  # As Android takes it.
+            operand = operand._replace(lifetime=hal.Lifetime.NO_VALUE)
+        elif (store := values.get(entry["lifetime"])) is not None:
             content = _array(operand, entry.get("values", [])).tobytes()
             operand = operand._replace(location=Location(0, len(store), len(content)))
             store += content + bytes(-len(content) % 4)
