@@ -23,6 +23,7 @@ _keepers: dict[str, "Link"] = {}
 class Link:
     def __init__(self, recipe: Recipe, is_keeper: bool = False) -> None:
         self.recipe = recipe
+        self.files = _ray.Files()
         self._is_keeper = is_keeper
         self.closed = False
         self.has_run = False
@@ -72,6 +73,7 @@ class Link:
     def close(self) -> None:
         self.closed = True
         self._prepared = self._device = None
+        self.files = _ray.Files()
         if connection := self._connection:
             connection.close()
 
@@ -106,7 +108,8 @@ class Link:
                 self.close()
         self.check_open()
         if not recipe.digest:
-            self.recipe = replace(recipe, digest=prepared.digest, paths=prepared._paths)
+            self.recipe = replace(recipe, digest=prepared.digest)
+            self.files = _ray.Files(prepared._paths)
         if recipe.origin and not self._is_keeper and _ray.is_in_worker():
             _keep_loaded(recipe, deadline)
 

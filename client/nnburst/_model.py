@@ -184,7 +184,7 @@ class Model(Closing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._link.check_open()
-        return _unpickle, (self._link.recipe.for_pickling(), self._interface)
+        return _unpickle, (self._link.recipe.for_pickling(self._link.files), self._interface)
 
     def __repr__(self) -> str:
         source = self._link.recipe.source

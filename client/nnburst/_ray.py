@@ -1,15 +1,18 @@
 """Lets a Model that Ray carries to another node find its content there."""
 
-import functools
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnburst_shared.errors import GeneralFailureError, MissedDeadlineError
 
+_posted: dict[tuple[bytes, str, str], tuple[bytes, object]] = {}
+"""Keeps each reference, since a copy of its Model may need it at any later time."""
 _folders: dict[bytes, "tempfile.TemporaryDirectory[str]"] = {}
 
 
@@ -33,23 +36,34 @@ def is_in_worker() -> bool:
     return bool(current_node() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
-def origin_of(digest: bytes, paths: tuple[str, ...]) -> Origin | None:
+class Files:
+    """A model's files. If Ray is about, they are held open, so that they can be sent once gone."""
+
+    def __init__(self, paths: Sequence[str] = ()) -> None:
+        self._readable = {os.path.relpath(path, os.path.dirname(paths[0])): path for path in paths}
+        for name, path in self._readable.items() if "ray" in sys.modules else ():
+            with suppress(OSError):
+                descriptor = os.open(path, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                self._readable[name] = f"/proc/self/fd/{descriptor}"
+
+    def read(self) -> dict[str, bytes]:
+        """Nothing if they cannot be read: nodes that have the model, or its file, still run it."""
+        try:
+            return {name: Path(path).read_bytes() for name, path in self._readable.items()}
+        except OSError:
+            return {}
+
+
+def origin_of(digest: bytes, files: Files) -> Origin | None:
     if not (node := current_node()):
         return None
-    job = sys.modules["ray"].get_runtime_context().get_job_id()
-    return Origin(node, _post(digest, paths, node, job)[0] if paths else b"")
-
-
-@functools.cache  # Keeps the reference, since a copy may need it at any later time.
-def _post(digest: bytes, paths: Sequence[str], node: str, job: str) -> tuple[bytes, object]:
     ray: Any = sys.modules["ray"]
-    folder = os.path.dirname(paths[0])
-    try:
-        files = {os.path.relpath(path, folder): Path(path).read_bytes() for path in paths}
-    except OSError:
-        return b"", None  # The nodes that have the model, or its file, can still run it.
-    reference = ray.put(files)
-    return ray.cloudpickle.dumps(reference), reference
+    key = digest, node, ray.get_runtime_context().get_job_id()
+    if key not in _posted and (content := files.read()):
+        reference = ray.put(content)
+        _posted[key] = ray.cloudpickle.dumps(reference), reference
+    return Origin(node, _posted[key][0] if key in _posted else b"")
 
 
 def fetch(origin: Origin, timeout: float) -> str | bytes:

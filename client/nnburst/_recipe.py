@@ -25,14 +25,10 @@ class Recipe:
     engine: dict[str, Any]
     """The keywords for `prepare_model`."""
     digest: bytes = b""
-    paths: tuple[str, ...] = ()
-    """Of the model's file and its weights, as the driver first had them."""
     origin: _ray.Origin | None = None
 
-    def for_pickling(self) -> "Recipe":
-        return (
-            self if self.origin else replace(self, origin=_ray.origin_of(self.digest, self.paths))
-        )
+    def for_pickling(self, files: _ray.Files) -> "Recipe":
+        return self if self.origin else replace(self, origin=_ray.origin_of(self.digest, files))
 
     def on_arrival(self) -> "Recipe":
         """On another node of a Ray cluster, the driver is that node's own."""

@@ -62,11 +62,11 @@ try:
             onnx_models.add(np.full(500, 2)), split, save_as_external_data=True, location="weights"
         )
         models = [nnburst.load(path, address=own.address) for path in (plain, split)]
+        plain.unlink()  # Even before it is first sent.
         assert [ray.get(on("near", run).remote(model, 1)) for model in models] == [2, 3]
         assert sum(model["executions"] for model in own.status()["models"]) == 2
 
         # The far node lacks one file, and has another model under the other's name.
-        plain.unlink()
         onnx_models.save(onnx_models.add(50), split)
         (folder / "weights").unlink()
         for amount, model in enumerate(models, 1):

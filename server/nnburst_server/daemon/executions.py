@@ -86,7 +86,7 @@ class Execution:
 
 
 class FencedRun:
-    """Its session owns it while it waits and runs, and ends it by closing it."""
+    """Its session owns it while it waits and runs, and ends it as the session itself ends."""
 
     def __init__(self, execution: Execution, fencing: pb.Fencing, fences: Fences) -> None:
         self._launched = now()
@@ -95,7 +95,7 @@ class FencedRun:
         self._duration = duration_of(fencing)
         self._awaited = [fences.get(name) for name in set(fencing.wait_for)]
         self._closed: Future[None] = Future()
-        self._has_ended = False
+        self._session: Session | None = None
         for position, shape in enumerate(execution.output_shapes):
             if min(shape.dimensions, default=1) < 1:
                 raise InvalidArgumentError(
@@ -107,7 +107,7 @@ class FencedRun:
                 raise InvalidArgumentError(f"a fence to wait for is already in error: {error}")
 
     def start(self, session: Session, fence: Fence) -> None:
-        own_id = secrets.randbits(64)
+        own_id, self._session = secrets.randbits(64), session
         self._execution.begin(self._deadline)
         try:
             session.add(own_id, self)
@@ -117,7 +117,7 @@ class FencedRun:
             raise
 
     def close(self) -> None:
-        if not self._has_ended:
+        if self._session and self._session.closed:
             self._closed.set_result(None)
             self._execution.burst.abandon()
 
@@ -132,7 +132,6 @@ class FencedRun:
         fence.settle(outcome)
 
     def _finish(self, session: Session, own_id: int) -> None:
-        self._has_ended = True
         session.release(own_id)
         self._execution.end()
 

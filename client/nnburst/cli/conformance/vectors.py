@@ -58,6 +58,10 @@ def read_lines(path: str) -> Iterator[tuple[str, str]]:
 def parse(label: str, line: str) -> Case:
     try:
         return _case(json.loads(line))
+    except json.JSONDecodeError as error:
+        raise InvalidArgumentError(
+            f"{label} is no test vector: each line must be one JSON object ({error.msg})"
+        ) from None
     except KeyError as error:
         raise InvalidArgumentError(
             f"{label} is no test vector: {error} is missing or unknown"
