@@ -15,7 +15,7 @@ from .roster import PEERS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("build"), help="for peers.csv and peers.svg")
-parser.add_argument("--seconds", type=float, default=1.0, help="for each cell")
+parser.add_argument("--seconds", type=float, default=0.5, help="for each cell")
 parser.add_argument("--targets-only", action="store_true")
 arguments, report, rows = parser.parse_args(), Report(), []
 

@@ -108,6 +108,7 @@ class BoundCall(Closing):
         self._lane.close()
 
     def _launch(self, deadline: int | None, is_awaited: bool) -> Flight:
+        self._lane.check_usable()
         try:
             del self._idle
         except AttributeError:

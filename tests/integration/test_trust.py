@@ -30,7 +30,7 @@ def test_sockets_admit_only_the_drivers_user(start_driver, saved):
         paths = own.path, bare.opened.lifeline, reply.channel_socket
         assert [stat.S_IMODE(os.stat(path).st_mode) for path in paths] == [0o600] * 3
         script = f"""
-            import socket
+            import socket, nnburst.hal
             os.setuid({NOBODY})
             for path in sys.argv[1:]:
                 with socket.socket(socket.AF_UNIX) as peer:

@@ -12,6 +12,16 @@ from .needs import need, only_loopback
 
 
 def run_with_ray(script, *arguments, folder):
+    """Returns what the script printed. Now and then Ray's own start fails, and is tried again."""
+    for _ in range(3):
+        status, said = _attempt(script, arguments, folder)
+        if "timed out during startup" not in said:
+            break
+    assert status == 0, said[-6000:]
+    return said
+
+
+def _attempt(script, arguments, folder):
     need(importlib.util.find_spec("ray"), "ray[data]")
     environment = os.environ | {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -28,8 +38,8 @@ def run_with_ray(script, *arguments, folder):
         ) as child,
     ):
         try:
-            assert child.wait(200) == 0, log.read_text()[-6000:]
+            status = child.wait(200)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-    return log.read_text()
+    return status, log.read_text()

@@ -21,7 +21,7 @@ folder = Path(sys.argv[1])
 cluster, sockets = Cluster(), {}
 for name in "far", "near":
     os.environ["XDG_RUNTIME_DIR"] = str(folder / name)
-    (folder / name).mkdir()
+    (folder / name).mkdir(exist_ok=True)
     sockets[name] = default_path()
 for name in "near", "far":
     os.environ["XDG_RUNTIME_DIR"] = str(folder / name)

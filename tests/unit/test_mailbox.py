@@ -16,7 +16,7 @@ def blank():
 
 @given(
     st.integers(0, 300),
-    st.integers(0, 4),
+    st.integers(0, 5),
     st.integers(0, 40)
     | st.sampled_from([limits.MESSAGE_BYTES, limits.MESSAGE_BYTES + 1, 2**32 - 1]),
     st.integers(-3, 2**63 - 1),
@@ -24,7 +24,7 @@ def blank():
 def test_decoder_gives_a_private_copy_or_refuses(slot, mode, length, deadline):
     memory = blank()
     mailbox.CALL.pack_into(memory, mailbox.CALL_AT, slot, mode, length, deadline)
-    if slot < 256 and mode < 3 and length <= limits.MESSAGE_BYTES and deadline >= -1:
+    if slot < 256 and mode < 4 and length <= limits.MESSAGE_BYTES and deadline >= -1:
         call = mailbox.decode_call(memory)
         memory[:8192] = b"\xff" * 8192
         assert call == (slot, mode, deadline, bytes(length))
