@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 OLDEST := .venv-oldest
 
-.PHONY: setup demo test lint bench bench-peers soak stubs check-stubs check-package
+.PHONY: setup demo test lint bytecode bench bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
@@ -24,7 +24,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: setup
+# As an installed package has it. Without it, every new worker would compile its modules.
+bytecode: setup
+	$(BIN)/python -m compileall -q client server shared
+
+bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Triton needs NumPy 1, so it has an environment of its own.
@@ -33,7 +37,7 @@ bench: setup
 	.venv-triton/bin/pip install --quiet nvidia-pytriton 'numpy<2' onnxruntime
 	touch $@
 
-bench-peers: setup .venv-triton/ready
+bench-peers: bytecode .venv-triton/ready
 	$(BIN)/pip install --quiet --editable '.[peers]'
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 

@@ -13,6 +13,8 @@ from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult
 from ._rpc import CutShortError
 from ._session import Session
 
+_BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
+
 
 class Transport(Protocol):
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
@@ -69,6 +71,7 @@ class _GrpcTransport:
         self._burst = burst
         self._feature_level = feature_level
         self._sequence = 0
+        self._latest: tuple[bytes, _BurstRequest] | None = None
         self._unsettled = False
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
@@ -78,7 +81,7 @@ class _GrpcTransport:
             self._unsettled = True
             self._sequence += 1
             try:
-                reply = self._send(pb.Invocation.FromString(invocation), deadline, mode)
+                reply = self._send(invocation, deadline, mode)
             except BaseException as failure:
                 self.give_up()
                 if isinstance(failure, CutShortError):
@@ -101,31 +104,28 @@ class _GrpcTransport:
     def close(self) -> None:
         pass
 
-    def _send(
-        self, invocation: pb.Invocation, deadline: int | None, mode: int
-    ) -> pb.ExecutionReply:
-        rpc, config = self._session.rpc, invocation.config
+    def _send(self, invocation: bytes, deadline: int | None, mode: int) -> pb.ExecutionReply:
+        if self._latest is None or self._latest[0] != invocation:
+            self._latest = invocation, self._as_request(pb.Invocation.FromString(invocation))
+        request, rpc = self._latest[1], self._session.rpc
+        request.deadline_ns, request.sequence = deadline or -1, self._sequence
+        request.mode = pb.ExecutionMode.ValueType(mode)
+        if isinstance(request, pb.BurstExecuteRequest):
+            return rpc.call_once(lambda s: s.burst.executeSynchronously, request, deadline)
+        return rpc.call_once(lambda s: s.burst.executeSynchronouslyWithConfig, request, deadline)
+
+    def _as_request(self, invocation: pb.Invocation) -> _BurstRequest:
         if self._feature_level >= CONFIG_LEVEL:
-            with_config = pb.BurstExecuteWithConfigRequest(
+            return pb.BurstExecuteWithConfigRequest(
                 burst=self._burst,
                 request=invocation.request,
                 memory_identifier_tokens=invocation.memory_identifier_tokens,
-                config=config,
-                deadline_ns=deadline,
-                sequence=self._sequence,
-                mode=pb.ExecutionMode.ValueType(mode),
+                config=invocation.config,
             )
-            return rpc.call_once(
-                lambda s: s.burst.executeSynchronouslyWithConfig, with_config, deadline
-            )
-        plain = pb.BurstExecuteRequest(
+        return pb.BurstExecuteRequest(
             burst=self._burst,
             request=invocation.request,
             memory_identifier_tokens=invocation.memory_identifier_tokens,
-            measure_timing=config.measure_timing,
-            deadline_ns=deadline,
-            loop_timeout_duration_ns=wire.loop_timeout_of(config),
-            sequence=self._sequence,
-            mode=pb.ExecutionMode.ValueType(mode),
+            measure_timing=invocation.config.measure_timing,
+            loop_timeout_duration_ns=wire.loop_timeout_of(invocation.config),
         )
-        return rpc.call_once(lambda s: s.burst.executeSynchronously, plain, deadline)

@@ -25,8 +25,8 @@ from .end import ChannelEnd
 from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, RUN, SEQUENCE_MASK
 from .polling import ASLEEP
 
-# Past this, the wake-up that polling saves is a few percent of the run.
-_POLL_NS = 500_000
+# Past this, the wake-up that polling saves is a small part of the run.
+_POLL_NS = 1_000_000
 # Less than a sleep and a wake-up cost, and enough for a quick model that is not kept waiting.
 _GLANCE_NS = 20_000
 # A sleeper rings again this often, so that a damaged mailbox cannot strand it.
