@@ -13,7 +13,7 @@ from nnburst.cli.conformance import vectors
 from nnburst.cli.timing import compare
 from nnburst.hal._sources import resolve
 from nnburst_server.backends import ModelFile
-from nnburst_server.lowering.program import needed_levels
+from nnburst_server.backends.hal_graph.program import needed_levels
 from tests.support import graphs, onnx_models
 from tests.support.drivers import Driver
 from tests.support.onnx_models import node, value

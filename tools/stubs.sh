@@ -8,6 +8,6 @@ python -m grpc_tools.protoc -Innburst_shared/proto=proto nnburst_shared/proto/ha
     --mypy_out=quiet:"$2/shared" --mypy_grpc_out=quiet:"$2/shared"
 python -m grpc_tools.protoc -Iserver nnburst_server/onnx_outline/onnx_outline.proto \
     --python_out="$2/server" --mypy_out=quiet:"$2/server"
-INFERENCE=nnburst_server/daemon/inference
+INFERENCE=nnburst_server/daemon/rpc/inference
 python -m grpc_tools.protoc -I$INFERENCE=proto $INFERENCE/open_inference.proto \
     --python_out="$2/server" --mypy_out=quiet:"$2/server"

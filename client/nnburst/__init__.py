@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nnburst_shared import __version__
-from nnburst_shared.errors import (
+from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
     Error,
@@ -16,22 +16,22 @@ from nnburst_shared.errors import (
     ResourceExhaustedError,
     StateLostError,
 )
-from nnburst_shared.types import TensorSpec
+from nnburst_shared.contract.types import TensorSpec
 
 if TYPE_CHECKING:
     from . import hal
-    from ._bound_call import BoundCall
-    from ._inference_session import InferenceSession
-    from ._model import Model, load
-    from ._shared_arrays import empty
+    from ._api.bound_call import BoundCall
+    from ._api.model import Model, load
+    from ._calls.shared_arrays import empty
+    from ._integrations.inference_session import InferenceSession
 
 # Imported on first use, so that a process which never runs a model does not pay for protobuf.
 _MODULE_OF = {
-    "BoundCall": "._bound_call",
-    "InferenceSession": "._inference_session",
-    "Model": "._model",
-    "empty": "._shared_arrays",
-    "load": "._model",
+    "BoundCall": "._api.bound_call",
+    "InferenceSession": "._integrations.inference_session",
+    "Model": "._api.model",
+    "empty": "._calls.shared_arrays",
+    "load": "._api.model",
 }
 
 __all__ = [

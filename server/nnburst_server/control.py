@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nnburst_shared.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
+from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
 
 from .backends import DeviceInfo, ModelFile
 from .counters import Counters
@@ -78,7 +78,7 @@ class ForgetState:
     owner: int
 
 
-class Role(NamedTuple):
+class BufferRole(NamedTuple):
     owner: int
     kind: str
     """Either "input" or "output"."""
@@ -92,7 +92,7 @@ class AddBuffer:
     token: int
     client: int
     info: TensorInfo
-    roles: frozenset[Role]
+    roles: frozenset[BufferRole]
     models: tuple[int, ...]
     pool: Pool | None
     """None asks for the device's own memory."""

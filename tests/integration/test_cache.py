@@ -7,7 +7,7 @@ import pytest
 
 import nnburst
 from nnburst import hal
-from nnburst_server.daemon import cache as cache_format
+from nnburst_server.daemon.catalogue import cache as cache_format
 from nnburst_shared.proto import hal_pb2 as pb
 from tests.support import graphs, onnx_models
 

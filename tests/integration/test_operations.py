@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 import nnburst
-from nnburst_server.daemon.network import read_listener
-from nnburst_shared import serve_options
+from nnburst_server.daemon.rpc.network import read_listener
+from nnburst_shared.contract import serve_options
 from nnburst_shared.proto import hal_pb2, hal_pb2_grpc
 from tests.support import onnx_models as models
 from tests.support.drivers import NNBURST, cli, kill

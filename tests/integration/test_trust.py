@@ -11,8 +11,9 @@ import pytest
 
 import nnburst
 from nnburst import hal
-from nnburst_shared import address, limits
+from nnburst_shared.contract import limits
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import address
 from tests.support import onnx_models as models
 from tests.support.bare import BareClient
 from tests.support.drivers import cli, run_client

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from nnburst import hal
-from nnburst_shared import limits, wire
 from nnburst_shared.channel.caller import Caller
-from nnburst_shared.errors import Error
+from nnburst_shared.contract import limits, wire
+from nnburst_shared.contract.errors import Error
 from nnburst_shared.proto import hal_pb2 as pb
 from tests.support import onnx_models as models
 from tests.support.bare import BareClient, relu_request

@@ -13,7 +13,7 @@ from ray.cluster_utils import Cluster
 
 import nnburst
 from nnburst.cli.control import read_status
-from nnburst_shared.address import default_path
+from nnburst_shared.system.address import default_path
 from tests.support import onnx_models
 from tests.support.drivers import Driver, cli, kill
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nnburst._coercion import coerce
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import TensorSpec
+from nnburst._api.coercion import coerce
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import TensorSpec
 
 
 def coerced(dtype, value):

@@ -8,7 +8,7 @@ from nnburst_server.contexts import host_facts
 from nnburst_server.contexts.activations import Activation, Function
 from nnburst_server.contexts.cpu import CpuContext
 from nnburst_server.tensors import Allocator, TensorInfo
-from nnburst_shared.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
 
 from .test_tensors import FLOAT, INFO, opencl_context
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from nnburst import hal
 from nnburst.cli.conformance import vectors
 from nnburst.hal import Lifetime, OperandType, OperationType
+from nnburst_server.backends.hal_graph.families import LOWERINGS
 from nnburst_server.contexts.operators import OPERATORS
-from nnburst_server.lowering.families import LOWERINGS
-from nnburst_shared.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from nnburst_shared.graph import wire
 from nnburst_shared.graph.operations import SIGNATURES
 from nnburst_shared.graph.types import CONSTANT_LIFETIMES, QUANTISED_TYPES, TENSOR_TYPES

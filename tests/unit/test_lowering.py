@@ -11,13 +11,13 @@ from hypothesis.extra.numpy import array_shapes
 from nnburst import hal
 from nnburst.hal._sources import resolve
 from nnburst_server.backends import Environment, ModelFile
-from nnburst_server.backends.discovery import Backends
 from nnburst_server.contexts.cpu import CpuContext
 from nnburst_server.contexts.operators.farmhash import fingerprint64
 from nnburst_server.memory_file import MemoryFile
 from nnburst_server.tensors import HOST, TensorInfo
-from nnburst_shared.errors import Error, InvalidArgumentError
-from nnburst_shared.types import ExecutionConfig, PrepareOptions
+from nnburst_server.worker.discovery import Backends
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.types import ExecutionConfig, PrepareOptions
 
 BACKENDS = Backends()
 RANDOM = np.random.default_rng(0)

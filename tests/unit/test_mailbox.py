@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnburst_shared import limits
 from nnburst_shared.channel import mailbox, polling
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import InvalidArgumentError
 from tests.support.needs import need
 
 

@@ -10,8 +10,8 @@ from nnburst_server.backends import Environment, ModelFile
 from nnburst_server.backends.opencl import OpenClBackend
 from nnburst_server.contexts.cpu import CpuContext
 from nnburst_server.tensors import TensorInfo
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import ExecutionConfig, PrepareOptions
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import ExecutionConfig, PrepareOptions
 from tests.support import onnx_models as models
 from tests.support.needs import need_opencl
 from tests.support.onnx_models import build, node, value

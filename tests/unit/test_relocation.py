@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnburst.hal._relocation import relocate
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import Argument, TensorSpec
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import Argument, TensorSpec
 
 SPEC = TensorSpec("t", np.dtype("int16"), None)
 arrays = st.lists(st.integers(0, 9), max_size=3).map(lambda shape: np.zeros(shape, np.int16))

@@ -3,10 +3,11 @@ import pickle
 import pytest
 
 import nnburst
-from nnburst_server.daemon import backoff
+from nnburst_server.daemon.catalogue import backoff
 from nnburst_server.worker.mappings import ClientMappings
-from nnburst_shared import address, limits
-from nnburst_shared.types import Pool
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.types import Pool
+from nnburst_shared.system import address
 
 
 def test_backoff_spares_a_model_that_only_bad_input_crashes():

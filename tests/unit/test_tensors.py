@@ -20,7 +20,7 @@ from nnburst_server.tensors import (
     TensorHandle,
     TensorInfo,
 )
-from nnburst_shared.errors import Error
+from nnburst_shared.contract.errors import Error
 from tests.support.needs import need_opencl
 
 FLOAT = np.dtype("float32")

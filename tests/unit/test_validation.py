@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnburst_shared import shapes, wire
-from nnburst_shared.errors import Error, InvalidArgumentError
-from nnburst_shared.types import (
+from nnburst_shared.contract import shapes, wire
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.types import (
     Argument,
     ExecutionConfig,
     Hint,
@@ -17,7 +17,7 @@ from nnburst_shared.types import (
     Pool,
     TensorSpec,
 )
-from nnburst_shared.validation import check_invocation
+from nnburst_shared.contract.validation import check_invocation
 
 FLOAT = np.dtype("float32")
 OPEN = TensorSpec("t", FLOAT, (-1,), ("n",))

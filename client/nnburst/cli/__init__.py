@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 
-from nnburst_shared import __version__, serve_options
-from nnburst_shared.errors import Error
+from nnburst_shared import __version__
+from nnburst_shared.contract import serve_options
+from nnburst_shared.contract.errors import Error
 
 from ..hal._launch import DAEMON_COMMAND
 from . import bench, conformance, control, run

@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from nnburst_shared.errors import Error, InvalidArgumentError
-from nnburst_shared.serve_options import seconds
-from nnburst_shared.types import UNKNOWN, Array
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.serve_options import seconds
+from nnburst_shared.contract.types import UNKNOWN, Array
 
-from .._model import Model, load
+from .._api.model import Model, load
 from . import input_files
 from .engines import in_process
 from .progress import while_preparing

@@ -9,14 +9,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from nnburst_shared.address import socket_path
-from nnburst_shared.clock import deadline_after
-from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, MissedDeadlineError
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    DeviceUnavailableError,
+    MissedDeadlineError,
+)
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.address import socket_path
+from nnburst_shared.system.clock import deadline_after
 
 from ..hal._connection import no_driver
 from ..hal._rpc import Rpc
-from ..hal._session import Session
+from ..hal._session import ClientSession
 from .table import print_table, printable
 
 _ANSWER_SECONDS = 5
@@ -118,7 +122,7 @@ def _show(found: dict[str, Any]) -> None:
 
 def stop(arguments: argparse.Namespace) -> None:
     path = socket_path(arguments.address)
-    with _reaching(path) as deadline, closing(Session(path, deadline)) as session:
+    with _reaching(path) as deadline, closing(ClientSession(path, deadline)) as session:
         session.rpc.call(lambda s: s.driver.stop, pb.Empty(), deadline)
         session.rpc.close()
         session.lifeline.is_cut(wait_seconds=None)

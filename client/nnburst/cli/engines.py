@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 
 def in_process(

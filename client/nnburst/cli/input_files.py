@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 
-from .._model import Model
+from .._api.model import Model
 
 _NUMPY_MARKS = (b"\x93NUMPY", b"PK")
 

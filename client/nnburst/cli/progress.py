@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from ..hal._closing import Closing
+from nnburst_shared.system.closing import Closing
+
 from .table import printable
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0

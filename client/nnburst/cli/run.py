@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnburst_shared.errors import InvalidArgumentError, os_errors
-from nnburst_shared.serve_options import seconds
-from nnburst_shared.types import Array
+from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.serve_options import seconds
+from nnburst_shared.contract.types import Array
 
-from .._model import load
+from .._api.model import load
 from . import input_files
 from .progress import while_preparing
 from .table import print_table

@@ -1,7 +1,15 @@
 """Android's Neural Networks HAL in Python spelling. Times are nanoseconds."""
 
-from nnburst_shared.clock import deadline_after
-from nnburst_shared.errors import ErrorStatus
+from nnburst_shared.contract.errors import ErrorStatus
+from nnburst_shared.contract.types import (
+    Argument,
+    Capabilities,
+    DeviceType,
+    ExecutionPreference,
+    OutputShape,
+    Priority,
+    Timing,
+)
 from nnburst_shared.graph.types import (
     FusedActivation,
     Lifetime,
@@ -14,15 +22,7 @@ from nnburst_shared.graph.types import (
     PaddingScheme,
     Subgraph,
 )
-from nnburst_shared.types import (
-    Argument,
-    Capabilities,
-    DeviceType,
-    ExecutionPreference,
-    OutputShape,
-    Priority,
-    Timing,
-)
+from nnburst_shared.system.clock import deadline_after
 
 from ._buffer import Buffer
 from ._builder import ModelBuilder

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from nnburst_shared import wire
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.closing import Closing
 
-from ._closing import Closing
 from ._memory import Memory
-from ._session import Session
+from ._session import ClientSession
 
 
 class Buffer(Closing):
     """A tensor that the driver keeps. In a request it is an argument, or one of the pools."""
 
-    def __init__(self, session: Session, allocate: Callable[[int], pb.AllocateReply]) -> None:
+    def __init__(self, session: ClientSession, allocate: Callable[[int], pb.AllocateReply]) -> None:
         self._session = session
         with session.creating(self) as (self._reference, self._release):
             reply = allocate(self._reference.id)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.graph.operations import SIGNATURES
-from nnburst_shared.graph.signatures import FIXED_QUANTISATION, Form, Signature, Slot
+from nnburst_shared.graph.signatures import FIXED_QUANTISATION, Form, OperandSlot, Signature
 from nnburst_shared.graph.types import (
     DTYPES,
     QUANTISED_TYPES,
@@ -124,7 +124,7 @@ class ModelBuilder:
         )
         return results[0] if len(results) == 1 else results
 
-    def _input(self, operation: str, slot: Slot, value: Any, data: Operand) -> Value:
+    def _input(self, operation: str, slot: OperandSlot, value: Any, data: Operand) -> Value:
         if isinstance(value, Value):
             return self._own(value)
         if isinstance(value, Model):
@@ -177,7 +177,7 @@ class ModelBuilder:
         return value
 
 
-_Given = list[tuple[Slot, Any]]
+_Given = list[tuple[OperandSlot, Any]]
 
 
 def _bind(

@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NoReturn
 
-from nnburst_shared import forking
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import DeadObjectError, GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    GeneralFailureError,
+    InvalidArgumentError,
+)
+from nnburst_shared.contract.types import ExecutionResult, Interface
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import ExecutionResult, Interface
+from nnburst_shared.system import forking
+from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.closing import Closing
 
-from ._closing import Closing
 from ._memory import Hold, Memory, MemoryCache
 from ._request import Request, SharedRequest, execution_config
-from ._session import Session
+from ._session import ClientSession
 from ._transports import EndedTransport, Transport
 
 
@@ -24,7 +28,7 @@ class Burst(Closing):
 
     def __init__(
         self,
-        session: Session,
+        session: ClientSession,
         interface: Interface,
         feature_level: int,
         open_transport: Callable[[pb.ObjectRef], Transport],

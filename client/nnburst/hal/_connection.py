@@ -2,16 +2,20 @@
 
 import os
 
-from nnburst_shared.address import Address, chosen_path, default_path
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, InvalidArgumentError
-from nnburst_shared.types import FEATURE_LEVELS
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    DeviceUnavailableError,
+    InvalidArgumentError,
+)
+from nnburst_shared.contract.types import FEATURE_LEVELS
+from nnburst_shared.system.address import Address, chosen_path, default_path
+from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.closing import Closing
 
 from . import _launch
-from ._closing import Closing
 from ._device import Device
 from ._fence import Fence, new_fence
-from ._session import Session
+from ._session import ClientSession
 
 
 def connect(
@@ -33,7 +37,7 @@ def connect(
     deadline = check_deadline(deadline)
     if path := chosen_path(address):
         try:
-            session = Session(path, deadline)
+            session = ClientSession(path, deadline)
         except DeadObjectError:
             raise no_driver(path) from None
     else:
@@ -51,7 +55,7 @@ def no_driver(path: str) -> DeviceUnavailableError:
 class Connection(Closing):
     """One client of a driver. Closing it, or dropping all its objects, releases what it holds."""
 
-    def __init__(self, session: Session, ceiling: int, uses_channel: bool) -> None:
+    def __init__(self, session: ClientSession, ceiling: int, uses_channel: bool) -> None:
         self.device_names = session.devices
         self._session = session
         self._ceiling = ceiling

@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from nnburst_shared import wire
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
-from nnburst_shared.graph.types import Model
-from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import (
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.types import (
     CONFIG_LEVEL,
     LEVEL_OF_VERSION,
     Capabilities,
@@ -20,10 +17,13 @@ from nnburst_shared.types import (
     PerformanceInfo,
     Priority,
 )
+from nnburst_shared.graph.types import Model
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.clock import check_deadline
 
 from ._buffer import Buffer
 from ._prepared_model import PreparedModel
-from ._session import Session
+from ._session import ClientSession
 from ._sources import ModelSource, described
 
 
@@ -45,7 +45,12 @@ class Role(NamedTuple):
 
 class Device:
     def __init__(
-        self, session: Session, name: str, ceiling: int, uses_channel: bool, deadline: int | None
+        self,
+        session: ClientSession,
+        name: str,
+        ceiling: int,
+        uses_channel: bool,
+        deadline: int | None,
     ) -> None:
         self.name = name
         self._session = session

@@ -4,22 +4,24 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from nnburst_shared import wire
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import GeneralFailureError
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import GeneralFailureError
+from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult
+from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.closing import Closing
 
-from ._closing import Closing
 from ._fence import Fence, fencing, new_fence
 from ._request import SharedRequest
-from ._session import Session
+from ._session import ClientSession
 
 
 class Sender:
     """Sends a whole request for each run."""
 
-    def __init__(self, session: Session, model: pb.ObjectRef, level: int, encoded: bytes) -> None:
+    def __init__(
+        self, session: ClientSession, model: pb.ObjectRef, level: int, encoded: bytes
+    ) -> None:
         invocation = pb.Invocation.FromString(encoded)
         self.session = session
         self._model = model
@@ -74,7 +76,9 @@ class Sender:
 class StoredSender(Sender):
     """Has the driver keep the request, as an IExecution."""
 
-    def __init__(self, session: Session, model: pb.ObjectRef, level: int, encoded: bytes) -> None:
+    def __init__(
+        self, session: ClientSession, model: pb.ObjectRef, level: int, encoded: bytes
+    ) -> None:
         super().__init__(session, model, level, encoded)
         self._release: Callable[[], None]
         with session.creating(self) as (self._stored, self._release):

@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nnburst_shared import wire
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.types import Timing
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import Timing
+from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.closing import Closing
 
-from ._closing import Closing
 from ._rpc import Rpc
-from ._session import Session
+from ._session import ClientSession
 
 
 class Fence(Closing):
@@ -74,7 +74,7 @@ def _unpickle(path: str, name: bytes) -> Fence:
 
 
 def new_fence(
-    session: Session, create: Callable[[pb.ObjectRef], pb.FenceReply], retained: object = None
+    session: ClientSession, create: Callable[[pb.ObjectRef], pb.FenceReply], retained: object = None
 ) -> Fence:
     fence = Fence(session.rpc)
     fence._retained = retained

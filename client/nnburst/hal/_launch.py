@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nnburst_shared.address import log_path
-from nnburst_shared.clock import deadline_after, seconds_left
-from nnburst_shared.errors import (
+from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
     MissedDeadlineError,
     os_errors,
 )
-from nnburst_shared.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
+from nnburst_shared.contract.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
+from nnburst_shared.system.address import log_path
+from nnburst_shared.system.clock import deadline_after, seconds_left
 
-from ._session import Session
+from ._session import ClientSession
 
 DAEMON_COMMAND = (sys.executable, "-P", "-m", "nnburst_server")
 _IDLE_SECONDS = 60
@@ -28,14 +28,14 @@ _START_SECONDS = 120
 _RETRY_SECONDS = 0.01
 
 
-def open_session(path: str, deadline: int | None) -> Session:
+def open_session(path: str, deadline: int | None) -> ClientSession:
     with suppress(DeadObjectError):
-        return Session(path, deadline)
+        return ClientSession(path, deadline)
     deadline = deadline or deadline_after(_START_SECONDS)
     with os_errors("cannot start the driver", DeviceUnavailableError), _one_starter(path, deadline):
         while True:
             with suppress(DeadObjectError):
-                return Session(path, deadline)
+                return ClientSession(path, deadline)
             _start(path, deadline)
 
 

@@ -7,9 +7,9 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-from nnburst_shared import forking, sockets
-from nnburst_shared.errors import DeadObjectError, DeviceUnavailableError, os_errors
+from nnburst_shared.contract.errors import DeadObjectError, DeviceUnavailableError, os_errors
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import forking, sockets
 
 
 class Lifeline:

@@ -10,13 +10,12 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnburst_shared import forking
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
-from nnburst_shared.segments import Segment
-from nnburst_shared.types import Array, Pool
-from nnburst_shared.weak_bag import WeakBag
-
-from ._closing import Closing
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.types import Array, Pool
+from nnburst_shared.system import forking
+from nnburst_shared.system.closing import Closing
+from nnburst_shared.system.segments import Segment
+from nnburst_shared.system.weak_bag import WeakBag
 
 
 class Memory(Closing):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnburst_shared.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.graph.types import DTYPES, Lifetime, Operand, OperandType, Subgraph
 
 _TYPE_OF_DTYPE = {

@@ -4,19 +4,19 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nnburst_shared import wire
-from nnburst_shared.clock import check_deadline
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult, Interface
+from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult, Interface
-from nnburst_shared.validation import check_feature_level
+from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.closing import Closing
 
 from ._burst import Burst
-from ._closing import Closing
 from ._executions import ReusableExecution, Sender, StoredSender
 from ._fence import Fence
 from ._memory import Memory
 from ._request import Request, SharedRequest, execution_config
-from ._session import Session
+from ._session import ClientSession
 from ._transports import open_transport
 
 
@@ -25,7 +25,7 @@ class PreparedModel(Closing):
 
     def __init__(
         self,
-        session: Session,
+        session: ClientSession,
         feature_level: int,
         uses_channel: bool,
         prepare: Callable[[int], pb.PrepareModelReply],

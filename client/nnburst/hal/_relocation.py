@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnburst_shared.elements import ALIGNMENT, name_of, round_up
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import Argument, Array, TensorSpec
+from nnburst_shared.contract.elements import ALIGNMENT, name_of, round_up
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import Argument, Array, TensorSpec
 
 RequestArgument = Argument | Array | bytes | bytearray | memoryview | None
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from nnburst_shared import wire
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import (
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import (
     CONFIG_LEVEL,
     NO_TOKEN,
     Argument,

@@ -16,18 +16,18 @@ from typing import Any, TypeVar
 
 import grpc
 
-from nnburst_shared.address import grpc_target
-from nnburst_shared.clock import seconds_left
-from nnburst_shared.errors import (
+from nnburst_shared.contract.errors import (
     DeadObjectError,
     Error,
     GeneralFailureError,
     MissedDeadlineError,
     ResourceExhaustedError,
 )
+from nnburst_shared.contract.wire import raise_for_status
 from nnburst_shared.proto import hal_pb2_grpc
-from nnburst_shared.weak_bag import WeakBag
-from nnburst_shared.wire import raise_for_status
+from nnburst_shared.system.address import grpc_target
+from nnburst_shared.system.clock import seconds_left
+from nnburst_shared.system.weak_bag import WeakBag
 
 _Request = TypeVar("_Request")
 _Reply = TypeVar("_Reply")

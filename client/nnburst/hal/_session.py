@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nnburst_shared import forking
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import forking
 
 from ._lifeline import Lifeline
 from ._rpc import Rpc
 
 
-class Session:
+class ClientSession:
     def __init__(self, path: str, deadline: int | None) -> None:
         self.rpc = Rpc(path)
         try:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnburst_shared import limits, wire
-from nnburst_shared.errors import InvalidArgumentError, past_limit
+from nnburst_shared.contract import limits, wire
+from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb

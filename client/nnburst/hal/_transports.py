@@ -3,15 +3,15 @@
 from functools import partial
 from typing import NoReturn, Protocol
 
-from nnburst_shared import wire
 from nnburst_shared.channel.caller import Caller
-from nnburst_shared.clock import check_deadline
-from nnburst_shared.errors import Error
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import Error
+from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import CONFIG_LEVEL, ExecutionResult
+from nnburst_shared.system.clock import check_deadline
 
 from ._rpc import CutShortError
-from ._session import Session
+from ._session import ClientSession
 
 _BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
 
@@ -30,7 +30,7 @@ class Transport(Protocol):
 
 
 def open_transport(
-    session: Session,
+    session: ClientSession,
     prepared_model: pb.ObjectRef,
     burst: pb.ObjectRef,
     feature_level: int,
@@ -66,7 +66,7 @@ class EndedTransport:
 
 
 class _GrpcTransport:
-    def __init__(self, session: Session, burst: pb.ObjectRef, feature_level: int) -> None:
+    def __init__(self, session: ClientSession, burst: pb.ObjectRef, feature_level: int) -> None:
         self._session = session
         self._burst = burst
         self._feature_level = feature_level

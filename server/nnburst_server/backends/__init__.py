@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
 
-from nnburst_shared.errors import DeviceUnavailableError
-from nnburst_shared.types import (
+from nnburst_shared.contract.errors import DeviceUnavailableError
+from nnburst_shared.contract.types import (
     Array,
     DeviceType,
     ExecutionConfig,

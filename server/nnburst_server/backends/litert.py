@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.elements import STRING
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.types import (
+from nnburst_shared.contract.elements import STRING
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import (
     UNKNOWN,
     Array,
     DeviceType,
@@ -42,8 +42,10 @@ class LiteRtBackend(Backend):
         content = Path(file.path).read_bytes()
         settings = {"num_threads": options.threads, **json.loads(options.options_json or "{}")}
 
-        def new_runner() -> _Runner:
-            return _Runner(engine.Interpreter(model_content=content, **settings), options.signature)
+        def new_runner() -> _Interpreter:
+            return _Interpreter(
+                engine.Interpreter(model_content=content, **settings), options.signature
+            )
 
         try:
             first = new_runner()
@@ -54,14 +56,14 @@ class LiteRtBackend(Backend):
             for side in (first.inputs, first.outputs)
         )
         has_state, operators = _inspect(content)
-        program = _Program(Interface(inputs, outputs, has_state), new_runner)
+        program = _LiteRtProgram(Interface(inputs, outputs, has_state), new_runner)
         program.placement = {"cpu": operators}
         if not has_state:
             program.idle.append(first)
         return program
 
 
-class _Runner:
+class _Interpreter:
     """An interpreter, for one call at a time. It copies, since LiteRT cannot run under a view."""
 
     def __init__(self, interpreter: Any, signature: str) -> None:
@@ -98,17 +100,17 @@ class _Runner:
         return [interpreter.get_tensor(self.outputs[name]["index"]) for name in wanted]
 
 
-class _Program(Program):
+class _LiteRtProgram(Program):
     """Without state it has an interpreter for each concurrent call. With state it has one."""
 
-    def __init__(self, interface: Interface, new_runner: Callable[[], _Runner]) -> None:
+    def __init__(self, interface: Interface, new_runner: Callable[[], _Interpreter]) -> None:
         self.interface = interface
-        self.idle: deque[_Runner] = deque()
+        self.idle: deque[_Interpreter] = deque()
         self._new_runner = new_runner
         self._in_order = threading.Lock() if interface.is_stateful else None
 
     def with_own_state(self) -> Program:
-        return _Program(self.interface, self._new_runner)
+        return _LiteRtProgram(self.interface, self._new_runner)
 
     def reset(self) -> None:
         if self._in_order:
@@ -121,7 +123,7 @@ class _Program(Program):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        return _Binding(
+        return _LiteRtBinding(
             self, {name: handle.array for name, handle in inputs.items()}, list(outputs)
         )
 
@@ -145,8 +147,8 @@ class _Program(Program):
             self.idle.append(runner)
 
 
-class _Binding(Binding):
-    def __init__(self, program: _Program, feeds: dict[str, Array], wanted: list[str]) -> None:
+class _LiteRtBinding(Binding):
+    def __init__(self, program: _LiteRtProgram, feeds: dict[str, Array], wanted: list[str]) -> None:
         self._program, self._feeds, self._wanted = program, feeds, wanted
         specs = *program.interface.inputs, *program.interface.outputs
         self._has_strings = any(spec.dtype.hasobject for spec in specs)

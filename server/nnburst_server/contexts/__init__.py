@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
-from nnburst_shared.weak_bag import WeakBag
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.system.weak_bag import WeakBag
 
 from ..tensors import FactoryRegistry, TensorHandle, TensorHandleFactory, TensorInfo
 from .activations import Activation

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 from ..tensors import Allocator, FactoryRegistry, HostFactory, SharedMemoryFactory, TensorHandle
 from . import Capabilities, Context, Operator, Queue, host_facts

@@ -2,14 +2,14 @@
 
 import threading
 
-from nnburst_shared import ownership
+from nnburst_shared.system import ownership
 
-from .devices import Devices
-from .fences import Fences
-from .lifelines import Lifelines
-from .models import Models
-from .sessions import Sessions
-from .workers import Workers
+from .catalogue.models import Catalogue
+from .clients.fences import Fences
+from .clients.lifelines import Lifelines
+from .clients.sessions import Sessions
+from .supervision.devices import Devices
+from .supervision.workers import Workers
 
 
 class Driver:
@@ -25,7 +25,7 @@ class Driver:
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)
         self.workers = Workers(self._claim.path, threads, self._on_worker_exit)
         self.devices = Devices(self.workers)
-        self.models = Models(self.workers, self._changed)
+        self.models = Catalogue(self.workers, self._changed)
 
     def tick(self, elapsed: float) -> None:
         self.workers.tick(elapsed, self.hang_timeout)

@@ -10,16 +10,17 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
-from nnburst_shared import address, handshake, ownership, serve_options
-from nnburst_shared.errors import Error, InvalidArgumentError, os_errors
-from nnburst_shared.lockfile import LockFile, remove
+from nnburst_shared.contract import handshake, serve_options
+from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
+from nnburst_shared.system import address, ownership
+from nnburst_shared.system.lockfile import LockFile, remove
 
 from ..control import start_logging
+from .catalogue.sources import Source
 from .driver import Driver
-from .inference.runner import Runner
-from .network import read_listener
-from .server import start_local_server, start_remote_server
-from .sources import Source
+from .rpc.inference.runner import InferenceRunner
+from .rpc.network import read_listener
+from .rpc.server import start_local_server, start_remote_server
 
 _LONGEST_TICK_SECONDS = 0.5
 _log = logging.getLogger(__name__)
@@ -62,9 +63,9 @@ def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     cpu = driver.devices.named("cpu")
     for model in arguments.models:
         driver.models.serve(Source(os.path.abspath(model)), cpu)
-    runner, servers = Runner(driver.models), []
+    runner, servers = InferenceRunner(driver.models), []
     if arguments.metrics:
-        from .metrics import start_metrics  # Slow to import.
+        from .monitoring.metrics import start_metrics  # Slow to import.
 
         driver.metrics_address = str(start_metrics(driver, arguments.metrics))
         _log.info("serving metrics on http://%s/metrics", driver.metrics_address)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnburst_shared.types import Array, Shape
+from nnburst_shared.contract.types import Array, Shape
 
 Storage = Any
 """A factory's own kind of buffer. It is freed with its last reference."""

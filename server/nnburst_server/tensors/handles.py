@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
-from nnburst_shared.types import Array, Shape
-from nnburst_shared.weak_bag import WeakBag
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.types import Array, Shape
+from nnburst_shared.system.weak_bag import WeakBag
 
 from .factories import MemorySource, Storage, TensorHandleFactory, TensorInfo
 

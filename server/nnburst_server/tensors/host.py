@@ -5,8 +5,8 @@ import weakref
 
 import numpy as np
 
-from nnburst_shared.elements import ALIGNMENT
-from nnburst_shared.types import Array
+from nnburst_shared.contract.elements import ALIGNMENT
+from nnburst_shared.contract.types import Array
 
 from .factories import MemorySource, Storage, TensorHandleFactory, TensorInfo
 

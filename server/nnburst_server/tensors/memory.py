@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nnburst_shared.errors import GeneralFailureError
+from nnburst_shared.contract.errors import GeneralFailureError
 
 from .factories import Storage, TensorHandleFactory, TensorInfo
 from .handles import TensorHandle

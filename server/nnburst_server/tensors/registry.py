@@ -5,9 +5,9 @@ from enum import Enum
 
 import numpy as np
 
-from nnburst_shared.errors import GeneralFailureError
-from nnburst_shared.types import Array
-from nnburst_shared.weak_bag import WeakBag
+from nnburst_shared.contract.errors import GeneralFailureError
+from nnburst_shared.contract.types import Array
+from nnburst_shared.system.weak_bag import WeakBag
 
 from .factories import MemorySource, TensorHandleFactory, TensorInfo
 from .handles import TensorHandle

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnburst_shared import shapes
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError
-from nnburst_shared.segments import Segment
-from nnburst_shared.types import Argument, Array, Invocation, Pool
+from nnburst_shared.contract import shapes
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.types import Argument, Array, Invocation, Pool
+from nnburst_shared.system.segments import Segment
 
 from .. import control
 from ..backends import Binding, Program
@@ -92,7 +92,7 @@ class Buffers:
             if not argument or not (buffer := used.get(argument.pool_index)):
                 return argument
             info, label = buffer.handle.info, f"{role} {position} is driver buffer {buffer.token}"
-            if control.Role(owner, role, position) not in buffer.roles:
+            if control.BufferRole(owner, role, position) not in buffer.roles:
                 raise InvalidArgumentError(f"{label}, which was not allocated for that role")
             if argument.offset or argument.length or argument.padding:
                 raise InvalidArgumentError(f"{label}, so its offset, length and padding must be 0")

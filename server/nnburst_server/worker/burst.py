@@ -3,29 +3,33 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from nnburst_shared import wire
 from nnburst_shared.channel.mailbox import COLLECT
-from nnburst_shared.clock import check_deadline, now
-from nnburst_shared.errors import Error, InvalidArgumentError, MissedDeadlineError
-from nnburst_shared.segments import Segment
-from nnburst_shared.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
-from nnburst_shared.validation import check_invocation
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDeadlineError
+from nnburst_shared.contract.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
+from nnburst_shared.contract.validation import check_invocation
+from nnburst_shared.system.clock import check_deadline, now
+from nnburst_shared.system.segments import Segment
 
 from .. import control
 from ..backends import Binding
 from .buffers import Buffers
 from .mappings import ClientMappings
-from .model import Model
+from .model import WorkerModel
 from .request import BoundRequest
 
 
-class Burst:
+class WorkerBurst:
     """One executor at a time calls `bind` and `execute`. The control thread calls the rest."""
 
     def __init__(
-        self, terms: control.OpenBurst, model: Model, mappings: ClientMappings, buffers: Buffers
+        self,
+        settings: control.OpenBurst,
+        model: WorkerModel,
+        mappings: ClientMappings,
+        buffers: Buffers,
     ) -> None:
-        self.terms = terms
+        self.settings = settings
         self.model = model
         self.slots: dict[int, BoundRequest] = {}
         self.sequence = 0
@@ -43,11 +47,11 @@ class Burst:
     def bind(self, slot: int, encoded: bytes, deadline: int) -> BoundRequest:
         """Validates and binds a request. It stays in `slot` unless a pool of it has no token."""
         invocation = wire.decode_invocation(encoded)
-        if not self.terms.takes_hints:
+        if not self.settings.takes_hints:
             config = invocation.config._replace(hints=(), extension_name_to_prefix=())
             invocation = invocation._replace(config=config)
         with self._lock:
-            invocation, buffers = self._buffers.resolve(invocation, self.terms.owner)
+            invocation, buffers = self._buffers.resolve(invocation, self.settings.owner)
             request = check_invocation(self.model.program.interface, invocation)
             # A call that was given up must not cache tokens that have been released since.
             self._check_wanted(deadline)

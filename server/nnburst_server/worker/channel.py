@@ -11,14 +11,15 @@ from contextlib import suppress
 from time import monotonic
 from typing import Self
 
-from nnburst_shared import errors, limits, sockets, wire
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.channel.end import ChannelEnd
 from nnburst_shared.channel.mailbox import REPEATED, REPLY, decode_call
+from nnburst_shared.contract import errors, limits, wire
+from nnburst_shared.contract.types import Array, ExecutionPreference
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import Array, ExecutionPreference
+from nnburst_shared.system import sockets
 
-from .burst import Burst
+from .burst import WorkerBurst
 from .request import BoundRequest
 
 _POLL_NS = {
@@ -34,11 +35,13 @@ _REPEATED = REPLY.pack(REPEATED, 0)
 
 
 class Channel(ChannelEnd):
-    def __init__(self, peer: socket.socket, descriptor: int, polls: bool, burst: Burst) -> None:
+    def __init__(
+        self, peer: socket.socket, descriptor: int, polls: bool, burst: WorkerBurst
+    ) -> None:
         super().__init__(peer, descriptor, polls)
         self.burst = burst
         self.descriptor = peer.fileno()
-        self._waiter = polling.Waiter(self._request_word, _POLL_NS[burst.terms.preference])
+        self._waiter = polling.Waiter(self._request_word, _POLL_NS[burst.settings.preference])
         self._posted = self._mailbox[mailbox.POSTED].cast("q")
         self._deferrals = 0
         self._answered_at = 0.0
@@ -46,15 +49,15 @@ class Channel(ChannelEnd):
         """Between its latest call and the answer before that."""
         self.least_seconds = math.inf
         """What its recent calls took when nothing got in their way."""
-        self.betters: list[weakref.ref[Channel]] = []
+        self.higher_priority: list[weakref.ref[Channel]] = []
         """The same client's channels of higher priority."""
         self.closing = False
         self.closed = threading.Event()
         self.has_call_or_sleeps()
 
     @classmethod
-    def accept(cls, peer: socket.socket, peer_polls: bool, burst: Burst) -> Self:
-        polls = peer_polls and polling.is_available() and _POLL_NS[burst.terms.preference] > 0
+    def accept(cls, peer: socket.socket, peer_polls: bool, burst: WorkerBurst) -> Self:
+        polls = peer_polls and polling.is_available() and _POLL_NS[burst.settings.preference] > 0
         descriptor = os.memfd_create("nnburst-mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(descriptor, mailbox.SIZE)
@@ -81,7 +84,7 @@ class Channel(ChannelEnd):
 
     def gives_way(self) -> bool:
         """Whether its call should wait for one of higher priority that has been posted."""
-        waiting = (better.is_waiting() for link in self.betters if (better := link()))
+        waiting = (better.is_waiting() for link in self.higher_priority if (better := link()))
         should_wait = self._deferrals < _MOST_DEFERRALS and any(waiting)
         self._deferrals = self._deferrals + 1 if should_wait else 0
         return should_wait

@@ -3,10 +3,10 @@
 import threading
 import weakref
 
-from nnburst_shared import limits
-from nnburst_shared.errors import past_limit
-from nnburst_shared.segments import Segment
-from nnburst_shared.types import Pool
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import past_limit
+from nnburst_shared.contract.types import Pool
+from nnburst_shared.system.segments import Segment
 
 
 class ClientMappings:

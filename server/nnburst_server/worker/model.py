@@ -9,7 +9,7 @@ from ..tensors import FactoryRegistry
 
 
 @dataclass(slots=True, eq=False)
-class Model:
+class WorkerModel:
     number: int
     program: Program
     registry: FactoryRegistry

@@ -7,35 +7,35 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from nnburst_shared.types import Interface
-from nnburst_shared.weak_bag import WeakBag
+from nnburst_shared.contract.types import Interface
+from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import control
 from ..backends import Environment, Program
-from ..backends.discovery import Backends
 from ..contexts.cpu import CpuContext
 from . import heap
-from .batcher import Batcher
-from .batching import check_batchable
 from .channel import Channel
-from .executors import Executors
-from .model import Model
-from .parking import Parking
-from .turns import Turns
+from .discovery import Backends
+from .model import WorkerModel
+from .scheduling.batcher import Batcher
+from .scheduling.batching import check_batchable
+from .scheduling.exclusive_run_gate import ExclusiveRunGate
+from .scheduling.executors import Executors
+from .scheduling.idle_channels import IdleChannels
 
 
-class Models:
+class WorkerModels:
     def __init__(
         self, backends: Backends, cpu: CpuContext, on_first_answer: Callable[[int], None]
     ) -> None:
         self._backends = backends
         self._cpu = cpu
         self._on_first_answer = on_first_answer
-        self._turns = Turns()
-        self._executors = Executors(cpu.threads, self._turns)
-        self._loaded: dict[int, Model] = {}
+        self._gate = ExclusiveRunGate()
+        self._executors = Executors(cpu.threads, self._gate)
+        self._loaded: dict[int, WorkerModel] = {}
         self._batchers: dict[int, Batcher] = {}
-        self._with_state: dict[int, Model] = {}
+        self._with_state: dict[int, WorkerModel] = {}
         self._channels: WeakBag[Channel] = WeakBag()
 
     def load(self, command: control.Load) -> Interface:
@@ -45,11 +45,13 @@ class Models:
         program = self._backends.prepare(command.file, command.device, options, environment)
         environment.counters.placement = dict(program.placement)
         first_answer = partial(self._on_first_answer, number)
-        model = Model(number, program, environment.registry, environment.counters, first_answer)
+        model = WorkerModel(
+            number, program, environment.registry, environment.counters, first_answer
+        )
         if options.max_batch > 1:
             check_batchable(program.interface, command.file.label)
             at_once = program.batches_at_once or budget // threads
-            self._batchers[number] = Batcher(model, options.max_batch, at_once, self._turns)
+            self._batchers[number] = Batcher(model, options.max_batch, at_once, self._gate)
         self._loaded[number] = model
         heap.trim()
         return program.interface
@@ -66,7 +68,7 @@ class Models:
     def program(self, number: int) -> Program:
         return self._loaded[number].program
 
-    def for_owner(self, number: int, owner: int) -> Model:
+    def for_owner(self, number: int, owner: int) -> WorkerModel:
         """The model, with this prepared model's own state if it has any."""
         model = self._loaded[number]
         if model.program.interface.is_stateful and owner not in self._with_state:
@@ -81,15 +83,18 @@ class Models:
         self._with_state.pop(owner, None)
 
     def serve(self, channel: Channel) -> None:
-        parking, terms = self._parking(channel), channel.burst.terms
+        idle_channels, settings = self._parking(channel), channel.burst.settings
         for other in self._channels:
-            theirs = other.burst.terms
-            is_rival = theirs.client == terms.client and theirs.priority != terms.priority
-            if is_rival and self._parking(other) is parking:
-                lower, higher = sorted((channel, other), key=lambda c: c.burst.terms.priority)
-                lower.betters = [*(link for link in lower.betters if link()), weakref.ref(higher)]
+            theirs = other.burst.settings
+            is_rival = theirs.client == settings.client and theirs.priority != settings.priority
+            if is_rival and self._parking(other) is idle_channels:
+                lower, higher = sorted((channel, other), key=lambda c: c.burst.settings.priority)
+                lower.higher_priority = [
+                    *(link for link in lower.higher_priority if link()),
+                    weakref.ref(higher),
+                ]
         self._channels.add(channel)
-        parking.add(channel)
+        idle_channels.add(channel)
 
     def release_buffer(self, token: int) -> None:
         for channel in self._channels:
@@ -113,8 +118,8 @@ class Models:
             {number: model.counters for number, model in self._loaded.copy().items()},
             Counter(burst.model.number for burst in bursts),
             shared_bytes,
-            self._turns.longest_run_seconds(),
+            self._gate.longest_run_seconds(),
         )
 
-    def _parking(self, channel: Channel) -> Parking:
-        return (self._batchers.get(channel.burst.model.number) or self._executors).parking
+    def _parking(self, channel: Channel) -> IdleChannels:
+        return (self._batchers.get(channel.burst.model.number) or self._executors).idle_channels

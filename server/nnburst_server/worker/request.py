@@ -5,16 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnburst_shared import shapes
-from nnburst_shared.elements import byte_size, decode_strings, encode_strings
-from nnburst_shared.errors import InvalidArgumentError
-from nnburst_shared.segments import Segment
-from nnburst_shared.types import UNKNOWN, Array, ExecutionResult, Invocation, OutputShape, Shape
-from nnburst_shared.validation import CheckedArgument, CheckedRequest
+from nnburst_shared.contract import shapes
+from nnburst_shared.contract.elements import byte_size, decode_strings, encode_strings
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import (
+    UNKNOWN,
+    Array,
+    ExecutionResult,
+    Invocation,
+    OutputShape,
+    Shape,
+)
+from nnburst_shared.contract.validation import CheckedArgument, CheckedRequest
+from nnburst_shared.system.segments import Segment
 
 from ..tensors import HOST, TensorHandle, TensorInfo
 from .buffers import BufferBinding, DriverBuffer
-from .model import Model
+from .model import WorkerModel
 
 _OMITTED = OutputShape((), True, 0)
 
@@ -34,7 +41,7 @@ class BoundRequest:
 
     def __init__(
         self,
-        model: Model,
+        model: WorkerModel,
         invocation: Invocation,
         request: CheckedRequest,
         pools: Sequence[Segment | DriverBuffer],

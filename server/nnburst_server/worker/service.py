@@ -9,18 +9,19 @@ import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from nnburst_shared import errors, sockets
 from nnburst_shared.channel import mailbox, polling
+from nnburst_shared.contract import errors
+from nnburst_shared.system import sockets
 
 from .. import control
-from ..backends.discovery import Backends
 from ..contexts.cpu import CpuContext
 from . import heap
 from .buffers import Buffers
-from .burst import Burst
+from .burst import WorkerBurst
 from .channel import Channel
+from .discovery import Backends
 from .mappings import ClientMappings
-from .models import Models
+from .models import WorkerModels
 
 _SLOW_COMMANDS = (
     control.Load,
@@ -40,11 +41,13 @@ class Service:
         self._send_lock = threading.Lock()
         self._cpu = cpu
         self._backends = Backends()
-        self._models = Models(self._backends, cpu, lambda n: self._send(0, control.FirstAnswer(n)))
+        self._models = WorkerModels(
+            self._backends, cpu, lambda n: self._send(0, control.FirstAnswer(n))
+        )
         self._buffers = Buffers()
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()
-        self._unclaimed: dict[bytes, Burst] = {}
+        self._unclaimed: dict[bytes, WorkerBurst] = {}
         # Weak, since the executors own a channel: it ends when its client hangs up.
         self._channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
         self._mappings: weakref.WeakValueDictionary[int, ClientMappings]
@@ -92,7 +95,7 @@ class Service:
                 self._models.unload(model)
             case control.OpenBurst(ticket, number, owner, client):
                 held, mappings = self._models.for_owner(number, owner), self._mappings_of(client)
-                self._unclaimed[ticket] = Burst(command, held, mappings, self._buffers)
+                self._unclaimed[ticket] = WorkerBurst(command, held, mappings, self._buffers)
             case control.CloseBurst(ticket):
                 self._unclaimed.pop(ticket, None)
                 if channel := self._channels.get(ticket):

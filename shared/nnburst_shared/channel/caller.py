@@ -9,17 +9,18 @@ from typing import Self
 
 from google.protobuf.message import DecodeError
 
-from .. import forking, limits, sockets, wire
-from ..clock import check_deadline, seconds_left
-from ..errors import (
+from ..contract import limits, wire
+from ..contract.errors import (
     DeadObjectError,
     GeneralFailureError,
     MissedDeadlineError,
     os_errors,
     past_limit,
 )
+from ..contract.types import ExecutionResult
 from ..proto import hal_pb2 as pb
-from ..types import ExecutionResult
+from ..system import forking, sockets
+from ..system.clock import check_deadline, seconds_left
 from . import mailbox, polling
 from .end import ChannelEnd
 from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, RUN, SEQUENCE_MASK

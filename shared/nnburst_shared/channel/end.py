@@ -4,7 +4,7 @@ import mmap
 import socket
 import weakref
 
-from ..sockets import NO_WAIT
+from ..system.sockets import NO_WAIT
 from . import mailbox
 from .mailbox import DOORBELLS
 from .polling import word_at

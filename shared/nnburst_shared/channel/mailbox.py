@@ -2,8 +2,8 @@
 
 import struct
 
-from ..errors import InvalidArgumentError
-from ..limits import MESSAGE_BYTES
+from ..contract.errors import InvalidArgumentError
+from ..contract.limits import MESSAGE_BYTES
 from ..proto import hal_pb2 as pb
 
 # Each has a pair of cache lines to itself, since processors fetch lines in pairs.

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .. import limits, shapes
-from ..types import UNKNOWN
+from ..contract import limits, shapes
+from ..contract.types import UNKNOWN
 from .types import (
     CONSTANT_LIFETIMES,
     DTYPES,

@@ -76,7 +76,7 @@ FIXED_QUANTISATION = {
 }
 
 
-class Slot(NamedTuple):
+class OperandSlot(NamedTuple):
     name: str
     kind: str
     rank: int | None
@@ -96,13 +96,13 @@ class Form:
     """One way to give an operation's inputs, or its outputs."""
 
     def __init__(self, text: str) -> None:
-        self.slots: list[Slot] = []
+        self.slots: list[OperandSlot] = []
         self.lengths: list[int] = []
         for group in text.split("|"):
             self.slots += map(_parse_slot, group.split())
             self.lengths.append(len(self.slots))
 
-    def spread(self, count: int) -> list[Slot] | None:
+    def spread(self, count: int) -> list[OperandSlot] | None:
         """The slot of each of `count` operands, if the form takes that many."""
         for position, slot in enumerate(self.slots):
             if slot.is_variadic and count >= len(self.slots):
@@ -119,8 +119,8 @@ class Match(NamedTuple):
     """The slot of each of an operation's operands."""
 
     form: Form
-    inputs: list[Slot]
-    outputs: list[Slot]
+    inputs: list[OperandSlot]
+    outputs: list[OperandSlot]
 
 
 class Signature:
@@ -166,7 +166,9 @@ class Signature:
             raise ValueError(nearest[1])
         raise _wrong_count("inputs", self.forms, len(input_types))
 
-    def _misfit(self, slots: list[Slot], types: list[int], inputs: int) -> tuple[int, str] | None:
+    def _misfit(
+        self, slots: list[OperandSlot], types: list[int], inputs: int
+    ) -> tuple[int, str] | None:
         first = next((at for at, slot in enumerate(slots) if slot.kind == "data"), None)
         data = F32 if first is None else types[first]
         for at in range(len(slots)) if first is None else (first, *range(len(slots))):
@@ -179,11 +181,11 @@ class Signature:
         return None
 
 
-def _parse_slot(word: str) -> Slot:
+def _parse_slot(word: str) -> OperandSlot:
     found = _SLOT.fullmatch(word)
     assert found, word
     name, kind, rank, mark, default = found.groups()
-    return Slot(
+    return OperandSlot(
         name,
         kind or "int",
         int(rank) if rank else None,

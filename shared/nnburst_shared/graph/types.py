@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..contract.types import UNKNOWN, ExtensionPrefix, Shape
 from ..proto import hal_pb2 as pb
-from ..types import UNKNOWN, ExtensionPrefix, Shape
 
 OperationType = IntEnum("OperationType", pb.Operation.Type.items())  # type: ignore[misc]
 EXTENSION_SHIFT = 16

@@ -4,13 +4,13 @@ import graphlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import limits, shapes
-from ..errors import InvalidArgumentError, past_limit
-from ..types import FEATURE_LEVELS, Shape
-from ..validation import check_hints
+from ..contract import limits, shapes
+from ..contract.errors import InvalidArgumentError, past_limit
+from ..contract.types import FEATURE_LEVELS, Shape
+from ..contract.validation import check_hints
 from .operand_rules import check_operand, is_extension
 from .operations import SIGNATURES
-from .signatures import FIXED_QUANTISATION, Match, Signature, Slot
+from .signatures import FIXED_QUANTISATION, Match, OperandSlot, Signature
 from .types import (
     EXTENSION_SHIFT,
     QUANTISED_TYPES,
@@ -62,7 +62,7 @@ def name_operation(label: str, index: int, operation: Operation) -> str:
     return f"{label}operation {index} ({name})"
 
 
-def check_rank(signature: Signature, slot: Slot, shape: Shape) -> None:
+def check_rank(signature: Signature, slot: OperandSlot, shape: Shape) -> None:
     if slot.rank is not None and len(shape) != slot.rank:
         raise ValueError(f"{slot.name} must have rank {slot.rank}, and has the shape {shape}")
     if signature.max_rank and len(shape) > signature.max_rank:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from .. import wire
-from ..errors import InvalidArgumentError
+from ..contract import wire
+from ..contract.errors import InvalidArgumentError
 from ..proto import hal_pb2 as pb
 from .types import Location, Model, Operand, Operation, Subgraph
 

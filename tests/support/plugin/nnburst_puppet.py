@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nnburst_server.backends import Backend, Binding, DeviceInfo, Program
-from nnburst_shared.types import DeviceType, Interface, TensorSpec
+from nnburst_shared.contract.types import DeviceType, Interface, TensorSpec
 
 MARK = b"PUPPET"
 CRASH, HOLD, HOLD_UNCANCELLABLY, FAIL, FREEZE = -1, -2, -3, -4, -5

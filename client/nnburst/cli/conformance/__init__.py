@@ -5,7 +5,7 @@ import json
 import sys
 from collections import Counter, defaultdict
 
-from nnburst_shared.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
 
 from ... import hal
 from ..progress import Progress

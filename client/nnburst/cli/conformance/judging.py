@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnburst_shared.contract.types import Array, OutputShape
 from nnburst_shared.graph.types import TENSOR_TYPES
-from nnburst_shared.types import Array, OutputShape
 
 from ... import hal
 from .vectors import Case

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnburst_shared import limits
-from nnburst_shared.errors import (
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import (
     DeviceUnavailableError,
     Error,
     GeneralFailureError,
     InvalidArgumentError,
     MissedDeadlineError,
 )
+from nnburst_shared.contract.shapes import is_known
+from nnburst_shared.contract.types import Array, OutputShape
 from nnburst_shared.graph.types import declared_shape
-from nnburst_shared.shapes import is_known
-from nnburst_shared.types import Array, OutputShape
 
 from ... import hal
 from .judging import find_fault

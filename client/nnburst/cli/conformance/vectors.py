@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnburst_shared.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.types import Array
 from nnburst_shared.graph.types import DTYPES, Location, Subgraph
-from nnburst_shared.types import Array
 
 from ... import hal
 

@@ -8,7 +8,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-from nnburst_shared.types import DeviceType, PrepareOptions
+from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ... import onnx_outline
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program

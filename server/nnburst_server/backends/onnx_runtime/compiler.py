@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from nnburst_shared.types import PrepareOptions
+from nnburst_shared.contract.types import PrepareOptions
 
 from ...contexts.cpu import CpuContext
 from ...memory_file import MemoryFile

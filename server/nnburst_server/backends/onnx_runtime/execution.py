@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnxruntime as ort
 
-from nnburst_shared.types import Array, ExecutionConfig, Interface
+from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
 
 from ...tensors import TensorHandle
 from .. import Binding, Program

@@ -11,15 +11,15 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from nnburst_shared.elements import dtype_named
-from nnburst_shared.errors import (
+from nnburst_shared.contract.elements import dtype_named
+from nnburst_shared.contract.errors import (
     DeviceUnavailableError,
     Error,
     GeneralFailureError,
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from nnburst_shared.types import UNKNOWN, Interface, PrepareOptions, TensorSpec
+from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, TensorSpec
 
 from ...onnx_outline import Outline
 from .. import ModelFile

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from nnburst_shared.elements import name_of
+from nnburst_shared.contract.elements import name_of
+from nnburst_shared.contract.types import Array
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.types import Array
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 

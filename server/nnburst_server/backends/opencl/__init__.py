@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nnburst_shared.types import DeviceType, PrepareOptions
+from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ...contexts import Capabilities
 from ...contexts.cpu import CpuContext
@@ -33,8 +33,8 @@ class OpenClBackend(Backend):
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
         context = self._context(device, environment.cpu)
-        from ...placement.program import place
         from .accelerator import OpenClAccelerator
+        from .placement.program import place
 
         return place(file, options, environment, OpenClAccelerator(device, context, environment))
 

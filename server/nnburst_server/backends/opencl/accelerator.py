@@ -5,20 +5,24 @@ from collections.abc import Hashable
 import numpy as np
 import pyopencl as cl
 
-from nnburst_shared.errors import GeneralFailureError, InvalidArgumentError, ResourceExhaustedError
-from nnburst_shared.types import Array, Shape
+from nnburst_shared.contract.errors import (
+    GeneralFailureError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+from nnburst_shared.contract.types import Array, Shape
 
-from ...placement.activations import takes_activation
-from ...placement.graph import Graph, Node
-from ...placement.partition import Run
-from ...placement.steps import Frame, Step
 from ...tensors import HOST, MemoryManager, TensorHandle, TensorInfo
 from .. import Environment
 from .context import OpenClContext, OpenClQueue
 from .fusion import ACTIVATION, fuse
 from .operators import OPERATORS, elementwise
-from .plan import FLOAT32, Plan
-from .trace import Trace, Value
+from .placement.activations import takes_activation
+from .placement.graph import OnnxGraph, OnnxNode
+from .placement.partition import NodeGroup
+from .placement.steps import Frame, Step
+from .plan import FLOAT32, ExecutionPlan
+from .trace import DeviceValue, Trace
 
 _MOST_PLANS = 32
 
@@ -38,7 +42,7 @@ class OpenClAccelerator:
         context.register_factories(environment.registry)
         environment.registry.register_manager(self.manager)
 
-    def supports(self, node: Node, graph: Graph) -> bool:
+    def supports(self, node: OnnxNode, graph: OnnxGraph) -> bool:
         if takes_activation(self.context, node, graph):
             return True
         operator = OPERATORS.get(node.operator)
@@ -49,7 +53,7 @@ class OpenClAccelerator:
             and operator.supports(node, graph)
         )
 
-    def step(self, run: Run, graph: Graph, for_host: set[str]) -> Step:
+    def step(self, run: NodeGroup, graph: OnnxGraph, for_host: set[str]) -> Step:
         return _OpenClStep(self, run, graph, for_host)
 
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
@@ -60,13 +64,13 @@ class _OpenClStep(Step):
     """Traces its nodes once for each set of shapes, and replays that."""
 
     def __init__(
-        self, owner: OpenClAccelerator, run: Run, graph: Graph, for_host: set[str]
+        self, owner: OpenClAccelerator, run: NodeGroup, graph: OnnxGraph, for_host: set[str]
     ) -> None:
         super().__init__(run)
         self._owner = owner
         self._opset = graph.opset
         self._nodes = fuse(run, graph)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, ExecutionPlan] = {}
         tensors, parameters = set(), set()
         for node in self._nodes:
             operator = OPERATORS.get(node.operator)
@@ -93,7 +97,7 @@ class _OpenClStep(Step):
             kind = ResourceExhaustedError if is_memory else GeneralFailureError
             raise kind(f"OpenCL failed: {error}") from None
 
-    def _execute(self, plan: Plan, frame: Frame) -> None:
+    def _execute(self, plan: ExecutionPlan, frame: Frame) -> None:
         queue, imported, shared = self._owner.queue, list[TensorHandle](), list[TensorHandle]()
         with plan.group.acquired():
             try:
@@ -117,7 +121,11 @@ class _OpenClStep(Step):
         frame.on_host.update(plan.known)
 
     def _place_outputs(
-        self, plan: Plan, frame: Frame, imported: list[TensorHandle], shared: list[TensorHandle]
+        self,
+        plan: ExecutionPlan,
+        frame: Frame,
+        imported: list[TensorHandle],
+        shared: list[TensorHandle],
     ) -> list[tuple[TensorHandle, Array]]:
         results = []
         for name, tensor in plan.outputs.items():
@@ -150,7 +158,7 @@ class _OpenClStep(Step):
         counters.bytes_copied += array.nbytes
         return False
 
-    def _plan_for(self, frame: Frame) -> Plan:
+    def _plan_for(self, frame: Frame) -> ExecutionPlan:
         shapes = {
             name: frame.on_device[name].info.shape
             if name in frame.on_device
@@ -164,7 +172,7 @@ class _OpenClStep(Step):
             del self._plans[next(iter(self._plans))]
         return plan
 
-    def _new_plan(self, shapes: dict[str, Shape], frame: Frame) -> Plan:
+    def _new_plan(self, shapes: dict[str, Shape], frame: Frame) -> ExecutionPlan:
         owner = self._owner
         registry, on_device = owner.environment.registry, owner.context.factory.id
         on_host = self._parameters | {name: frame.on_host[name] for name in self.host_inputs}
@@ -174,7 +182,7 @@ class _OpenClStep(Step):
             _, factory = registry.edge(on_device if name in frame.on_device else HOST, on_device)
             inputs[name] = TensorHandle(factory, TensorInfo(FLOAT32, shape))
         for name, handle in (inputs | {n: owner.constants[n] for n in self._constants}).items():
-            trace.values[name] = Value(handle.info.shape, handle=handle)
+            trace.values[name] = DeviceValue(handle.info.shape, handle=handle)
         for node in self._nodes:
             _trace_node(node, trace)
         outputs = {}
@@ -185,7 +193,7 @@ class _OpenClStep(Step):
                 value.root.is_output = True
                 _, factory = registry.edge(HOST if name in self._for_host else on_device, on_device)
                 outputs[name] = value, factory
-        plan = Plan(trace, inputs, outputs, owner.context, owner.manager)
+        plan = ExecutionPlan(trace, inputs, outputs, owner.context, owner.manager)
         if plan.group.total_bytes > owner.environment.counters.intermediate_bytes:
             owner.environment.counters.intermediate_bytes = plan.group.total_bytes
             owner.environment.counters.planned_bytes = plan.group.peak_bytes
@@ -198,10 +206,10 @@ def _share(tensor: TensorHandle, other: TensorHandle, shared: list[TensorHandle]
     shared.append(tensor)
 
 
-def _trace_node(node: Node, trace: Trace) -> None:
+def _trace_node(node: OnnxNode, trace: Trace) -> None:
     if node.operator == ACTIVATION:
         x = trace.values[node.inputs[0]]
-        y = trace.values[node.outputs[0]] = Value(x.shape)
+        y = trace.values[node.outputs[0]] = DeviceValue(x.shape)
         trace.call(node.activation, (x.size,), x, y)
         return
     operator = OPERATORS[node.operator]

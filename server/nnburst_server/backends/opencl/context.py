@@ -7,7 +7,7 @@ from importlib.resources import files
 import numpy as np
 import pyopencl as cl
 
-from nnburst_shared.errors import DeviceUnavailableError
+from nnburst_shared.contract.errors import DeviceUnavailableError
 
 from ...contexts import Capabilities, Context, Operator, Queue
 from ...contexts.activations import Activation, Function

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from ...contexts.activations import Activation, Function
-from ...placement.activations import activation_of
-from ...placement.graph import Graph, Node
-from ...placement.partition import Run
 from .operators import OPERATORS
 from .operators.elementwise import batch_norm_terms
+from .placement.activations import activation_of
+from .placement.graph import OnnxGraph, OnnxNode
+from .placement.partition import NodeGroup
 
 ACTIVATION = "nnburst.Activation"
 
 
-def fuse(run: Run, graph: Graph) -> list[Node]:
+def fuse(run: NodeGroup, graph: OnnxGraph) -> list[OnnxNode]:
     """The run's nodes, in which an activation that stands alone has the operator ACTIVATION."""
     readers = Counter(name for node in run.nodes for name in set(node.reads)) + Counter(run.outputs)
     nodes = [_as_activation(node, graph) for node in run.nodes]
@@ -38,13 +38,15 @@ def fuse(run: Run, graph: Graph) -> list[Node]:
     return [node for node in nodes if node not in gone]
 
 
-def _as_activation(node: Node, graph: Graph) -> Node:
+def _as_activation(node: OnnxNode, graph: OnnxGraph) -> OnnxNode:
     if activation := activation_of(node, graph):
         return replace(node, operator=ACTIVATION, inputs=node.inputs[:1], activation=activation)
     return replace(node)
 
 
-def _merge_gate(product: Node, producers: dict[str, Node], readers: Counter[str]) -> Node | None:
+def _merge_gate(
+    product: OnnxNode, producers: dict[str, OnnxNode], readers: Counter[str]
+) -> OnnxNode | None:
     """Swish and hard swish, as exporters write them: x times a gate of x."""
     for x, gated in product.inputs, product.inputs[::-1]:
         gate = producers.get(gated)
@@ -61,13 +63,13 @@ def _merge_gate(product: Node, producers: dict[str, Node], readers: Counter[str]
     return None
 
 
-def _merge_activation(source: Node, node: Node) -> bool:
+def _merge_activation(source: OnnxNode, node: OnnxNode) -> bool:
     if merges := node.operator == ACTIVATION and OPERATORS[source.operator].fuses_activation:
         source.activation = node.activation
     return merges
 
 
-def _merge_batch_norm(source: Node, node: Node, graph: Graph) -> bool:
+def _merge_batch_norm(source: OnnxNode, node: OnnxNode, graph: OnnxGraph) -> bool:
     if (
         node.operator != "BatchNormalization"
         or source.operator not in ("Conv", "ConvTranspose")

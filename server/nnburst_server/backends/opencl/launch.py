@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from nnburst_shared.elements import round_up
+from nnburst_shared.contract.elements import round_up
 
 from ...contexts.activations import Activation
 from ...tensors import TensorHandle

@@ -8,19 +8,19 @@ from ...contexts.activations import Activation
 from ...tensors import MemoryGroup, MemoryManager, TensorHandle, TensorHandleFactory, TensorInfo
 from .context import OpenClContext, OpenClQueue
 from .launch import GROUP_SIZES, Launch
-from .trace import Call, Trace, Value
+from .trace import DeviceValue, KernelCall, Trace
 
 FLOAT32 = np.dtype(np.float32)
 
 
-class Plan:
+class ExecutionPlan:
     """Its inputs and outputs are handles without storage, which the step provides for each run."""
 
     def __init__(
         self,
         trace: Trace,
         inputs: Mapping[str, TensorHandle],
-        outputs: Mapping[str, tuple[Value, TensorHandleFactory]],
+        outputs: Mapping[str, tuple[DeviceValue, TensorHandleFactory]],
         context: OpenClContext,
         manager: MemoryManager,
     ) -> None:
@@ -39,7 +39,7 @@ class Plan:
 
         # Each intermediate lives from the first call that touches it to the last.
         touched = [
-            dict.fromkeys(a.root for a in call.arguments if isinstance(a, Value))
+            dict.fromkeys(a.root for a in call.arguments if isinstance(a, DeviceValue))
             for call in trace.calls
         ]
         last_use = {root: index for index, roots in enumerate(touched) for root in roots}
@@ -67,7 +67,7 @@ class Plan:
         for work in self._work:
             work(queue)
 
-    def _new_tensor(self, value: Value) -> TensorHandle:
+    def _new_tensor(self, value: DeviceValue) -> TensorHandle:
         if value.table is not None:
             tensor = self._context.create_tensor(TensorInfo(value.table.dtype, value.shape))
             tensor.write(value.table)
@@ -76,8 +76,8 @@ class Plan:
             tensor.manage(self.group)
         return tensor
 
-    def _add(self, call: Call) -> None:
-        arguments = [_handle(a) if isinstance(a, Value) else a for a in call.arguments]
+    def _add(self, call: KernelCall) -> None:
+        arguments = [_handle(a) if isinstance(a, DeviceValue) else a for a in call.arguments]
         if isinstance(call.kernel, Activation):
             source, result = (a for a in arguments if isinstance(a, TensorHandle))
             operator = self._context.create_activation(source.info, result.info, call.kernel)
@@ -89,7 +89,7 @@ class Plan:
             self._work.append(lambda queue: launch.submit(queue.commands))
 
 
-def _handle(value: Value) -> TensorHandle:
+def _handle(value: DeviceValue) -> TensorHandle:
     whole = _handle(value.parent) if value.parent else value.handle
     assert whole
     return whole if whole.info.shape == value.shape else whole.subtensor(value.shape, value.offset)

@@ -5,8 +5,8 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
-from nnburst_shared.errors import ResourceExhaustedError
-from nnburst_shared.types import Array
+from nnburst_shared.contract.errors import ResourceExhaustedError
+from nnburst_shared.contract.types import Array
 
 from ...tensors import MemorySource, TensorHandleFactory, TensorInfo
 from ...tensors.factories import Storage

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnburst_shared.errors import past_limit
-from nnburst_shared.types import Array, Shape
+from nnburst_shared.contract.errors import past_limit
+from nnburst_shared.contract.types import Array, Shape
 
 from ...contexts.activations import Activation
 from ...tensors import TensorHandle
@@ -16,11 +16,11 @@ _MOST_ELEMENTS = 2**31 - 2**16
 
 
 @dataclass(eq=False)
-class Value:
+class DeviceValue:
     """A float32 tensor on the device, or a table of int32 or float32."""
 
     shape: Shape
-    parent: "Value | None" = None
+    parent: "DeviceValue | None" = None
     offset: int = 0
     handle: TensorHandle | None = None
     """Set from the start for inputs and constants. The plan finds storage for the rest."""
@@ -36,7 +36,7 @@ class Value:
         return math.prod(self.shape)
 
     @property
-    def root(self) -> "Value":
+    def root(self) -> "DeviceValue":
         return self.parent.root if self.parent else self
 
     @property
@@ -45,16 +45,16 @@ class Value:
         root = self.root
         return root.size == self.size and not root.handle and not root.is_output
 
-    def view(self, shape: Shape) -> "Value":
-        return Value(shape, self)
+    def view(self, shape: Shape) -> "DeviceValue":
+        return DeviceValue(shape, self)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel, or with an Activation in its place, the context's operator for that."""
 
     kernel: KernelName | Activation
     threads: tuple[int, ...]
-    arguments: tuple[Value | int | float, ...]
+    arguments: tuple[DeviceValue | int | float, ...]
 
 
 class Trace:
@@ -63,16 +63,19 @@ class Trace:
         self.compute_units = compute_units
         self.on_host = on_host
         """The constants and inputs that decide shapes."""
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, DeviceValue] = {}
         self.known: dict[str, Array] = {}
         """Outputs that follow from shapes alone."""
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
 
     def call(
-        self, kernel: KernelName | Activation, threads: tuple[int, ...], *arguments: Value | float
+        self,
+        kernel: KernelName | Activation,
+        threads: tuple[int, ...],
+        *arguments: DeviceValue | float,
     ) -> None:
         if all(threads):
-            self.calls.append(Call(kernel, threads, arguments))
+            self.calls.append(KernelCall(kernel, threads, arguments))
 
-    def table(self, content: Array) -> Value:
-        return Value(content.shape, table=content)
+    def table(self, content: Array) -> DeviceValue:
+        return DeviceValue(content.shape, table=content)

@@ -4,8 +4,8 @@ import ctypes
 import sys
 from collections.abc import Sequence
 
-from nnburst_shared.errors import DeviceUnavailableError
-from nnburst_shared.types import DeviceType, PrepareOptions
+from nnburst_shared.contract.errors import DeviceUnavailableError
+from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ...contexts import Capabilities
 from ...contexts.cpu import CpuContext

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnburst_shared.elements import dtype_named
-from nnburst_shared.types import Array
+from nnburst_shared.contract.elements import dtype_named
+from nnburst_shared.contract.types import Array
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from nnburst_shared.types import Array, ExecutionConfig
+from nnburst_shared.contract.types import Array, ExecutionConfig
 
 from ...tensors import TensorHandle
 from .. import Binding, Program

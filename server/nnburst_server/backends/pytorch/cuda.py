@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from nnburst_shared.errors import DeviceUnavailableError, Error
-from nnburst_shared.types import Array, ExecutionConfig, Shape
+from nnburst_shared.contract.errors import DeviceUnavailableError, Error
+from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 
 from ...counters import Counters
 from ...tensors import TensorHandle, TensorInfo
@@ -37,7 +37,7 @@ def open_device(number: int) -> torch.device:
     return torch.device("cuda", number)
 
 
-class _Graph(NamedTuple):
+class _CapturedGraph(NamedTuple):
     replayable: torch.cuda.CUDAGraph
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
@@ -49,7 +49,7 @@ class _Stream:
     def __init__(self, device: torch.device, captures: bool) -> None:
         self.stream = torch.cuda.Stream(device)
         self._captures = captures
-        self._graphs: dict[tuple[Shape, ...], _Graph | None] = {}
+        self._graphs: dict[tuple[Shape, ...], _CapturedGraph | None] = {}
 
     def launch(
         self, function: Exported, parts: Sequence[Sequence[torch.Tensor]]
@@ -83,7 +83,7 @@ class _Stream:
         graph.replayable.replay()
         return graph.outputs
 
-    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> _Graph | None:
+    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> _CapturedGraph | None:
         # A stream's graphs never run at once, so they share their working memory.
         pool = next((graph.replayable.pool() for graph in self._graphs.values() if graph), None)
         replayable = torch.cuda.CUDAGraph()
@@ -92,7 +92,7 @@ class _Stream:
             with _capturing:
                 replayable.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    return _Graph(replayable, inputs, function(inputs))
+                    return _CapturedGraph(replayable, inputs, function(inputs))
                 finally:
                     replayable.capture_end()
         except torch.OutOfMemoryError:

@@ -13,13 +13,13 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from nnburst_shared.errors import (
+from nnburst_shared.contract.errors import (
     Error,
     GeneralFailureError,
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from nnburst_shared.types import UNKNOWN, Interface, PrepareOptions, Shape, TensorSpec
+from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, Shape, TensorSpec
 
 from .. import ModelFile
 from .analysis import convolution_weights, mutated_arguments

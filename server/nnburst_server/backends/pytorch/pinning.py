@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 _PORTABLE = 1
 _lock = threading.RLock()

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from nnburst_shared.errors import GeneralFailureError
-from nnburst_shared.types import Array
+from nnburst_shared.contract.errors import GeneralFailureError
+from nnburst_shared.contract.types import Array
 
 from ...tensors import TensorHandle, TensorHandleFactory, TensorInfo
 from ...tensors.factories import Storage

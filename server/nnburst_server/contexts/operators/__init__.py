@@ -7,7 +7,7 @@ results. It raises ValueError for what does not fit.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 from . import detection, hashing, quantised_lstm, regions, sampling
 

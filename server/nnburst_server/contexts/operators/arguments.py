@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 
 class Stored(NamedTuple):

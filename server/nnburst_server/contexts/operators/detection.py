@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 from .arguments import floats
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 _SEED = 81

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 ONE = 32767
 """With 15 fractional bits."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 from . import fixed_point as fixed
 from .arguments import Stored, floats

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
 from .arguments import floats
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nnburst_shared import limits
-from nnburst_shared.types import Array
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.types import Array
 
 
 def multinomial(logits: Array, samples: int, seeds: list[int]) -> list[Array]:

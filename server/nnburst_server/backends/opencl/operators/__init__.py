@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nnburst_shared.types import Array
+from nnburst_shared.contract.types import Array
 
-from ....placement.graph import Graph, Node
-from ..trace import Value
+from ..placement.graph import OnnxGraph, OnnxNode
+from ..trace import DeviceValue
 from . import elementwise, layout, product, reduction, resize, window
 
 
 class Operator(NamedTuple):
-    trace: Callable[..., Value | Array]
+    trace: Callable[..., DeviceValue | Array]
     """Takes the trace, the node and its tensors. Raises ValueError for shapes that do not fit."""
     tensors: int | None = 1
     """How many inputs are on the device; None for all. The rest are read on the host."""
-    supports: Callable[[Node, Graph], bool] = lambda node, graph: True
+    supports: Callable[[OnnxNode, OnnxGraph], bool] = lambda node, graph: True
     fuses_activation: bool = False
 
-    def tensor_inputs(self, node: Node) -> list[str]:
+    def tensor_inputs(self, node: OnnxNode) -> list[str]:
         return [name for name in node.inputs[: self.tensors] if name]
 
 

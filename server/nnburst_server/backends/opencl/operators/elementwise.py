@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nnburst_shared.types import Array, Shape
+from nnburst_shared.contract.types import Array, Shape
 
 from ....contexts.activations import Activation
-from ....placement.graph import Graph, Node
 from ..launch import KernelName, activation_arguments
-from ..trace import Trace, Value
+from ..placement.graph import OnnxGraph, OnnxNode
+from ..trace import DeviceValue, Trace
 from .geometry import broadcast_strides, strides_of
 
 # The codes of elementwise.cl.
@@ -19,7 +19,9 @@ ARITHMETIC = {"Add": 1, "Sum": 1, "Sub": 2, "Mul": 3, "Div": 4, "Max": 5, "Min":
 _NO_ACTIVATION = Activation()
 
 
-def arithmetic(trace: Trace, node: Node, result: Value, *others: Value) -> Value:
+def arithmetic(
+    trace: Trace, node: OnnxNode, result: DeviceValue, *others: DeviceValue
+) -> DeviceValue:
     if not others:
         return _combine(trace, _COPY, result, result, node.activation)
     for count, other in enumerate(others, start=1):
@@ -28,19 +30,19 @@ def arithmetic(trace: Trace, node: Node, result: Value, *others: Value) -> Value
     return result
 
 
-def supports_batch_norm(node: Node, graph: Graph) -> bool:
+def supports_batch_norm(node: OnnxNode, graph: OnnxGraph) -> bool:
     is_per_channel = node.attributes.get("spatial", 1) and not node.attributes.get("training_mode")
     return bool(is_per_channel) and all(map(graph.is_constant, node.inputs[1:]))
 
 
-def batch_norm_terms(node: Node, array: Callable[[str], Array]) -> tuple[Array, Array]:
+def batch_norm_terms(node: OnnxNode, array: Callable[[str], Array]) -> tuple[Array, Array]:
     """The scale and the shift of each channel."""
     weight, bias, mean, variance = (array(name).astype(np.float64) for name in node.inputs[1:])
     scale = weight / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
     return scale.astype(np.float32), (bias - mean * scale).astype(np.float32)
 
 
-def batch_norm(trace: Trace, node: Node, x: Value) -> Value:
+def batch_norm(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     shape = (x.shape[1], *[1] * (len(x.shape) - 2)) if len(x.shape) > 1 else (1,)
     terms = batch_norm_terms(node, trace.on_host.__getitem__)
     scale, shift = (trace.table(term.reshape(shape)) for term in terms)
@@ -48,18 +50,20 @@ def batch_norm(trace: Trace, node: Node, x: Value) -> Value:
     return _combine(trace, ARITHMETIC["Add"], scaled, shift, node.activation)
 
 
-def copied(trace: Trace, x: Value) -> Value:
+def copied(trace: Trace, x: DeviceValue) -> DeviceValue:
     return _combine(trace, _COPY, x, x, _NO_ACTIVATION)
 
 
 def copy(
-    trace: Trace, shape: Shape, x: Value, x_strides: Shape, y: Value, y_strides: Shape
+    trace: Trace, shape: Shape, x: DeviceValue, x_strides: Shape, y: DeviceValue, y_strides: Shape
 ) -> None:
     _call(trace, _COPY, shape, (x, x, y), (x_strides, x_strides, y_strides), _NO_ACTIVATION)
 
 
-def _combine(trace: Trace, code: int, a: Value, b: Value, activation: Activation) -> Value:
-    y = Value(np.broadcast_shapes(a.shape, b.shape))
+def _combine(
+    trace: Trace, code: int, a: DeviceValue, b: DeviceValue, activation: Activation
+) -> DeviceValue:
+    y = DeviceValue(np.broadcast_shapes(a.shape, b.shape))
     strides = (*(broadcast_strides(x.shape, y.shape) for x in (a, b)), strides_of(y.shape))
     _call(trace, code, y.shape, (a, b, y), strides, activation)
     return y
@@ -69,7 +73,7 @@ def _call(
     trace: Trace,
     code: int,
     shape: Shape,
-    tensors: tuple[Value, Value, Value],
+    tensors: tuple[DeviceValue, DeviceValue, DeviceValue],
     strides: tuple[Shape, ...],
     activation: Activation,
 ) -> None:

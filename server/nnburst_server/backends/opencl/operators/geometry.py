@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from nnburst_shared.types import Shape
+from nnburst_shared.contract.types import Shape
 
-from ....placement.graph import Node
+from ..placement.graph import OnnxNode
 from ..trace import Trace
 
 
@@ -27,7 +27,7 @@ def axis_in(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def axes_of(trace: Trace, node: Node) -> list[int]:
+def axes_of(trace: Trace, node: OnnxNode) -> list[int]:
     """An attribute in older opsets, and the second input in newer ones."""
     given = (
         trace.on_host[node.input(1)].ravel() if node.input(1) else node.attributes.get("axes", [])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....placement.graph import Node
 from ..launch import GROUP_SIZES, KernelName, activation_arguments
-from ..trace import Trace, Value
+from ..placement.graph import OnnxNode
+from ..trace import DeviceValue, Trace
 from .geometry import broadcast_strides
 
 # As in product.cl.
@@ -19,12 +19,12 @@ _NO_BIAS = np.zeros(1, np.float32)
 
 def multiply(
     trace: Trace,
-    node: Node,
+    node: OnnxNode,
     defines: dict[str, int],
-    operands: tuple[Value, Value, Value],
+    operands: tuple[DeviceValue, DeviceValue, DeviceValue],
     sizes: tuple[int, int, int, int],
-    particulars: Sequence[Value | float],
-    bias: Value | None,
+    particulars: Sequence[DeviceValue | float],
+    bias: DeviceValue | None,
     bias_layout: Sequence[float],
 ) -> None:
     """Runs `batches` products of rows x depth and depth x columns.
@@ -45,7 +45,7 @@ def multiply(
         *(bias_layout if bias else (bias_layout[0], 0.0, 1, 0, 1, 1, 0)),
         *activation_arguments(node.activation),
     )
-    target = y if splits == 1 else Value((splits, y.size))
+    target = y if splits == 1 else DeviceValue((splits, y.size))
     kernel = KernelName("product", "multiply", tuple(defines.items()))
     threads = (batches * splits * tiles * GROUP_SIZES["product"],)
     trace.call(
@@ -68,13 +68,15 @@ def multiply(
         trace.call(kernel, (y.size,), target, y, splits, y.size, *ending)
 
 
-def gemm(trace: Trace, node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+def gemm(
+    trace: Trace, node: OnnxNode, a: DeviceValue, b: DeviceValue, c: DeviceValue | None = None
+) -> DeviceValue:
     given = node.attributes
     turns_a, turns_b = bool(given.get("transA")), bool(given.get("transB"))
     rows, depth = a.shape[::-1] if turns_a else a.shape
     other_depth, columns = b.shape[::-1] if turns_b else b.shape
     _check_depth(depth, other_depth)
-    y = Value((rows, columns))
+    y = DeviceValue((rows, columns))
     row_stride, column_stride = broadcast_strides(c.shape, y.shape) if c else (0, 0)
     alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
     layout = alpha, beta, columns, row_stride, rows, columns, column_stride
@@ -85,12 +87,12 @@ def gemm(trace: Trace, node: Node, a: Value, b: Value, c: Value | None = None) -
     return y
 
 
-def matmul(trace: Trace, node: Node, a: Value, b: Value) -> Value:
+def matmul(trace: Trace, node: OnnxNode, a: DeviceValue, b: DeviceValue) -> DeviceValue:
     *a_batch, rows, depth = a.shape if len(a.shape) != 1 else (1, *a.shape)
     *b_batch, other_depth, columns = b.shape if len(b.shape) != 1 else (*b.shape, 1)
     _check_depth(depth, other_depth)
     batch = np.broadcast_shapes(a_batch, b_batch)
-    y = Value((*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
+    y = DeviceValue((*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
     if math.prod(b_batch) == 1:  # One weight matrix: the batch is just more rows.
         rows, a_batch, b_batch = rows * math.prod(batch), [], []
     a_starts, b_starts = np.broadcast_arrays(

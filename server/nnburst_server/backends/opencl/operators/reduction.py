@@ -1,19 +1,19 @@
 """Operators that look along whole axes."""
 
-from ....placement.graph import Node
 from ..launch import GROUP_SIZES, KernelName
-from ..trace import Trace, Value
+from ..placement.graph import OnnxNode
+from ..trace import DeviceValue, Trace
 from .geometry import axes_of, axis_in, split_at
 
 
-def global_pool(trace: Trace, node: Node, x: Value) -> Value:
+def global_pool(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     if len(x.shape) < 3:
         raise ValueError("it needs a batch, channels and at least one more axis")
     function = "reduce_max" if node.operator == "GlobalMaxPool" else "reduce_mean"
     return _reduce(trace, function, x, 2, len(x.shape))
 
 
-def reduce_mean(trace: Trace, node: Node, x: Value) -> Value:
+def reduce_mean(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     rank = len(x.shape)
     axes = {axis_in(axis, rank) for axis in axes_of(trace, node)}
     if not axes and not node.attributes.get("noop_with_empty_axes"):
@@ -26,21 +26,23 @@ def reduce_mean(trace: Trace, node: Node, x: Value) -> Value:
     return x.view(tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes))
 
 
-def softmax(trace: Trace, node: Node, x: Value) -> Value:
+def softmax(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     takes_the_rest = trace.opset < 13
     axis = axis_in(node.attributes.get("axis", 1 if takes_the_rest else -1), len(x.shape))
-    y = Value(x.shape)
+    y = DeviceValue(x.shape)
     _call(trace, "softmax", x, y, axis, len(x.shape) if takes_the_rest else axis + 1)
     return y
 
 
-def _reduce(trace: Trace, function: str, x: Value, start: int, stop: int) -> Value:
-    y = Value((*x.shape[:start], *[1] * (stop - start), *x.shape[stop:]))
+def _reduce(trace: Trace, function: str, x: DeviceValue, start: int, stop: int) -> DeviceValue:
+    y = DeviceValue((*x.shape[:start], *[1] * (stop - start), *x.shape[stop:]))
     _call(trace, function, x, y, start, stop)
     return y
 
 
-def _call(trace: Trace, function: str, x: Value, y: Value, start: int, stop: int) -> None:
+def _call(
+    trace: Trace, function: str, x: DeviceValue, y: DeviceValue, start: int, stop: int
+) -> None:
     outer, length, inner = split_at(x.shape, start, stop)
     threads = outer * inner * GROUP_SIZES["reduction"]
     trace.call(KernelName("reduction", function), (threads,), x, y, length, inner)

@@ -3,18 +3,18 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from nnburst_shared.types import Array, PrepareOptions
+from nnburst_shared.contract.types import Array, PrepareOptions
 
-from ....placement.graph import Graph, Node
 from ...onnx_runtime.session import create_partial_session
 from ..launch import KernelName
-from ..trace import Trace, Value
+from ..placement.graph import OnnxGraph, OnnxNode
+from ..trace import DeviceValue, Trace
 from .geometry import axis_in, split_at
 
 _SAMPLING = ("mode", "nearest_mode", "coordinate_transformation_mode")
 
 
-def supports_resize(node: Node, graph: Graph) -> bool:
+def supports_resize(node: OnnxNode, graph: OnnxGraph) -> bool:
     given = node.attributes
     # Scales that the device computes would have to come back to the host in mid-run.
     floats = [name for name in node.inputs[1:3] if name]
@@ -28,7 +28,7 @@ def supports_resize(node: Node, graph: Graph) -> bool:
     )
 
 
-def resize(trace: Trace, node: Node, x: Value) -> Value:
+def resize(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     axes = [axis_in(a, len(x.shape)) for a in node.attributes.get("axes", range(len(x.shape)))]
     old = np.array([x.shape[axis] for axis in axes], np.float32)
     by_scale = bool(node.input(2)) and trace.on_host[node.input(2)].size > 0
@@ -44,8 +44,10 @@ def resize(trace: Trace, node: Node, x: Value) -> Value:
     return x
 
 
-def _resize_axis(trace: Trace, node: Node, x: Value, axis: int, request: Array, new: int) -> Value:
-    y = Value((*x.shape[:axis], new, *x.shape[axis + 1 :]))
+def _resize_axis(
+    trace: Trace, node: OnnxNode, x: DeviceValue, axis: int, request: Array, new: int
+) -> DeviceValue:
+    y = DeviceValue((*x.shape[:axis], new, *x.shape[axis + 1 :]))
     if y.size:
         _, old, inner = split_at(x.shape, axis, axis + 1)
         sources = _sources(node, trace.opset, old, request)
@@ -56,7 +58,7 @@ def _resize_axis(trace: Trace, node: Node, x: Value, axis: int, request: Array, 
     return y
 
 
-def _sources(node: Node, opset: int, extent: int, request: Array) -> Array:
+def _sources(node: OnnxNode, opset: int, extent: int, request: Array) -> Array:
     """Where each output position reads, found by having the engine resize the positions themselves.
 
     A nearest neighbour depends on the last bit, and the engine's versions break ties differently.

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnburst_shared.types import Shape
+from nnburst_shared.contract.types import Shape
 
-from ....placement.graph import Graph, Node
 from ..launch import KernelName, activation_arguments
-from ..trace import Trace, Value
+from ..placement.graph import OnnxGraph, OnnxNode
+from ..trace import DeviceValue, Trace
 from . import product
 
 # With fewer filters in a group, most of a tile would be idle.
@@ -27,13 +27,13 @@ class _Axis(NamedTuple):
     after: int = 0
 
 
-def supports_convolution(node: Node, graph: Graph) -> bool:
+def supports_convolution(node: OnnxNode, graph: OnnxGraph) -> bool:
     weights = graph.types[node.inputs[1]].tensor_type.shape.dim
     rank = len(node.attributes.get("kernel_shape", weights[2:]))
     return rank in (1, 2) and "output_shape" not in node.attributes
 
 
-def supports_pool(node: Node, graph: Graph) -> bool:
+def supports_pool(node: OnnxNode, graph: OnnxGraph) -> bool:
     given = node.attributes
     # With automatic padding, engines disagree on what dilation and ceil_mode do.
     is_plain = not given.get("ceil_mode") and max(given.get("dilations", [1])) == 1
@@ -42,7 +42,9 @@ def supports_pool(node: Node, graph: Graph) -> bool:
     )
 
 
-def convolution(trace: Trace, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+def convolution(
+    trace: Trace, node: OnnxNode, x: DeviceValue, w: DeviceValue, bias: DeviceValue | None = None
+) -> DeviceValue:
     is_transposed, groups = node.operator == "ConvTranspose", node.attributes.get("group", 1)
     batch, channels = x.shape[:2]
     filters = w.shape[1] * groups if is_transposed else w.shape[0]
@@ -75,7 +77,7 @@ def convolution(trace: Trace, node: Node, x: Value, w: Value, bias: Value | None
     return y
 
 
-def pool(trace: Trace, node: Node, x: Value) -> Value:
+def pool(trace: Trace, node: OnnxNode, x: DeviceValue) -> DeviceValue:
     given = node.attributes
     rows, columns = axes = _axes(given, x.shape[2:], given["kernel_shape"], False)
     y = _result(x, x.shape[1], axes)
@@ -86,8 +88,8 @@ def pool(trace: Trace, node: Node, x: Value) -> Value:
     return y
 
 
-def _result(x: Value, channels: int, axes: tuple[_Axis, _Axis]) -> Value:
-    return Value((x.shape[0], channels, *(axis.result for axis in axes[2 - len(x.shape) :])))
+def _result(x: DeviceValue, channels: int, axes: tuple[_Axis, _Axis]) -> DeviceValue:
+    return DeviceValue((x.shape[0], channels, *(axis.result for axis in axes[2 - len(x.shape) :])))
 
 
 def _geometry(axes: tuple[_Axis, _Axis]) -> list[int]:

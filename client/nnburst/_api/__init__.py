@@ -1,0 +1,1 @@
+"""What `import nnburst` offers: `load`, `Model` and `BoundCall`."""

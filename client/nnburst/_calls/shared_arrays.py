@@ -1,0 +1,91 @@
+"""Arrays in shared memory, which a model reads where they lie."""
+
+import math
+import operator
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnburst_shared.contract.elements import ALIGNMENT
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.types import Array
+
+from .. import hal
+
+# A pool costs a descriptor, so smaller arrays share pools of equal-sized blocks.
+_LARGEST_BLOCK = 256 << 10
+_SMALLEST_SLAB = 64 << 10
+_FEWEST_BLOCKS = 8
+
+
+class _Slab:
+    def __init__(self, block_size: int, count: int) -> None:
+        self.memory = hal.Memory(block_size * count)
+        self.address = self.memory.array(1, np.uint8).ctypes.data
+        self.pid = os.getpid()
+        # Only pop() and append() touch it, so threads and finalisers need no lock.
+        self.free = list(range(0, block_size * count, block_size))
+
+
+class _Block(np.ndarray):
+    """The base of a shared array and of all its views, so it goes when the last of them does."""
+
+    slab: _Slab
+
+
+_slabs: defaultdict[int, list[weakref.ref[_Slab]]] = defaultdict(list)
+os.register_at_fork(after_in_child=_slabs.clear)
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
+    """An uninitialised array in shared memory. `Model.run` passes it, or a slice, uncopied."""
+    try:
+        extents = tuple(
+            map(operator.index, shape if isinstance(shape, Sequence) else np.ravel(shape))
+        )
+        element = np.dtype(dtype)
+    except TypeError as error:
+        raise InvalidArgumentError(f"no array has shape {shape!r} of {dtype!r}: {error}") from None
+    if element.hasobject or min(extents, default=0) < 0:
+        raise InvalidArgumentError(f"no shared array can have shape {extents} of {element}")
+    size = math.prod(extents) * element.itemsize
+    slab, offset = _allocate(size)
+    block = _Block(size, np.uint8, buffer=slab.memory.buf, offset=offset)
+    block.slab = slab
+    weakref.finalize(block, slab.free.append, offset)
+    return np.ndarray(extents, element, buffer=block)
+
+
+def locate(array: Array) -> tuple[hal.Memory, int] | None:
+    """The pool and offset of an array that can be passed as it lies."""
+    base = array.base
+    while type(base) is not _Block:
+        if not isinstance(base, np.ndarray):
+            return None
+        base = base.base
+    slab = base.slab
+    # An inherited pool's name goes when the parent is done with it.
+    if not array.flags.c_contiguous or not array.size or slab.pid != os.getpid():
+        return None
+    return slab.memory, array.ctypes.data - slab.address
+
+
+def _allocate(size: int) -> tuple[_Slab, int]:
+    if size > _LARGEST_BLOCK:
+        return _Slab(size, 1), 0
+    block_size = max(ALIGNMENT, 1 << (size - 1).bit_length())
+    slabs = _slabs[block_size]
+    for reference in slabs[::-1]:
+        if slab := reference():
+            try:
+                return slab, slab.free.pop()
+            except IndexError:
+                continue
+    slab = _Slab(block_size, max(_FEWEST_BLOCKS, _SMALLEST_SLAB // block_size))
+    offset = slab.free.pop()
+    slabs.append(weakref.ref(slab, slabs.remove))
+    return slab, offset

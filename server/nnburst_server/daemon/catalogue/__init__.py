@@ -1,0 +1,1 @@
+"""Which models the driver holds, and where their content is."""

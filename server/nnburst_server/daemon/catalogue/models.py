@@ -1,0 +1,149 @@
+"""The table of loaded models: one for each content, device and set of options."""
+
+import copy
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    Error,
+    InvalidArgumentError,
+    MissedDeadlineError,
+    past_limit,
+)
+from nnburst_shared.contract.types import PrepareOptions
+from nnburst_shared.system.clock import seconds_left
+
+from ...backends import DeviceInfo
+from ..supervision.workers import Workers
+from . import backoff
+from .loaded_model import LoadedModel, ModelKey, Replica
+from .sources import Source
+
+# A caller waits out a backoff this short, and fails at once on a longer one.
+_PATIENCE_SECONDS = 1.0
+_CALLER_CHECK_SECONDS = 0.1
+
+
+class Catalogue:
+    def __init__(self, workers: Workers, changed: threading.Condition) -> None:
+        self.served: dict[str, tuple[Source, LoadedModel]] = {}
+        self.changed = changed
+        self.loaded: dict[ModelKey, LoadedModel] = {}
+        self._workers = workers
+        self._closed = False
+
+    def serve(self, source: Source, device: DeviceInfo) -> None:
+        """Holds a model for as long as the daemon runs."""
+        if source.name in self.served:
+            raise InvalidArgumentError(f"two models would be served as {source.name!r}; rename one")
+        key = ModelKey(source.identify().digest, device, PrepareOptions())
+        self.served[source.name] = source, self._hold(key, source)
+
+    def find_served(self, name: str) -> tuple[Source, bytes]:
+        if name not in self.served:
+            names = ", ".join(map(repr, self.served)) or "none"
+            raise InvalidArgumentError(
+                f"{name!r} is neither a file nor a served model (served: {names})"
+            )
+        source, model = self.served[name]
+        return source, model.key.digest
+
+    def find_loaded(self, digest: bytes) -> Source:
+        with self.changed:
+            for model in self.loaded.values():
+                if model.key.digest == digest and model.replica:
+                    return model.replica.source
+        raise InvalidArgumentError("the driver holds no model with that digest")
+
+    def named(self) -> list[tuple[str, LoadedModel]]:
+        """Each model under its own name, or under every name that it is served by."""
+        with self.changed:
+            return [
+                (name, model)
+                for model in self.loaded.values()
+                for name in [n for n, (_, m) in self.served.items() if m is model] or [model.name]
+            ]
+
+    def acquire(
+        self, key: ModelKey, source: Source, deadline: int | None, is_wanted: Callable[[], bool]
+    ) -> Replica:
+        """Holds a model, and waits until it is ready. Pair with `release`."""
+        with self.changed:
+            model = self._hold(key, source)
+            try:
+                return self._await_ready(model, deadline, is_wanted)
+            except BaseException:
+                self.release(model)
+                raise
+
+    def release(self, model: LoadedModel) -> None:
+        with self.changed:
+            model.holders -= 1
+            # One that is backing off stays a while, or every new load would restart its count.
+            is_backing_off = model.retry_at is not None and isinstance(model.error, DeadObjectError)
+            if not model.holders and not is_backing_off:
+                self._retire(model)
+
+    def tick(self) -> None:
+        with self.changed:
+            for model in list(self.loaded.values()):
+                forgotten_at = (model.retry_at or 0.0) + backoff.LONGEST_SECONDS
+                if not model.holders and monotonic() > forgotten_at:
+                    self._retire(model)
+
+    def retry_mended_files(self) -> None:
+        """A served file that never loaded is taken again once it has changed."""
+        for name, (source, model) in list(self.served.items()):
+            if model.error and not model.has_loaded:
+                with suppress(Error):
+                    key = model.key._replace(digest=source.identify().digest)
+                    if key != model.key:
+                        self.served[name] = source, self._hold(key, source)
+                        self.release(model)
+
+    def refuse_new(self) -> None:
+        with self.changed:
+            self._closed = True
+            self.changed.notify_all()
+
+    def _hold(self, key: ModelKey, source: Source) -> LoadedModel:
+        with self.changed:
+            if key not in self.loaded:
+                if len(self.loaded) >= limits.MODELS:
+                    raise past_limit("loaded models", len(self.loaded) + 1, limits.MODELS)
+                self.loaded[key] = LoadedModel(key, source, self._workers, self.changed)
+            model = self.loaded[key]
+            model.holders += 1
+            model.add_source(source)
+            self.changed.notify_all()
+            return model
+
+    def _await_ready(
+        self, model: LoadedModel, deadline: int | None, is_wanted: Callable[[], bool]
+    ) -> Replica:
+        failed_loads = model.failed_loads
+        if model.retry_at and not isinstance(model.error, DeadObjectError):
+            model.retry_at = monotonic()  # A refusal is cheap, and its cause may have gone.
+        while not (model.replica and model.state == "ready"):
+            if self._closed:
+                raise DeadObjectError("the driver is stopping")
+            if model.error and model.failed_loads > failed_loads:
+                raise copy.copy(model.error)
+            if (pause := (model.retry_at or 0.0) - monotonic()) > _PATIENCE_SECONDS:
+                raise DeadObjectError(
+                    f"{model.name!r} keeps failing, and is next tried in {pause:.0f} s: "
+                    f"{model.error}"
+                )
+            if not seconds_left(deadline) or not is_wanted():
+                raise MissedDeadlineError(f"{model.name!r} was not ready by the deadline")
+            self.changed.wait(seconds_left(deadline, _CALLER_CHECK_SECONDS))
+        return model.replica
+
+    def _retire(self, model: LoadedModel) -> None:
+        model.retired = True
+        del self.loaded[model.key]
+        self.changed.notify_all()

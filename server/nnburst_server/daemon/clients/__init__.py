@@ -1,0 +1,1 @@
+"""Sessions, and the objects that a session can own."""

@@ -1,0 +1,95 @@
+"""Prometheus metrics. Workers count as they go, and are asked only when somebody scrapes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.serve_options import HostAndPort
+
+from ..driver import Driver
+
+_LABELS = "model", "device"
+_BATCH_BUCKETS = [1 << power for power in range(9)]
+_COUNTERS = {
+    "executions": "Successful executions",
+    "errors": "Calls that failed in the worker",
+    "queue_seconds": "Time from the posting of calls to their start",
+    "compute_seconds": "Time from the start of calls to their replies",
+    "restarts": "Workers lost",
+}
+_GAUGES = {
+    "model_ready": "Loaded copies that are ready",
+    "bursts": "Open bursts",
+    "shared_memory_bytes": "Pools that bursts keep mapped",
+}
+
+
+def start_metrics(driver: Driver, address: HostAndPort) -> HostAndPort:
+    """Returns the address that it got."""
+    registry = CollectorRegistry()
+    registry.register(_DriverCollector(driver))
+    with os_errors(f"cannot serve metrics on {address}", InvalidArgumentError):
+        server, _ = start_http_server(address.port, address.host, registry)
+    return address._replace(port=server.server_port)
+
+
+class _DriverCollector(Collector):
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def collect(self) -> Iterator[Metric]:
+        totals, batches = self._add_up()
+        for kind, descriptions in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
+            for name, description in descriptions.items():
+                family = kind(f"nnburst_{name}", description, labels=_LABELS)
+                for labels, figures in totals.items():
+                    family.add_metric(labels, figures[name])
+                yield family
+        sizes = HistogramMetricFamily(
+            "nnburst_batch_size", "Requests that ran together", labels=_LABELS
+        )
+        for labels, counts in batches.items():
+            buckets = [
+                (str(most), sum(n for size, n in counts.items() if size <= most))
+                for most in _BATCH_BUCKETS
+            ]
+            requests = sum(size * n for size, n in counts.items())
+            sizes.add_metric(labels, [*buckets, ("+Inf", counts.total())], requests)
+        yield sizes
+        yield GaugeMetricFamily("nnburst_clients", "Open sessions", len(self._driver.sessions))
+
+    def _add_up(
+        self,
+    ) -> tuple[dict[tuple[str, str], dict[str, float]], dict[tuple[str, str], Counter[int]]]:
+        """Models with one name and device, but other options or content, count as one."""
+        totals: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        batches: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+        self._driver.workers.refresh_reports()
+        with self._driver.models.changed:
+            for name, model in self._driver.models.named():
+                labels, counters = (wire.encode_text(name), model.key.device.name), model.counters
+                figures = {
+                    "executions": counters.executions,
+                    "errors": counters.errors,
+                    "queue_seconds": counters.queue_seconds,
+                    "compute_seconds": counters.compute_seconds,
+                    "restarts": model.restarts,
+                    "model_ready": model.state == "ready",
+                    "bursts": model.bursts,
+                    "shared_memory_bytes": model.shared_memory_bytes,
+                }
+                for figure, value in figures.items():
+                    totals[labels][figure] += value
+                # A model that does not batch runs each request by itself.
+                batches[labels].update(counters.batch_sizes or {1: counters.executions})
+        return totals, batches

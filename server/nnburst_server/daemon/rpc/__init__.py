@@ -1,0 +1,1 @@
+"""The gRPC servers and services."""

@@ -1,0 +1,202 @@
+"""IDevice: what a device is, and preparing models and buffers on it."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+from grpc import ServicerContext
+
+from nnburst_shared import __version__
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.types import FEATURE_LEVELS
+from nnburst_shared.contract.validation import check_feature_level
+from nnburst_shared.graph.types import DTYPES
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.clock import deadline_after
+
+from ... import control
+from ...backends import DeviceInfo
+from ..catalogue import cache
+from ..catalogue.loaded_model import ModelKey, Replica
+from ..catalogue.sources import Source, Upload
+from ..clients.buffers import BufferHandle
+from ..clients.objects import PreparedModelHandle
+from ..clients.sessions import Session
+from ..driver import Driver
+from .fields import deadline_of
+from .preparation import decode_options, decode_ranking, decode_source
+
+_log = logging.getLogger(__name__)
+
+
+class DeviceService:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def getInterfaceVersion(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.InterfaceVersionReply:
+        self._device(request)
+        version = FEATURE_LEVELS.index(self._driver.feature_level) + 1
+        return pb.InterfaceVersionReply(version=version)
+
+    def getVersionString(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.VersionStringReply:
+        self._device(request)
+        return pb.VersionStringReply(version=f"nnburst {__version__}")
+
+    def getType(self, request: pb.DeviceRef, context: ServicerContext) -> pb.TypeReply:
+        return pb.TypeReply(type=pb.DeviceType.ValueType(self._device(request).type))
+
+    def getCapabilities(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.CapabilitiesReply:
+        runs_graphs = self._device(request).runs_onnx
+        # Speed depends on the model far more than on the operand type, so no gain is claimed.
+        ratio = 1.0 if runs_graphs else float(np.finfo(np.float32).max)
+        info = pb.PerformanceInfo(exec_time=ratio, power_usage=ratio)
+        return pb.CapabilitiesReply(
+            capabilities=pb.Capabilities(
+                relaxed_float32_to_float16_performance_scalar=info,
+                relaxed_float32_to_float16_performance_tensor=info,
+                operand_performance=[
+                    pb.OperandPerformance(type=kind, info=info) for kind in DTYPES if runs_graphs
+                ],
+                if_performance=info,
+                while_performance=info,
+            )
+        )
+
+    def getSupportedExtensions(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.ExtensionsReply:
+        return pb.ExtensionsReply(names=self._device(request).extensions)
+
+    def getNumberOfCacheFilesNeeded(
+        self, request: pb.DeviceRef, context: ServicerContext
+    ) -> pb.CacheFileCountReply:
+        self._device(request)
+        count = cache.FILES_OF_EACH_KIND
+        return pb.CacheFileCountReply(num_model_cache=count, num_data_cache=count)
+
+    def getSupportedOperations(
+        self, request: pb.SupportedOperationsRequest, context: ServicerContext
+    ) -> pb.SupportedOperationsReply:
+        driver, device = self._driver, self._device(request.device)
+        source, _ = decode_source(request.model, driver.models)
+        command = control.NeededLevels(source.identify().file, device.name)
+        levels = driver.workers.consult(device, command, deadline_after(driver.hang_timeout))
+        ceiling = min(driver.feature_level, request.feature_level or driver.feature_level)
+        return pb.SupportedOperationsReply(supported=[level <= ceiling for level in levels])
+
+    def prepareModel(
+        self, request: pb.PrepareModelRequest, context: ServicerContext
+    ) -> pb.PrepareModelReply:
+        given = {field.name: value for field, value in request.ListFields()}
+        shared = {name: given.pop(name) for name in ("device", "id", "model") if name in given}
+        with_config = pb.PrepareModelWithConfigRequest(
+            **shared, config=pb.PrepareModelConfig(**given)
+        )
+        return self.prepareModelWithConfig(with_config, context)
+
+    def prepareModelWithConfig(
+        self, request: pb.PrepareModelWithConfigRequest, context: ServicerContext
+    ) -> pb.PrepareModelReply:
+        with self._driver.sessions.get(request.device.session) as session:
+            source, digest = decode_source(request.model, self._driver.models)
+            replica = self._prepare(session, request, source, digest, context)
+            if cache.is_requested(request.config.cache):
+                try:
+                    _save(request, replica)
+                except (Error, OSError) as error:
+                    _log.warning("%r was not cached: %r", source.name, str(error))
+        return _describe(replica, source)
+
+    def prepareModelFromCache(
+        self, request: pb.PrepareModelFromCacheRequest, context: ServicerContext
+    ) -> pb.PrepareModelReply:
+        with self._driver.sessions.get(request.device.session) as session:
+            deadline = deadline_of(request)
+            saved, model, compiled = cache.read(request.cache, self._device(request.device).name)
+            saved.id, saved.config.deadline_ns = request.id, deadline or -1
+            source = Upload(model, compiled=compiled)
+            replica = self._prepare(session, saved, source, source.identify().digest, context)
+        return _describe(replica, source)
+
+    def allocate(self, request: pb.AllocateRequest, context: ServicerContext) -> pb.AllocateReply:
+        with self._driver.sessions.get(request.device.session) as session:
+            device = self._device(request.device)
+            models = [
+                session.get(number, PreparedModelHandle) for number in request.prepared_models
+            ]
+            if any(model.replica.model.key.device != device for model in models):
+                raise InvalidArgumentError(f"a buffer's models must all be on {device.name!r}")
+            buffer = BufferHandle(request, models)
+            try:
+                buffer.allocate(session.number, self._driver.hang_timeout)
+            except BaseException:
+                buffer.close()
+                raise
+            session.add(request.id, buffer)
+        return pb.AllocateReply(
+            token=buffer.token, spec=wire.encode_spec(buffer.spec), is_on_device=buffer.is_on_device
+        )
+
+    def _device(self, reference: pb.DeviceRef) -> DeviceInfo:
+        with self._driver.sessions.get(reference.session):
+            return self._driver.devices.named(reference.name)
+
+    def _prepare(
+        self,
+        session: Session,
+        request: pb.PrepareModelWithConfigRequest,
+        source: Source,
+        digest: bytes,
+        context: ServicerContext,
+    ) -> Replica:
+        driver, config = self._driver, request.config
+        options, ranking = decode_options(request.model.options, config), decode_ranking(config)
+        key = ModelKey(digest, driver.devices.named(request.device.name), options)
+        replica = driver.models.acquire(key, source, deadline_of(config), context.is_active)
+        prepared = PreparedModelHandle(driver.models, replica, ranking)
+        try:
+            check_feature_level(replica.interface.feature_level, driver.feature_level)
+        except Error:
+            prepared.close()
+            raise
+        session.add(request.id, prepared)
+        return replica
+
+
+def _describe(replica: Replica, source: Source) -> pb.PrepareModelReply:
+    interface, folder = replica.interface, os.path.dirname(source.path)
+    paths = [source.path, *(os.path.join(folder, name) for name in replica.file.external_files)]
+    return pb.PrepareModelReply(
+        inputs=map(wire.encode_spec, interface.inputs),
+        outputs=map(wire.encode_spec, interface.outputs),
+        digest=replica.model.key.digest,
+        is_stateful=interface.is_stateful,
+        feature_level=interface.feature_level,
+        metadata_json=interface.metadata_json,
+        paths=[] if isinstance(source, Upload) else map(os.fsencode, paths),
+    )
+
+
+def _save(request: pb.PrepareModelWithConfigRequest, replica: Replica) -> None:
+    if replica.file.external_files:
+        raise Error("its weights lie in other files")
+    key, config = replica.model.key, request.config
+    saved = pb.PrepareModelWithConfigRequest(
+        device=pb.DeviceRef(name=key.device.name),
+        model=pb.Model(options=request.model.options),
+        config=config,
+    )
+    saved.config.ClearField("cache")
+    saved.config.ClearField("deadline_ns")
+    compiled = replica.worker.call(control.Compile(replica.number), deadline_of(config))
+    content = Path(replica.file.path).read_bytes()
+    replica.source.expect(key.digest)  # The file may have changed since it was loaded.
+    cache.save(config.cache, cache.Entry(saved, content, compiled))

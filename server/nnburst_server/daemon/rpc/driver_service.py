@@ -1,0 +1,47 @@
+"""IDriver: sessions, status and stopping."""
+
+from grpc import ServicerContext
+
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.proto import hal_pb2 as pb
+
+from ..driver import Driver
+from ..monitoring import status
+
+_DEFAULT_LEASE_NS = 60 * 10**9
+
+
+class DriverService:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def openSession(
+        self, request: pb.OpenSessionRequest, context: ServicerContext
+    ) -> pb.OpenSessionReply:
+        lease = request.lease_ns if request.HasField("lease_ns") else -1
+        if lease < -1:
+            raise InvalidArgumentError(f"a lease is -1 or more, not {lease}")
+        lease = _DEFAULT_LEASE_NS if lease == -1 else min(lease, limits.LEASE_NS)
+        return pb.OpenSessionReply(
+            session=self._driver.sessions.open(lease / 1e9).secret,
+            lease_ns=lease,
+            devices=[device.name for device in self._driver.devices.all],
+            features=["model_files", "reset", "channel"],
+            lifeline=self._driver.lifelines.path,
+        )
+
+    def renewSession(self, request: pb.SessionRef, context: ServicerContext) -> pb.StatusReply:
+        with self._driver.sessions.get(request.session):
+            return pb.StatusReply()
+
+    def closeSession(self, request: pb.SessionRef, context: ServicerContext) -> pb.StatusReply:
+        self._driver.sessions.close(self._driver.sessions.get(request.session))
+        return pb.StatusReply()
+
+    def getDriverStatus(self, request: pb.Empty, context: ServicerContext) -> pb.DriverStatus:
+        return status.describe(self._driver)
+
+    def stop(self, request: pb.Empty, context: ServicerContext) -> pb.StatusReply:
+        context.add_callback(self._driver.stop_requested.set)
+        return pb.StatusReply()

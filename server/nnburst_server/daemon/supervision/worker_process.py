@@ -1,0 +1,192 @@
+"""One worker, as the daemon sees it."""
+
+import itertools
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from nnburst_shared.contract.errors import DeadObjectError, Error, MissedDeadlineError
+from nnburst_shared.system.clock import seconds_left
+from nnburst_shared.system.lockfile import remove
+
+from ... import control
+
+_IDLE_PING_SECONDS = 5.0
+_log = logging.getLogger(__name__)
+
+
+class WorkerProcess:
+    """Threads do all the talking, so a stuck worker blocks only those who choose to wait."""
+
+    def __init__(self, socket_path: str, threads: int, on_exit: Callable[[], None]) -> None:
+        self.socket_path = socket_path
+        self.pid = 0
+        self.started: Future[control.Started] = Future()
+        self.exited = threading.Event()
+        self.exit_reason = ""
+        """Why it ended, once it has or is about to."""
+        self.report = control.Report({}, {}, {}, 0.0)
+        self.answered: set[int] = set()
+        """The models that have run successfully here."""
+        self.loads_under_way = 0
+        self._threads = threads
+        self._on_exit = on_exit
+        self._lock = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, Future[Any]] = {}
+        self._outbox: queue.SimpleQueue[tuple[int, control.Command] | None] = queue.SimpleQueue()
+        self._ping: Future[control.Report] | None = None
+        self._pinged_at = 0.0
+        self._is_busy = False
+        self._silent_seconds = 0.0
+        self._cpu_seconds = 0.0
+        self._connection, self._far_end = Pipe()
+        threading.Thread(target=self._supervise, name="worker", daemon=True).start()
+
+    def post(self, command: control.Command) -> None:
+        self._outbox.put((0, command))
+
+    def submit(self, command: control.Command) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if self.exited.is_set():
+                future.set_exception(DeadObjectError(self.exit_reason))
+            else:
+                number = next(self._numbers)
+                self._pending[number] = future
+                self._outbox.put((number, command))
+        return future
+
+    def call(self, command: control.Command, deadline: int | None) -> Any:
+        future = self.submit(command)
+        try:
+            return future.result(seconds_left(deadline))
+        except TimeoutError:
+            raise MissedDeadlineError("the model's worker did not answer in time") from None
+
+    def kill(self, exit_reason: str) -> None:
+        with self._lock:
+            self.exit_reason = self.exit_reason or exit_reason
+            if self.pid and not self.exited.is_set():
+                with suppress(ProcessLookupError):
+                    os.killpg(self.pid, signal.SIGKILL)
+
+    def check_health(self, elapsed: float, hang_timeout: float) -> None:
+        """Kills a stuck worker. Counts `elapsed`, not the clock, as the daemon may have paused."""
+        responsive = self._ping is None or self._ping.done()
+        is_loading = self.loads_under_way or not self.started.done()
+        self._silent_seconds = (
+            0 if responsive and not is_loading else self._silent_seconds + elapsed
+        )
+        stuck = self.report.longest_run_seconds > hang_timeout
+        if self._silent_seconds > hang_timeout:
+            # Loading may take any time, and hold the GIL, for as long as it does some work.
+            before, self._cpu_seconds = self._cpu_seconds, self._read_cpu_seconds()
+            stuck |= not is_loading or self._cpu_seconds - before < hang_timeout / 100
+            self._silent_seconds = 0
+        if stuck:
+            self.kill(f"the worker was stuck for {hang_timeout:g} s (--hang-timeout)")
+        elif responsive and self._is_ping_due(hang_timeout):
+            self._ping, self._pinged_at = self.submit(control.Ping()), monotonic()
+
+    def _is_ping_due(self, hang_timeout: float) -> bool:
+        """A busy worker is asked on every tick, so that a crash loses few of its counts."""
+        pause = min(_IDLE_PING_SECONDS, hang_timeout / 8)
+        return self._is_busy or monotonic() - self._pinged_at > pause
+
+    def _read_cpu_seconds(self) -> float:
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return 0.0
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def _supervise(self) -> None:
+        # The worker dies with the thread that started it, so this one starts it and stays.
+        try:
+            process = self._spawn()
+        except OSError as error:
+            self._connection.close()
+            self._end(f"the worker could not start: {error}")
+            return
+        writer = threading.Thread(target=self._write, name="worker-writer", daemon=True)
+        writer.start()
+        with suppress(EOFError, OSError):
+            while True:
+                self._receive(*self._connection.recv())
+        self.kill("")
+        code = process.wait()
+        self._outbox.put(None)
+        writer.join()
+        self._connection.close()
+        how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
+        self._end(f"the worker {how}")
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        with self._far_end:
+            descriptor = self._far_end.fileno()
+            arguments = [str(self._threads), str(descriptor), self.socket_path, str(os.getpid())]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nnburst_server.worker", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                start_new_session=True,  # A terminal's Ctrl-C is for the daemon to handle.
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            )
+        self.pid = process.pid
+        if self.exit_reason:
+            self.kill(self.exit_reason)
+        return process
+
+    def _write(self) -> None:
+        while message := self._outbox.get():
+            with suppress(OSError):
+                self._connection.send(message)
+
+    def _receive(self, number: int, message: object) -> None:
+        match message:
+            case control.Started():
+                self.started.set_result(message)
+            case control.FirstAnswer(model):
+                self.answered.add(model)
+            case control.Report():
+                self._is_busy, self.report = message != self.report, message
+        if number:
+            with self._lock:
+                future = self._pending.pop(number)
+            if isinstance(message, Error):
+                future.set_exception(message)
+            else:
+                future.set_result(message)
+
+    def _end(self, exit_reason: str) -> None:
+        remove(self.socket_path)
+        with self._lock:
+            was_killed, self.exit_reason = bool(self.exit_reason), self.exit_reason or exit_reason
+            waiting = [*self._pending.values(), self.started]
+            self._pending.clear()
+            self.exited.set()
+        if not self.started.done() and not was_killed:
+            _log.error("%s", self.exit_reason)
+        for future in waiting:
+            if not future.done():
+                future.set_exception(DeadObjectError(self.exit_reason))
+        self._on_exit()
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,137 @@
+"""Which worker gets a model, and the warm spare."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from time import monotonic
+from typing import Any
+
+from nnburst_shared.contract.errors import DeadObjectError, Error
+from nnburst_shared.contract.types import DeviceType
+from nnburst_shared.system.clock import deadline_after
+
+from ... import control
+from ...backends import DeviceInfo
+from ...contexts import Capabilities
+from .worker_process import WorkerProcess
+
+_UNLOAD_SECONDS = 1.0
+_REPORT_SECONDS = 0.5
+_SURPLUS_SECONDS = 1.0
+_NOT_NEEDED = "the worker was no longer needed"
+
+
+class Workers:
+    def __init__(self, socket_prefix: str, threads: int, on_exit: Callable[[], None]) -> None:
+        self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
+        self._threads = threads
+        self._on_exit = on_exit
+        self._lock = threading.Lock()
+        self._all: list[WorkerProcess] = []
+        self._models: Counter[WorkerProcess] = Counter()
+        self._of_gpu: dict[str, WorkerProcess] = {}
+        self._prober: WorkerProcess | None = None
+        self._acquired_at = 0.0
+        self.closed = False
+        self.first_started = self._start().started
+
+    @property
+    def models_on_cpu(self) -> int:
+        with self._lock:
+            return max(1, len(self._models.keys() - self._of_gpu.values()))
+
+    def probe(self) -> Future[dict[str, Capabilities]]:
+        """Asks a worker that is then discarded, so that no other loads a runtime in vain."""
+        with self._lock:
+            worker = self._start()
+            self._prober = worker
+        worker.loads_under_way += 1
+        answer = worker.submit(control.Probe())
+        answer.add_done_callback(lambda _: worker.kill(_NOT_NEEDED))
+        return answer
+
+    def acquire(self, device: DeviceInfo) -> WorkerProcess:
+        """A worker for one more model: that of its GPU, or one to itself."""
+        with self._lock:
+            if self.closed:
+                raise DeadObjectError("the driver is stopping")
+            worker = self._of_gpu.get(device.name)
+            if not worker or worker.exit_reason or not self._models[worker]:
+                worker = next(iter(self._spares()), None) or self._start()
+                self._of_gpu = {name: w for name, w in self._of_gpu.items() if w is not worker}
+                if device.type == DeviceType.GPU:
+                    self._of_gpu[device.name] = worker
+            self._models[worker] += 1
+            self._acquired_at = monotonic()
+            if not self._spares():
+                self._start()
+            return worker
+
+    def consult(self, device: DeviceInfo, command: control.Command, deadline: int | None) -> Any:
+        """Asks a worker of the device something that needs no loaded model."""
+        worker = self.acquire(device)
+        try:
+            return worker.call(command, deadline)
+        finally:
+            self.release(worker, 0)
+
+    def release(self, worker: WorkerProcess, model: int) -> None:
+        """Unloads a model. A worker that is left empty becomes a spare if it is healthy."""
+        is_healthy = False
+        if not worker.loads_under_way or self._models[worker] > 1:
+            try:
+                worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
+                is_healthy = True
+            except Error:
+                pass
+        with self._lock:
+            worker.answered.discard(model)
+            self._models -= Counter([worker])
+            if not is_healthy and not self._models[worker]:
+                worker.kill(_NOT_NEEDED)
+
+    def tick(self, elapsed: float, hang_timeout: float) -> None:
+        with self._lock:
+            self._all = [worker for worker in self._all if not worker.exited.is_set()]
+            spares = self._spares()
+            # While models come and go, a surplus worker is soon needed, and costly to start.
+            for surplus in spares[1:] if monotonic() - self._acquired_at > _SURPLUS_SECONDS else ():
+                surplus.kill(_NOT_NEEDED)
+            if not spares and not self.closed:
+                self._start()
+            for worker in self._all:
+                worker.check_health(elapsed, hang_timeout)
+
+    def refresh_reports(self) -> None:
+        with self._lock:
+            pings = [worker.submit(control.Ping()) for worker in self._models]
+        wait(pings, _REPORT_SECONDS)
+
+    def drain(self) -> None:
+        """Has every worker exit once it has answered the calls posted to it."""
+        with self._lock:
+            self.closed = True
+            for worker in self._all:
+                if not self._models[worker] or self._models[worker] == worker.loads_under_way:
+                    worker.kill(_NOT_NEEDED)
+                else:
+                    worker.post(control.Drain())
+
+    def join(self, timeout: float | None = None) -> bool:
+        return all(worker.exited.wait(timeout) for worker in self._all)
+
+    def kill_all(self) -> None:
+        with self._lock:
+            self.closed = True
+            for worker in self._all:
+                worker.kill("the driver stopped")
+
+    def _spares(self) -> list[WorkerProcess]:
+        """Oldest first, which is warmest first."""
+        return [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
+
+    def _start(self) -> WorkerProcess:
+        self._all.append(WorkerProcess(next(self._socket_paths), self._threads, self._on_exit))
+        return self._all[-1]

@@ -1,0 +1,1 @@
+"""Decides which call runs next, and on which thread."""

@@ -1,0 +1,213 @@
+"""Conversion between wire messages and canonical types."""
+
+from collections.abc import Iterable
+
+from google.protobuf.message import DecodeError
+
+from ..proto import hal_pb2 as pb
+from . import errors, limits
+from .elements import dtype_named, name_of
+from .errors import Error, InvalidArgumentError, OutputInsufficientSizeError
+from .types import (
+    Argument,
+    ExecutionConfig,
+    ExecutionResult,
+    ExtensionPrefix,
+    Hint,
+    Invocation,
+    OutputShape,
+    Pool,
+    Quantisation,
+    Shape,
+    TensorSpec,
+    Timing,
+)
+
+PlainRequest = pb.ExecuteRequest | pb.ExecuteFencedRequest | pb.BurstExecuteRequest
+"""Of the methods that have no ExecutionConfig."""
+_LONGEST_TEXT = 8192
+
+
+def encode_text(text: str) -> str:
+    # Paths that are not UTF-8 hold surrogates, which protobuf refuses.
+    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+
+
+def encode_status(error: Error) -> pb.Status:
+    code = pb.ErrorStatus.ValueType(error.status)
+    is_sendable = error.status != errors.ErrorStatus.DEAD_OBJECT
+    return pb.Status(
+        code=code if is_sendable else pb.GENERAL_FAILURE, message=encode_text(str(error))
+    )
+
+
+def raise_for_status(status: pb.Status) -> None:
+    if status.code:
+        raise errors.from_status(status.code, status.message)
+
+
+def encode_spec(spec: TensorSpec) -> pb.TensorSpec:
+    return pb.TensorSpec(
+        name=spec.name,
+        type=pb.ElementType.Value(name_of(spec.dtype).upper()),
+        shape=encode_shape(spec.shape),
+        dimension_names=spec.dimension_names,
+        optional=spec.optional,
+        quantisation=pb.Quantisation(**spec.quantisation._asdict()) if spec.quantisation else None,
+    )
+
+
+def decode_spec(spec: pb.TensorSpec) -> TensorSpec:
+    return TensorSpec(
+        spec.name,
+        dtype_named(pb.ElementType.Name(spec.type).lower()),
+        tuple(spec.shape.extents) if spec.HasField("shape") else None,
+        tuple(spec.dimension_names),
+        spec.optional,
+        Quantisation(spec.quantisation.scale, spec.quantisation.zero_point)
+        if spec.HasField("quantisation")
+        else None,
+    )
+
+
+def encode_hints(hints: Iterable[tuple[int, bytes]]) -> list[pb.TokenValuePair]:
+    return [pb.TokenValuePair(token=token, value=value) for token, value in hints]
+
+
+def decode_hints(hints: Iterable[pb.TokenValuePair]) -> tuple[Hint, ...]:
+    return tuple(Hint(hint.token, hint.value) for hint in hints)
+
+
+def encode_prefixes(prefixes: Iterable[tuple[str, int]]) -> list[pb.ExtensionNameAndPrefix]:
+    return [pb.ExtensionNameAndPrefix(name=name, prefix=prefix) for name, prefix in prefixes]
+
+
+def decode_prefixes(prefixes: Iterable[pb.ExtensionNameAndPrefix]) -> tuple[ExtensionPrefix, ...]:
+    return tuple(ExtensionPrefix(entry.name, entry.prefix) for entry in prefixes)
+
+
+def encode_invocation(invocation: Invocation) -> bytes:
+    config = invocation.config
+    try:
+        return pb.Invocation(
+            request=pb.Request(
+                inputs=map(_encode_argument, invocation.inputs),
+                outputs=map(_encode_argument, invocation.outputs),
+                pools=map(_encode_pool, invocation.pools),
+                growable_outputs=invocation.growable_outputs,
+            ),
+            memory_identifier_tokens=invocation.tokens,
+            config=pb.ExecutionConfig(
+                measure_timing=config.measure,
+                loop_timeout_duration_ns=config.loop_timeout,
+                execution_hints=encode_hints(config.hints),
+                extension_name_to_prefix=encode_prefixes(config.extension_name_to_prefix),
+            ),
+        ).SerializeToString()
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"a request field has the wrong type or size: {error}") from None
+
+
+def decode_invocation(encoded: bytes) -> Invocation:
+    try:
+        message = pb.Invocation.FromString(encoded)
+    except DecodeError:
+        raise InvalidArgumentError("the request is not an Invocation message") from None
+    request = message.request
+    return Invocation(
+        tuple(map(_decode_argument, request.inputs)),
+        tuple(map(_decode_argument, request.outputs)),
+        tuple(Pool(entry.pool.name, entry.pool.size, entry.token) for entry in request.pools),
+        tuple(message.memory_identifier_tokens),
+        _decode_config(message.config),
+        request.growable_outputs,
+    )
+
+
+def loop_timeout_of(message: pb.ExecutionConfig | PlainRequest) -> int:
+    return message.loop_timeout_duration_ns if message.HasField("loop_timeout_duration_ns") else -1
+
+
+def encode_result(result: ExecutionResult) -> pb.ExecutionReply:
+    on_device, in_driver = result.timing
+    return pb.ExecutionReply(
+        output_sufficient_size=all(shape.is_sufficient for shape in result.output_shapes),
+        output_shapes=[
+            pb.OutputShape(dimensions=dimensions, is_sufficient=is_sufficient, length=length)
+            for dimensions, is_sufficient, length in result.output_shapes
+        ],
+        timing=pb.Timing(time_on_device_ns=on_device, time_in_driver_ns=in_driver),
+    )
+
+
+def encode_failure(error: Error) -> pb.ExecutionReply:
+    if isinstance(error, OutputInsufficientSizeError):
+        return encode_result(ExecutionResult(error.output_shapes))
+    reply = encode_result(ExecutionResult(()))
+    reply.status.CopyFrom(encode_status(error))
+    return reply
+
+
+def decode_result(reply: pb.ExecutionReply) -> ExecutionResult:
+    """The result of a successful execution. Raises the error of any other."""
+    raise_for_status(reply.status)
+    shapes = tuple(
+        OutputShape(tuple(shape.dimensions), shape.is_sufficient, shape.length)
+        for shape in reply.output_shapes
+    )
+    if not reply.output_sufficient_size:
+        needs = "; ".join(
+            f"output {index} has shape {shape.dimensions} and needs {shape.length} bytes"
+            for index, shape in enumerate(shapes)
+            if not shape.is_sufficient
+        )
+        raise OutputInsufficientSizeError(f"too little room: {needs}", output_shapes=shapes)
+    return ExecutionResult(shapes, decode_timing(reply.timing))
+
+
+def decode_timing(timing: pb.Timing) -> Timing:
+    return Timing(timing.time_on_device_ns, timing.time_in_driver_ns)
+
+
+def decode_shape(message: pb.RequestArgument | pb.AllocateRequest | pb.CopyRequest) -> Shape | None:
+    return tuple(message.dimensions.extents) if message.HasField("dimensions") else None
+
+
+def _encode_pool(pool: Pool) -> pb.RequestMemoryPool:
+    if pool.buffer:
+        return pb.RequestMemoryPool(token=pool.buffer)
+    return pb.RequestMemoryPool(pool=pb.Memory(name=pool.name, size=pool.size))
+
+
+def encode_shape(shape: Shape | None) -> pb.Shape | None:
+    return None if shape is None else pb.Shape(extents=shape)
+
+
+def _encode_argument(argument: Argument | None) -> pb.RequestArgument:
+    if argument is None:
+        return pb.RequestArgument(has_no_value=True)
+    pool_index, offset, length, dimensions, padding = argument
+    location = pb.DataLocation(pool_index=pool_index, offset=offset, length=length, padding=padding)
+    return pb.RequestArgument(location=location, dimensions=encode_shape(dimensions))
+
+
+def _decode_argument(message: pb.RequestArgument) -> Argument | None:
+    at = message.location
+    argument = Argument(at.pool_index, at.offset, at.length, decode_shape(message), at.padding)
+    if not message.has_no_value:
+        return argument
+    if any(argument):
+        raise InvalidArgumentError("an argument without a value has a location or dimensions")
+    return None
+
+
+def _decode_config(config: pb.ExecutionConfig) -> ExecutionConfig:
+    timeout = loop_timeout_of(config)
+    if timeout < -1:
+        raise InvalidArgumentError(f"a loop timeout is -1 or more, not {timeout}")
+    return ExecutionConfig(
+        config.measure_timing,
+        None if timeout == -1 else min(timeout, limits.LOOP_TIMEOUT_NS),
+        decode_hints(config.execution_hints),
+        decode_prefixes(config.extension_name_to_prefix),
+    )

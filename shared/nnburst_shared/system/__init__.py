@@ -1,0 +1,1 @@
+"""What client and driver need from Linux: time, sockets, locks and shared memory."""
