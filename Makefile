@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 OLDEST := .venv-oldest
 
-.PHONY: setup demo test lint bytecode bench bench-peers soak stubs check-stubs check-package
+.PHONY: setup demo test test-slow check-release lint bytecode bench bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
@@ -15,8 +15,11 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: setup
-	$(BIN)/pytest
+test: bytecode
+	$(BIN)/pytest --numprocesses=3 --dist=worksteal -m 'not slow' $(ARGS)
+
+test-slow: bytecode
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

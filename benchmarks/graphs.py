@@ -11,7 +11,7 @@ import nnburst
 from nnburst import hal
 from nnburst.cli.conformance import vectors
 from nnburst.cli.timing import compare
-from nnburst.hal._sources import resolve
+from nnburst.hal._sources import resolve_source
 from nnburst_server.backends import ModelFile
 from nnburst_server.backends.hal_graph.program import needed_levels
 from tests.support import graphs, onnx_models
@@ -88,7 +88,7 @@ def mobilenet(report, folder):
 def scaling(report, folder):
     times = {}
     for count in 1_000, 10_000:
-        (folder / str(count)).write_bytes(resolve(graphs.chain(count)))
+        (folder / str(count)).write_bytes(resolve_source(graphs.chain(count)))
         times[count] = []
     gc.collect()
     gc.freeze()  # As in a worker.

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from nnburst_shared import __version__
 from nnburst_shared.contract.errors import (
+    BusyError,
+    ClosedError,
     DeadObjectError,
     DeviceUnavailableError,
     Error,
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from . import hal
     from ._api.bound_call import BoundCall
     from ._api.model import Model, load
-    from ._calls.shared_arrays import empty
+    from ._api.shared_arrays import empty
     from ._integrations.inference_session import InferenceSession
 
 # Imported on first use, so that a process which never runs a model does not pay for protobuf.
@@ -30,12 +32,14 @@ _MODULE_OF = {
     "BoundCall": "._api.bound_call",
     "InferenceSession": "._integrations.inference_session",
     "Model": "._api.model",
-    "empty": "._calls.shared_arrays",
+    "empty": "._api.shared_arrays",
     "load": "._api.model",
 }
 
 __all__ = [
     "BoundCall",
+    "BusyError",
+    "ClosedError",
     "DeadObjectError",
     "DeviceUnavailableError",
     "Error",

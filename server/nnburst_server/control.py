@@ -27,7 +27,7 @@ class Load:
     device: str
     options: PrepareOptions
     models_on_cpu: int
-    """Itself included: they share the thread budget."""
+    """How many models, this one included, share the thread budget."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,15 @@ class FirstAnswer:
     """The model has run successfully in this worker."""
 
     model: int
+
+
+@dataclass(frozen=True)
+class RunningAlone:
+    """Sent before and after a call that runs alone. A crash in between is that client's doing."""
+
+    model: int
+    client: int
+    is_running: bool
 
 
 @dataclass(frozen=True)

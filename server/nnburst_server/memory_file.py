@@ -3,12 +3,14 @@
 import os
 import weakref
 
+from nnburst_shared.system import memfd
+
 
 class MemoryFile:
-    """It goes with its last reference."""
+    """The content is freed when this object is collected."""
 
     def __init__(self, content: bytes = b"") -> None:
-        self.descriptor = os.memfd_create("nnburst-model")
+        self.descriptor = memfd.create("nnburst-model")
         weakref.finalize(self, os.close, self.descriptor)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
         with open(self.descriptor, "wb", closefd=False) as file:

@@ -12,7 +12,7 @@ import pytest
 import nnburst
 from nnburst import hal
 from tests.support import onnx_models as models
-from tests.support.drivers import client, finish, is_gone, shm_entries, suspended
+from tests.support.drivers import client, entries_of, finish, is_gone, shm_entries, suspended
 from tests.support.puppet import FREEZE, HOLD, HOLD_UNCANCELLABLY, vector
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
@@ -191,6 +191,8 @@ def test_sigterm_lets_running_calls_finish_and_leaves_nothing(load, start_driver
     running = in_thread(model.run, HOLD)
     with slow.held():
         processes = own.processes()
+        entries = entries_of(own.process) | entries_of(psutil.Process()) - before
+        owners = tuple(name[: len("nnburst-") + 16] for name in entries_of(own.process))
         own.process.terminate()
         eventually(lambda: not os.path.exists(own.path))
         assert own.process.poll() is None
@@ -199,7 +201,7 @@ def test_sigterm_lets_running_calls_finish_and_leaves_nothing(load, start_driver
     assert own.process.wait() == 0
     assert all(map(is_gone, processes))
     assert os.listdir(own.log.parent) == [own.log.name]
-    assert {name for name in shm_entries() - before if "worker" not in name} == set()
+    assert not [name for name in shm_entries() if name in entries or name.startswith(owners)]
     assert "Traceback" not in own.log.read_text()
 
 

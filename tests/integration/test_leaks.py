@@ -15,6 +15,7 @@ from tests.support import onnx_models as models
 from tests.support.drivers import (
     NNBURST,
     client,
+    entries_of,
     mapped_pools,
     run_client,
     shm_entries,
@@ -23,16 +24,6 @@ from tests.support.needs import own_shm
 from tests.support.onnx_models import build, node, value
 from tests.support.puppet import HOLD
 from tests.support.waiting import eventually
-
-
-def entries_of(process):
-    """What lies in /dev/shm under the lock that a process holds."""
-    [lock] = (
-        os.path.basename(file.path)
-        for file in psutil.Process(process.pid).open_files()
-        if file.path.startswith("/dev/shm/nnburst-") and file.path.count("-") == 1
-    )
-    return {name for name in shm_entries() if name.startswith(lock)}
 
 
 def test_killed_clients_things_are_reclaimed_and_anothers_are_not(load, driver, puppet, transport):
@@ -159,7 +150,7 @@ def test_arrays_stay_valid_after_close_and_exit_is_quiet(driver, saved, transpor
         print([array.tolist() for array in kept])
         still_open = nnburst.load(sys.argv[1], address=sys.argv[2]).bind((2,))
         still_open.run()
-        print(still_open._lane._pools["fixed"].name.rpartition("-")[0])
+        print(still_open._slot._pools["fixed"].name.rpartition("-")[0])
     """
     arrays, owner = run_client(script, saved(models.add(1)), driver.address, transport).splitlines()
     assert arrays == "[[1.0, 1.0], [2.0, 2.0], [2.0, 2.0], [1.0]]"

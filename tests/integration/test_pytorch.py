@@ -109,7 +109,9 @@ def test_buffers_that_change_are_one_models_state(torch, export, device, driver,
 
     parts = {"total": torch.nn.Buffer(torch.zeros(2))}
     first = export(forward, (torch.ones(2),), device, parts=parts, functional=functional)
-    with nnburst.load(first._link.recipe.source, address=driver.address, device=device) as second:
+    with nnburst.load(
+        first._resilient.spec.source, address=driver.address, device=device
+    ) as second:
         totals = [model.run([1, 2])["output"][1] for model in (first, first, second, first, first)]
         first.reset()
         assert [*totals, first.run([1, 2])["output"][1]] == [2, 4, 2, 6, 8, 2]

@@ -164,3 +164,13 @@ def shm_entries():
 def mapped_pools(process):
     maps = Path(f"/proc/{process.pid}/maps").read_text()
     return set(re.findall(r"/dev/shm/(\S+)", maps))
+
+
+def entries_of(process):
+    """What lies in /dev/shm under the lock that a process holds."""
+    [lock] = (
+        os.path.basename(file.path)
+        for file in psutil.Process(process.pid).open_files()
+        if file.path.startswith("/dev/shm/nnburst-") and file.path.count("-") == 1
+    )
+    return {name for name in shm_entries() if name.startswith(lock)}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from nnburst import hal
-from nnburst.hal._sources import resolve
+from nnburst.hal._sources import resolve_source
 from nnburst_server.backends import Environment, ModelFile
 from nnburst_server.contexts.cpu import CpuContext
 from nnburst_server.contexts.operators.farmhash import fingerprint64
@@ -25,7 +25,7 @@ few = settings(max_examples=40)
 
 
 def prepare(model):
-    environment, file = Environment(CpuContext(1)), MemoryFile(resolve(model))
+    environment, file = Environment(CpuContext(1)), MemoryFile(resolve_source(model))
     graph = ModelFile(file.path, "the graph")
     return BACKENDS.prepare(graph, "cpu", PrepareOptions(1), environment), environment
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnburst_server.worker.channel import decode_call
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError
@@ -25,12 +26,12 @@ def test_decoder_gives_a_private_copy_or_refuses(slot, mode, length, deadline):
     memory = blank()
     mailbox.CALL.pack_into(memory, mailbox.CALL_AT, slot, mode, length, deadline)
     if slot < 256 and mode < 4 and length <= limits.MESSAGE_BYTES and deadline >= -1:
-        call = mailbox.decode_call(memory)
+        call = decode_call(memory)
         memory[:8192] = b"\xff" * 8192
         assert call == (slot, mode, deadline, bytes(length))
     else:
         with pytest.raises(InvalidArgumentError):
-            mailbox.decode_call(memory)
+            decode_call(memory)
 
 
 def test_a_sleeper_is_rung_exactly_once():
@@ -46,17 +47,10 @@ def test_a_sleeper_is_rung_exactly_once():
 
 
 def test_polling_stops_while_it_misses_and_resumes_when_it_pays():
-    class Word:
-        pays, polls = False, 0
-
-        def wait(self, seen, window_ns):
-            self.polls += bool(window_ns)
-            return polling.CAUGHT if window_ns and self.pays else polling.ASLEEP
-
-    word = Word()
-    waiter = polling.Waiter(word, 1000)
-    for word.pays, expected in (False, range(30)), (True, range(1700, 2001)):
-        word.polls = 0
+    backoff = polling.PollingBackoff(1000)
+    for pays, expected in (False, range(30)), (True, range(1700, 2001)):
+        polls = 0
         for _ in range(2000):
-            waiter.wait(0)
-        assert word.polls in expected
+            polls += bool(backoff.window_ns)
+            backoff.record(polling.CAUGHT if backoff.window_ns and pays else polling.ASLEEP)
+        assert polls in expected

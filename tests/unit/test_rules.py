@@ -14,9 +14,9 @@ def test_backoff_spares_a_model_that_only_bad_input_crashes():
     def delays(**history):
         return [backoff.delay(failures, **history) for failures in (1, 2, 3, 5, 9999)]
 
-    assert delays(did_load=False, has_ever_answered=False) == [0.125, 0.25, 0.5, 2, 30]
-    assert delays(did_load=True, has_ever_answered=False) == [0, 0, 0.5, 2, 30]
-    assert delays(did_load=True, has_ever_answered=True) == [0, 0, 0.25, 0.25, 0.25]
+    assert delays(did_load=False, is_proven=False) == [0.125, 0.25, 0.5, 2, 30]
+    assert delays(did_load=True, is_proven=False) == [0, 0, 0.5, 2, 30]
+    assert delays(did_load=True, is_proven=True) == [0, 0, 0.25, 0.25, 0.25]
 
 
 @pytest.mark.parametrize(

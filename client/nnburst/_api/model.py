@@ -1,12 +1,16 @@
 """`load` and `Model`."""
 
 import copy
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from numpy import ndarray
+
+from nnburst_shared.calls.layout import InputTensor
+from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlots
+from nnburst_shared.contract import wire
 from nnburst_shared.contract.elements import byte_size
-from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDeadlineError
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Array, Interface
 from nnburst_shared.system import forking
 from nnburst_shared.system.address import Address, chosen_path
@@ -14,24 +18,23 @@ from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.closing import Closing
 from nnburst_shared.system.weak_bag import WeakBag
 
-from .._calls.async_limiter import Turnstile
-from .._calls.copying import CopyingLane
-from .._calls.load_spec import Recipe
-from .._calls.pending_call import Flight
-from .._calls.placed_call import Input, Plan
-from .._calls.resilient_model import Link
-from .._calls.slot import Lane
-from ..hal._sources import ModelSource, resolve
+from .. import hal
+from .._calls.async_limiter import AsyncLimiter
+from .._calls.load_spec import LoadSpec
+from .._calls.pending_call import PendingCall, make_ready
+from .._calls.placed_call import PlacedCall
+from .._calls.resilient_model import ResilientPreparedModel
+from .._calls.slot import CallSlot
 from .bound_call import BoundCall
 from .signature import ModelSignature
 
-_MOST_IDLE_LANES = 64
-_LEAST_ASYNC_LANES = 16
+_ASYNC_CALLS_AT_ONCE = 16
+_PICKLE_FORMAT = 2
 _NO_INPUTS: Mapping[str, Any] = {}
 
 
 def load(
-    model: ModelSource,
+    model: hal.ModelSource,
     *,
     address: Address | None = None,
     device: str = "cpu",
@@ -58,34 +61,44 @@ def load(
         "signature": signature,
         "max_batch": max_batch,
     }
-    link = Link(
-        Recipe(resolve(model), chosen_path(address), device, feature_level, transport, engine)
+    source = hal.resolve_source(model)
+    resilient = ResilientPreparedModel(
+        LoadSpec(source, chosen_path(address), device, feature_level, transport, engine)
     )
     try:
-        prepared = link.prepared(deadline)
+        prepared = resilient.prepared(deadline)
     except BaseException:
-        link.close()
+        resilient.close()
         raise
-    return Model(link, Interface(prepared.inputs, prepared.outputs, prepared.is_stateful))
+    return Model(resilient, Interface(prepared.inputs, prepared.outputs, prepared.is_stateful))
 
 
 class Model(Closing):
     """A model in the driver. It works from any thread, after fork(), and pickled."""
 
-    def __init__(self, link: Link, interface: Interface) -> None:
+    __module__ = "nnburst"  # Pickles then use the public name, which never moves.
+
+    def __init__(self, resilient: ResilientPreparedModel, interface: Interface) -> None:
         inputs, outputs, is_stateful, *_ = self._interface = interface
         self.inputs = tuple(spec for spec in inputs if not spec.optional)
         self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
         """Initialisers that a call may override."""
         self.outputs = outputs
-        self._link = link
+        self._resilient = resilient
         self._signature = ModelSignature(inputs, outputs)
-        self._idle: deque[CopyingLane] = deque(maxlen=_MOST_IDLE_LANES)
-        self._lanes: WeakBag[Lane] = WeakBag()
-        # Calls on a model with state run in the order in which they were made.
-        at_once = min(max(_LEAST_ASYNC_LANES, link.recipe.engine["max_batch"]), _MOST_IDLE_LANES)
-        self._turnstile = Turnstile(1 if is_stateful else at_once)
+        # Calls on a model with state run one at a time, in the order in which they were made.
+        at_once = max(_ASYNC_CALLS_AT_ONCE, resilient.spec.engine["max_batch"])
+        self._at_once = 1 if is_stateful else min(at_once, MOST_IDLE_SLOTS)
+        self._limiter = AsyncLimiter(self._at_once)
+        self._slots: CallSlots[CallSlot] = CallSlots(self._at_once)
+        self._open_slots: WeakBag[CallSlot] = WeakBag()
+        """Those of `run`, and those of bound calls."""
         forking.watch(self)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the model's file says about itself, such as an ONNX file's producer."""
+        return copy.deepcopy(self._resilient.prepared(None).metadata)
 
     def run(
         self,
@@ -96,23 +109,30 @@ class Model(Closing):
     ) -> dict[str, Array]:
         """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns."""
         deadline = None if timeout is None else deadline_after(timeout)
-        signature = self._signature
-        feeds = signature.feeds(inputs)
+        signature, slots = self._signature, self._slots
+        feeds = inputs if type(inputs) is dict else {signature.only_input: inputs}
+        for name, value in feeds.items():
+            if type(value) is not ndarray or value.dtype is not signature.numeric_dtypes.get(name):
+                feeds = signature.feeds(inputs)  # Converts the inputs, or says what is wrong.
+                break
         wanted = signature.all_outputs if outputs is None else signature.wanted(outputs)
         try:
-            lane = self._idle.pop()
+            slot = slots.idle.pop()
         except IndexError:
-            lane = self._new_lane()
+            slot = slots.take(self._new_slot)
         try:
-            lane.execute(plan := lane.stage(feeds, wanted), deadline)
+            if slot.state is ABANDONED:
+                slot.reclaim(deadline)
+            slot.run(call := slot.copy_in(feeds, wanted), deadline)
             results = {}
-            for name, view in plan.outputs.items():
+            for name, view in call.outputs.items():
                 results[name] = view.copy()
-        except BaseException as error:
-            self._after_failure(lane, error)
-            raise
-        self._idle.append(lane)
-        return results
+            return results
+        finally:
+            if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
+                slots.idle.append(slot)
+            else:
+                self._give_back(slot)
 
     async def run_async(
         self,
@@ -124,26 +144,20 @@ class Model(Closing):
         """`run`, waiting on the event loop. Cancelling it cancels the execution."""
         deadline = None if timeout is None else deadline_after(timeout)
         feeds, wanted = self._signature.feeds(inputs), self._signature.wanted(outputs)
-        turnstile = await self._turnstile.enter(deadline)
+        semaphore = await self._limiter.enter(deadline)
+        slot = self._slots.take(self._new_slot)
         try:
-            lane = self._idle.pop()
-        except IndexError:
-            lane = self._new_lane()
-        try:
-            plan = lane.stage(feeds, wanted)
-            await Flight(lane, plan, deadline, is_awaited=True).wait_on_loop()
-            results = {name: view.copy() for name, view in plan.outputs.items()}
-            self._idle.append(lane)
-            return results
-        except BaseException as error:
-            self._after_failure(lane, error)
-            raise
+            await make_ready(slot, deadline)
+            call = slot.copy_in(feeds, wanted)
+            await PendingCall(slot, call, deadline).wait_on_loop()
+            return {name: view.copy() for name, view in call.outputs.items()}
         finally:
-            turnstile.release()
+            semaphore.release()
+            self._give_back(slot)
 
     def bind(self, shapes: Any = None, *, outputs: Iterable[str] | None = None) -> BoundCall:
         """A call with arrays in shared memory. `shapes` gives those that the model leaves open."""
-        self._link.check_open()
+        self._resilient.check_open()
         signature, inputs = self._signature, []
         for name, shape in signature.complete_shapes(shapes).items():
             dtype = signature.inputs[name].dtype
@@ -151,46 +165,54 @@ class Model(Closing):
                 raise InvalidArgumentError(
                     f"input {name!r} holds strings, which have no fixed size; use Model.run"
                 )
-            inputs.append(Input(name, shape, byte_size(dtype, shape)))
-        plan = Plan(signature, inputs, signature.wanted(outputs))
-        lane = Lane(self._link, signature)
-        self._lanes.add(lane)
-        lane.add(None, plan)
-        return BoundCall(lane, signature, plan)
+            inputs.append(InputTensor(name, shape, byte_size(dtype, shape)))
+        call, slot = (
+            PlacedCall(self._interface, inputs, signature.wanted(outputs)),
+            self._new_slot(),
+        )
+        slot.place(None, call)
+        return BoundCall(slot, signature, call)
 
     def reset(self, timeout: float | None = None) -> None:
         """Returns a stateful model to its first state. On another model it does nothing."""
-        self._link.reset(deadline_after(timeout))
+        self._resilient.reset(deadline_after(timeout))
 
     def close(self) -> None:
         """Releases the model and its bound calls, and ends calls that are running."""
-        self._link.close()
-        self._idle.clear()
-        for lane in self._lanes:
-            lane.close()
+        self._resilient.close()
+        for slot in self._open_slots:
+            slot.close("the model is closed")
+        self._slots = CallSlots(self._at_once)
 
-    def _new_lane(self) -> CopyingLane:
-        self._lanes.add(lane := CopyingLane(self._link, self._signature))
-        return lane
+    def _new_slot(self) -> CallSlot:
+        self._open_slots.add(slot := CallSlot(self._resilient, self._interface))
+        return slot
 
-    def _after_failure(self, lane: CopyingLane, error: BaseException) -> None:
-        if isinstance(error, Error) and not isinstance(error, MissedDeadlineError):
-            self._idle.append(lane)
-        else:
-            lane.close()  # The worker may still be using its memory.
+    def _give_back(self, slot: CallSlot) -> None:
+        # Over gRPC only a call to the driver can tell when the worker has let go.
+        is_unknown = self._resilient.spec.transport == "grpc" and slot.state is ABANDONED
+        if is_unknown and not slot.is_released:
+            slot.connection.release_in_background()
+        self._slots.give_back(slot)
 
     def _after_fork(self) -> None:
-        self._idle.clear()
+        self._slots = CallSlots(self._at_once)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._link.check_open()
-        return _unpickle, (self._link.recipe.for_pickling(self._link.files), self._interface)
+    def __getstate__(self) -> dict[str, Any]:
+        self._resilient.check_open()
+        return {
+            "format": _PICKLE_FORMAT,
+            "spec": self._resilient.spec.to_plain(self._resilient.files),
+            "interface": wire.encode_interface(self._interface).SerializeToString(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise InvalidArgumentError("a later release of nnburst pickled this Model; upgrade")
+        spec = LoadSpec.from_plain(state["spec"]).for_this_node()
+        Model.__init__(self, ResilientPreparedModel(spec), wire.parse_interface(state["interface"]))
 
     def __repr__(self) -> str:
-        source = self._link.recipe.source
+        source = self._resilient.spec.source
         named = repr(str(source)) if isinstance(source, str) else f"of {len(source)} bytes"
-        return f"<nnburst.Model {named}{', closed' if self._link.closed else ''}>"
-
-
-def _unpickle(recipe: Recipe, interface: Interface) -> Model:
-    return Model(Link(recipe.on_arrival()), interface)
+        return f"<nnburst.Model {named}{', closed' if self._resilient.closed else ''}>"

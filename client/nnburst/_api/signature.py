@@ -19,15 +19,16 @@ class ModelSignature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required = tuple(spec.name for spec in inputs if not spec.optional)
+        self.only_input = self.required[0] if len(self.required) == 1 else ""
         self.all_outputs = tuple(self.outputs)
         # NumPy's own instances, which an unpickled dtype is not.
-        self._numeric_dtypes = {s.name: np.dtype(s.dtype.type) for s in inputs if s.dtype != object}
+        self.numeric_dtypes = {s.name: np.dtype(s.dtype.type) for s in inputs if s.dtype != object}
 
     def feeds(self, inputs: Any) -> dict[str, Array]:
         """The inputs by name, as arrays of the model's dtypes."""
         feeds = inputs if type(inputs) is dict else dict(self._named(inputs))
         for name, value in feeds.items():
-            if type(value) is not ndarray or value.dtype is not self._numeric_dtypes.get(name):
+            if type(value) is not ndarray or value.dtype is not self.numeric_dtypes.get(name):
                 feeds = feeds | {name: coerce(_find("input", self.inputs, name), value)}
         return feeds
 
@@ -38,15 +39,6 @@ class ModelSignature:
         if not names:
             raise InvalidArgumentError("outputs is empty; leave it out to get them all")
         return tuple({_find("output", self.outputs, name).name: None for name in names})
-
-    def check_shapes(self, given: Mapping[str, Shape]) -> None:
-        if missing := [name for name in self.required if name not in given]:
-            raise InvalidArgumentError(
-                f"missing input {_list(missing)}; expected {_list(self.required)}, "
-                f"got {_list(given)}"
-            )
-        for name, shape in given.items():
-            shapes.merge("input", self.inputs[name], shape)
 
     def complete_shapes(self, given: Any) -> dict[str, Shape]:
         """A shape for every input: as given, or as follows from the model and those given."""
@@ -76,17 +68,15 @@ class ModelSignature:
             return values
         if len(self.required) != 1:
             raise InvalidArgumentError(
-                f"the model has the inputs {_list(self.required)}; pass a dict with these names, "
-                f"not {type(values).__name__}"
+                f"the model has the inputs {shapes.quoted(self.required)}; pass a dict with these "
+                f"names, not {type(values).__name__}"
             )
         return {self.required[0]: values}
 
 
 def _find(role: str, specs: Mapping[str, TensorSpec], name: str) -> TensorSpec:
     if not isinstance(name, str) or name not in specs:
-        raise InvalidArgumentError(f"the model has no {role} {name!r}; it has {_list(specs)}")
+        raise InvalidArgumentError(
+            f"the model has no {role} {name!r}; it has {shapes.quoted(specs)}"
+        )
     return specs[name]
-
-
-def _list(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names)) or "none"

@@ -10,15 +10,15 @@ if TYPE_CHECKING:
     import asyncio
 
 
-class Turnstile(threading.local):
-    """A semaphore belongs to one loop, and a thread runs one loop at a time."""
+class AsyncLimiter(threading.local):
+    """Has a semaphore for each thread, since a semaphore belongs to one event loop."""
 
     def __init__(self, at_once: int) -> None:
         self._at_once = at_once
         self._current: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     async def enter(self, deadline: int | None) -> "asyncio.Semaphore":
-        """First come, first served. The caller releases the result."""
+        """Admits tasks in the order of their arrival. The caller releases the semaphore."""
         import asyncio  # Slow to import, and loaded already if this runs.
 
         loop = asyncio.get_running_loop()

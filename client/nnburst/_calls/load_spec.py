@@ -1,23 +1,22 @@
-"""All that it takes to get the same model again, in any process."""
+"""All that it takes to load the same model again, in any process."""
 
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.system.address import chosen_path
 from nnburst_shared.system.clock import seconds_left
 
 from .. import hal
-from .._integrations import ray as _ray
-from ..hal._sources import ServedName
+from . import ray_transfer
 
-_ALREADY_LOADED = ServedName("")
+_ALREADY_LOADED = hal.ServedName("")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadSpec:
     source: str | bytes
     address: str | None
     device: str
@@ -26,14 +25,29 @@ class Recipe:
     engine: dict[str, Any]
     """The keywords for `prepare_model`."""
     digest: bytes = b""
-    origin: _ray.Origin | None = None
+    origin: ray_transfer.Origin | None = None
 
-    def for_pickling(self, files: _ray.Files) -> "Recipe":
-        return self if self.origin else replace(self, origin=_ray.origin_of(self.digest, files))
+    def to_plain(self, files: ray_transfer.ModelFiles) -> dict[str, Any]:
+        """For a pickle. It holds only built-in types, so it names none of this package's."""
+        origin = self.origin or ray_transfer.origin_of(self.digest, files)
+        is_served = isinstance(self.source, hal.ServedName)
+        return vars(self) | {
+            "source": str(self.source) if is_served else self.source,
+            "is_served": is_served,
+            "origin": origin and tuple(origin),
+        }
 
-    def on_arrival(self) -> "Recipe":
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        fields = dict(plain)
+        if fields.pop("is_served"):
+            fields["source"] = hal.ServedName(fields["source"])
+        fields["origin"] = fields["origin"] and ray_transfer.Origin(*fields["origin"])
+        return cls(**fields)
+
+    def for_this_node(self) -> Self:
         """On another node of a Ray cluster, the driver is that node's own."""
-        if not self.origin or not (node := _ray.current_node()):
+        if not self.origin or not (node := ray_transfer.current_node()):
             return replace(self, origin=None)
         if node == self.origin.node:
             return self
@@ -49,9 +63,9 @@ class Recipe:
         if self.digest and (self.origin or not is_path):
             with suppress(InvalidArgumentError):  # Spares sending the content again.
                 return attempt(_ALREADY_LOADED)
-        if not (self.origin and self.origin.parcel):
+        if not (self.origin and self.origin.reference):
             return attempt(self.source)
         if not is_path or os.path.exists(self.source):
             with suppress(InvalidArgumentError):  # This node's file may be another model.
                 return attempt(self.source)
-        return attempt(_ray.fetch(self.origin, seconds_left(deadline)))
+        return attempt(ray_transfer.fetch(self.origin, seconds_left(deadline)))

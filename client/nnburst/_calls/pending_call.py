@@ -1,135 +1,149 @@
-"""A run that its caller does not block on. The caller watches a descriptor, and lets it advance."""
+"""A call that its caller does not block on, for `start` and for asyncio.
 
-import os
-import select
-import threading
+The caller watches a descriptor. That is the burst's channel, or else that of a thread which does
+the rare steps that block: opening a burst, recovering from a crash, and any call over gRPC.
+"""
+
 import types
-import weakref
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, wait
+from collections.abc import Generator
+from contextlib import suppress
 from functools import partial
 
-from nnburst_shared.channel.caller import RECHECK_SECONDS, Caller
+from nnburst_shared.calls.slots import ABANDONED, FINISH, GIVE_UP, IDLE, START, WORKER_LET_GO
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     MissedDeadlineError,
     OutputInsufficientSizeError,
 )
+from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
+from nnburst_shared.system.waiting import wait_for_descriptor
 
-from .placed_call import Plan
-from .slot import Lane
+from .. import hal
+from .placed_call import PlacedCall
+from .slot import CallSlot
 
-
-class _Job:
-    """For the rare steps that block: opening a burst, recovery, and any call over gRPC."""
-
-    def __init__(self, work: Callable[[], object], ends_run: bool) -> None:
-        self.ends_run = ends_run
-        self.outcome: Future[object] = Future()
-        self.descriptor = os.eventfd(0)
-        weakref.finalize(self, os.close, self.descriptor)
-        threading.Thread(target=self._run, args=[work], name="nnburst", daemon=True).start()
-
-    def _run(self, work: Callable[[], object]) -> None:
-        try:
-            self.outcome.set_result(work())
-        except Exception as error:
-            self.outcome.set_exception(error)
-        os.eventfd_write(self.descriptor, 1)
+_POLL_SECONDS = 0.25
+"""`hal.Execution.poll` must be called at least this often."""
 
 
-class Flight:
-    def __init__(self, lane: Lane, plan: Plan, deadline: int | None, is_awaited: bool) -> None:
-        self._lane = lane
-        self._plan = plan
+class PendingCall:
+    """Starts a call. The slot is RUNNING until `advance` returns True or raises, or `cancel`."""
+
+    def __init__(self, slot: CallSlot, call: PlacedCall, deadline: int | None) -> None:
+        self.has_failed = False
+        self._slot = slot
+        self._call = call
         self._deadline = deadline
-        self._channel: Caller | None = None
-        self._job: _Job | None = None
-        if lane.is_ready:
-            self._attempt(self._post)
-        elif is_awaited and lane.uses_channel:
-            self._job = _Job(lambda: lane.make_ready(plan, deadline), ends_run=False)
-        else:  # Nothing would post the call before its caller came back to wait.
-            self._job = _Job(lambda: lane.execute(plan, deadline), ends_run=True)
+        self._execution: hal.Execution | None = None
+        self._job: BackgroundJob | None = None
+        self._burst = burst = slot.connection.burst
+        can_post = slot.state is IDLE and burst and burst.has_channel and burst.is_released
+        slot.move(START)
+        try:
+            if can_post:
+                self._post()
+            else:
+                self._job = BackgroundJob(partial(slot.execute, call, deadline))
+        except BaseException:
+            self.cancel()
+            raise
 
-    def advance(self, is_overdue: bool = False) -> bool:
-        """Whether the run has ended, with its results in the plan. Raises if it has failed."""
-        if job := self._job:
-            if not job.outcome.done():
-                return False
-            if job.ends_run:
-                job.outcome.result()
-                return True
-            self._job = None
-            self._attempt(job.outcome.result)
-            if not self._job:
-                self._attempt(self._post)
-            return self.advance()
-        return bool(self._attempt(lambda: self._collect(is_overdue)))
+    def advance(self) -> bool:
+        """Returns whether the call has ended, with its results in place. Raises if it failed."""
+        try:
+            has_ended = self._poll()
+        except Exception:
+            self.has_failed = True
+            self._slot.move(GIVE_UP)
+            raise
+        if has_ended:
+            self._slot.move(FINISH)
+        return has_ended
 
     def wait(self, until: int | None) -> bool:
-        """Blocks until the run has ended, or `until` has passed."""
-        is_overdue = False
-        while not self.advance(is_overdue):
+        """Blocks until the call has ended, or `until` has passed."""
+        while not self.advance():
             if not seconds_left(until):
                 return False
-            readable = select.poll()
-            readable.register(self._descriptor, select.POLLIN)
-            is_overdue = not readable.poll(1000 * seconds_left(until, self._patience))
+            wait_for_descriptor(self._descriptor, seconds_left(until, self._longest_wait))
         return True
 
     async def wait_on_loop(self) -> None:
-        """If it is cancelled, so is the run."""
+        """Cancelling the task cancels the call."""
         try:
-            # A small model has answered by the time that the loop has gone round once.
-            await _one_turn()
-            is_overdue = False
-            while not self.advance(is_overdue):
-                is_overdue = not await _readable(self._descriptor, self._patience)
-        except Exception:
-            raise
+            await _one_turn()  # A small model has answered when the loop has gone round once.
+            while not self.advance():
+                await _readable(self._descriptor, self._longest_wait)
         except BaseException:
-            self._lane.give_up()
+            if not self.has_failed:
+                self.cancel()
             raise
 
-    def leave(self, until: int | None) -> None:
-        """Waits until a run that was cancelled has stopped using its lane."""
-        if self._job and not wait([self._job.outcome], seconds_left(until)).done:
-            raise MissedDeadlineError("a run that was cancelled had not ended by the deadline")
-
-    async def leave_on_loop(self, until: int | None) -> None:
-        while self._job and not self._job.outcome.done() and seconds_left(until):
-            await _readable(self._job.descriptor, seconds_left(until))
+    def cancel(self) -> None:
+        connection = self._slot.connection
+        if self._job:
+            connection.track(self._job)
+        if self._slot.state not in (IDLE, ABANDONED):
+            self._slot.move(GIVE_UP)
+        if burst := connection.burst:
+            burst.cancel()
 
     @property
     def _descriptor(self) -> int:
         if self._job:
             return self._job.descriptor
-        assert self._channel
-        return self._channel.fileno()
+        assert self._burst
+        return self._burst.fileno()
 
     @property
-    def _patience(self) -> float:
-        return RECHECK_SECONDS if self._job else seconds_left(self._deadline, RECHECK_SECONDS)
+    def _longest_wait(self) -> float:
+        return _POLL_SECONDS if self._job else seconds_left(self._deadline, _POLL_SECONDS)
 
     def _post(self) -> None:
-        self._channel = self._lane.make_ready(self._plan, self._deadline)._post(self._deadline)
+        self._execution = self._call.execution or self._slot.bind(self._call, self._deadline)
+        self._execution.start(self._deadline)
 
-    def _collect(self, is_overdue: bool) -> bool:
-        assert self._channel
-        if result := self._channel.poll(is_overdue):
-            self._lane.finish(self._plan, result.output_shapes)
+    def _poll(self) -> bool:
+        if job := self._job:
+            if is_done := job.is_done:
+                job.raise_error()
+            return is_done
+        assert self._execution
+        try:
+            if result := self._execution.poll():
+                self._slot.accept(self._call, result)
+        except (DeadObjectError, OutputInsufficientSizeError) as error:
+            cause = error.with_traceback(None)
+            self._job = BackgroundJob(partial(self._slot.resume, self._call, self._deadline, cause))
+            return False
         return result is not None
 
-    def _attempt(self, step: Callable[[], object]) -> object:
+
+async def make_ready(slot: CallSlot, deadline: int | None) -> None:
+    """Waits on the event loop until an ABANDONED slot is IDLE, and the slot has a burst."""
+    connection = slot.connection
+    if slot.state is ABANDONED:
+        if not connection.is_released:
+            await _done(connection.release_in_background(), deadline)
+        slot.move(WORKER_LET_GO)
+    if not connection.burst:
+        slot.move(START)
         try:
-            return step()
-        except (DeadObjectError, OutputInsufficientSizeError) as error:
-            self._channel = None
-            resume = partial(self._lane.resume, self._plan, self._deadline, error)
-            self._job = _Job(resume, ends_run=True)
-            return False
+            await _done(job := connection.open_in_background(), deadline)
+        except BaseException:
+            slot.move(GIVE_UP)
+            raise
+        slot.move(FINISH)
+        with suppress(DeadObjectError):  # The call itself meets this again, and recovers.
+            job.raise_error()
+
+
+async def _done(job: BackgroundJob, deadline: int | None) -> None:
+    while not job.is_done:
+        if not seconds_left(deadline):
+            raise MissedDeadlineError("the model was not ready for this call by the deadline")
+        await _readable(job.descriptor, seconds_left(deadline, _POLL_SECONDS))
 
 
 @types.coroutine
@@ -137,20 +151,20 @@ def _one_turn() -> Generator[None, None, None]:
     yield
 
 
-async def _readable(descriptor: int, seconds: float) -> bool:
+async def _readable(descriptor: int, seconds: float) -> None:
     import asyncio  # Slow to import, and loaded already if this runs.
 
     loop = asyncio.get_running_loop()
-    woken: asyncio.Future[bool] = loop.create_future()
+    woken: asyncio.Future[None] = loop.create_future()
 
-    def wake(is_readable: bool) -> None:
+    def wake() -> None:
         if not woken.done():
-            woken.set_result(is_readable)
+            woken.set_result(None)
 
-    loop.add_reader(descriptor, wake, True)
-    timer = loop.call_later(seconds, wake, False)
+    loop.add_reader(descriptor, wake)
+    timer = loop.call_later(seconds, wake)
     try:
-        return await woken
+        await woken
     finally:
         timer.cancel()
         loop.remove_reader(descriptor)

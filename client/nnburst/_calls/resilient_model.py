@@ -1,36 +1,35 @@
-"""A Model's tie to its driver, which can be made again."""
+"""A prepared model that is prepared again when its worker or its daemon dies."""
 
 import threading
 from contextlib import suppress
 from dataclasses import replace
 
 from nnburst_shared.contract.errors import (
+    ClosedError,
     DeadObjectError,
-    GeneralFailureError,
     MissedDeadlineError,
     StateLostError,
 )
-from nnburst_shared.system import forking
-from nnburst_shared.system.clock import seconds_left
+from nnburst_shared.system import forking, waiting
 
 from .. import hal
-from .._integrations import ray as _ray
-from .load_spec import Recipe
+from . import ray_transfer
+from .load_spec import LoadSpec
 
 _MOST_KEPT_MODELS = 8
-_keepers: dict[str, "Link"] = {}
+_kept_for_ray: dict[str, "ResilientPreparedModel"] = {}
 
 
-class Link:
-    def __init__(self, recipe: Recipe, is_keeper: bool = False) -> None:
-        self.recipe = recipe
-        self.files = _ray.Files()
-        self._is_keeper = is_keeper
+class ResilientPreparedModel:
+    def __init__(self, spec: LoadSpec, is_kept_for_ray: bool = False) -> None:
+        self.spec = spec
+        self.files = ray_transfer.ModelFiles()
+        self._is_kept_for_ray = is_kept_for_ray
         self.closed = False
         self.has_run = False
-        """Since the model was prepared or reset."""
+        """Whether a call has been answered since the model was prepared or reset."""
         self._lost_states: list[None] = []
-        self._leader: dict[None, threading.Event] = {}
+        self._preparing: dict[None, threading.Event] = {}
         self._connection: hal.Connection | None = None
         self._device: hal.Device | None = None
         self._prepared: hal.PreparedModel | None = None
@@ -39,24 +38,28 @@ class Link:
     def prepared(
         self, deadline: int | None, dead: hal.PreparedModel | None = None
     ) -> hal.PreparedModel:
-        """The prepared model; a new one if there is none yet, or it is the `dead` one."""
-        # Not a lock: a caller must leave at its deadline, and Ctrl-C must not leave it held.
+        """Returns the prepared model. It prepares one if there is none, or only the `dead` one."""
+        # One thread prepares and the others wait. A lock would do, but Ctrl-C could leave it held.
         mine = threading.Event()
         while (prepared := self._prepared) is None or prepared is dead:
             try:
-                if (leader := self._leader.setdefault(None, mine)) is mine:
+                if (leader := self._preparing.setdefault(None, mine)) is mine:
                     if self._prepared is prepared:
                         self._prepare(deadline)
-                elif not leader.wait(seconds_left(deadline)):
+                elif not waiting.wait_for_event(leader, deadline):
                     raise MissedDeadlineError("the model was not ready by the deadline")
             finally:
-                if self._leader.get(None) is mine:
-                    del self._leader[None]
+                if self._preparing.get(None) is mine:
+                    del self._preparing[None]
                     mine.set()
         return prepared
 
+    @property
+    def is_connected(self) -> bool:
+        return bool((connection := self._connection) and connection.is_alive)
+
     def check_state(self) -> None:
-        """Raises, in one caller only, if a worker that was replaced had state of ours."""
+        """Raises StateLostError, for one caller only, if a dead worker held this model's state."""
         with suppress(IndexError):
             self._lost_states.pop()
             raise StateLostError(
@@ -74,33 +77,33 @@ class Link:
     def close(self) -> None:
         self.closed = True
         self._prepared = self._device = None
-        self.files = _ray.Files()
+        self.files = ray_transfer.ModelFiles()
         if connection := self._connection:
             connection.close()
 
     def check_open(self) -> None:
         if self.closed:
-            raise GeneralFailureError("the model is closed")
+            raise ClosedError("the model is closed")
 
     def _after_fork(self) -> None:
-        self._leader, self._lost_states, self.has_run = {}, [], False
+        self._preparing, self._lost_states, self.has_run = {}, [], False
         self._connection = self._device = self._prepared = None
 
     def _prepare(self, deadline: int | None) -> None:
         self.check_open()
-        recipe, device = self.recipe, self._device
+        spec, device = self.spec, self._device
         try:
-            if not device or not self._connection or not self._connection.is_alive:
+            if not device or not self.is_connected:
                 self._device = None
                 self._connection = connection = hal.connect(
-                    recipe.address,
-                    recipe.feature_level,
-                    transport=recipe.transport,
+                    spec.address,
+                    spec.feature_level,
+                    transport=spec.transport,
                     deadline=deadline,
                 )
-                self._device = device = connection.device(recipe.device, deadline=deadline)
+                self._device = device = connection.device(spec.device, deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
-            prepared = recipe.prepare(device, deadline)
+            prepared = spec.prepare(device, deadline)
             if prepared.is_stateful and self.has_run:
                 self._lost_states, self.has_run = [None], False
             self._prepared = prepared
@@ -108,20 +111,20 @@ class Link:
             if self.closed:
                 self.close()
         self.check_open()
-        if not recipe.digest:
-            self.recipe = replace(recipe, digest=prepared.digest)
-            self.files = _ray.Files(prepared._paths)
-        if recipe.origin and not self._is_keeper and _ray.is_in_worker():
-            _keep_loaded(recipe, deadline)
+        if not spec.digest:
+            self.spec = replace(spec, digest=prepared.digest)
+            self.files = ray_transfer.ModelFiles(prepared.paths)
+        if spec.origin and not self._is_kept_for_ray and ray_transfer.is_in_worker():
+            _keep_loaded(spec, deadline)
 
 
-def _keep_loaded(recipe: Recipe, deadline: int | None) -> None:
+def _keep_loaded(spec: LoadSpec, deadline: int | None) -> None:
     """Ray unpickles a Model for each task. Its worker process holds the model in between."""
-    key = repr((recipe.digest, recipe.address, recipe.device, recipe.engine))
-    keeper = _keepers.pop(key, None)
-    if not keeper or not keeper._connection or not keeper._connection.is_alive:
-        keeper = Link(recipe, is_keeper=True)
-        keeper.prepared(deadline)
-    _keepers[key] = keeper
-    for surplus in list(_keepers)[:-_MOST_KEPT_MODELS]:
-        _keepers.pop(surplus, None)
+    key = repr((spec.digest, spec.address, spec.device, spec.engine))
+    kept = _kept_for_ray.pop(key, None)
+    if not kept or not kept.is_connected:
+        kept = ResilientPreparedModel(spec, is_kept_for_ray=True)
+        kept.prepared(deadline)
+    _kept_for_ray[key] = kept
+    for surplus in list(_kept_for_ray)[:-_MOST_KEPT_MODELS]:
+        _kept_for_ray.pop(surplus, None)

@@ -1,140 +1,184 @@
-"""One caller's way to a model: a burst, its memory, and recovery when the worker dies."""
+"""A call slot in the client: it copies a call's inputs to its pools, and runs the call."""
 
+import weakref
 from collections.abc import Hashable
+from functools import partial
 
-from nnburst_shared.channel.caller import Caller
-from nnburst_shared.contract.elements import round_up
+import numpy as np
+
+from nnburst_shared.calls import retry
+from nnburst_shared.calls.layout import FIXED, GROWABLE, InputTensor, Region, pool_size
+from nnburst_shared.calls.slots import (
+    ABANDONED,
+    CLOSE,
+    CLOSED,
+    FINISH,
+    GIVE_UP,
+    RECLAIMING,
+    RUNNING,
+    START,
+    TRANSITIONS,
+    WORKER_LET_GO,
+    BaseCallSlot,
+)
+from nnburst_shared.contract.elements import encode_strings
 from nnburst_shared.contract.errors import (
+    ClosedError,
     DeadObjectError,
     Error,
-    GeneralFailureError,
     MissedDeadlineError,
     OutputInsufficientSizeError,
 )
+from nnburst_shared.contract.types import Array, ExecutionResult, Interface
 from nnburst_shared.system import forking
 
 from .. import hal
-from .._api.signature import ModelSignature
-from .placed_call import Plan
-from .resilient_model import Link
+from .placed_call import PlacedCall
+from .resilient_model import ResilientPreparedModel
+from .slabs import locate
+from .slot_burst import SlotBurst
 
-_MOST_PLANS = 256
-_MOST_ATTEMPTS = 8
-_PAGE = 4096
-Interruption = DeadObjectError | OutputInsufficientSizeError
+_MOST_PLACED_CALLS = 256
+# `run` reads the table's rows itself, since `move` would cost it two function calls.
+_ON_START, _ON_FINISH, _ON_GIVE_UP = (TRANSITIONS[event] for event in (START, FINISH, GIVE_UP))
 
 
-class Lane:
-    """Runs one call at a time. Its plans all lie over the same two pools."""
+class CallSlot(BaseCallSlot):
+    """Runs one call at a time. All the calls that it has placed share its two pools."""
 
-    def __init__(self, link: Link, signature: ModelSignature) -> None:
-        self.plans: dict[Hashable, Plan] = {}
-        self.ended = ""
-        """Why it cannot be used any more."""
+    def __init__(self, model: ResilientPreparedModel, interface: Interface) -> None:
+        super().__init__()
         self.is_inherited = False
-        self._link = link
-        self._signature = signature
-        self._prepared: hal.PreparedModel | None = None
-        self._burst: hal.Burst | None = None
+        self.connection = SlotBurst(model)
+        self._model = model
+        self._interface = interface
+        self._calls: dict[Hashable, PlacedCall] = {}
         self._pools: dict[str, hal.Memory] = {}
-        self._needed: dict[str, int] = {}
+        self._capacities: dict[str, int] = {}
         forking.watch(self)
 
-    def add(self, key: Hashable, plan: Plan) -> None:
-        if not self._has_room("fixed", plan.fixed_size):
-            self.plans.clear()
-        elif len(self.plans) >= _MOST_PLANS:
-            # Copied, since a finaliser may remove a plan at any moment.
-            self.plans.pop(next(iter(self.plans.copy())), None)
-        plan.place_fixed(self._pool("fixed", plan.fixed_size))
-        self.plans[key] = plan
+    def copy_in(self, feeds: dict[str, Array], wanted: tuple[str, ...]) -> PlacedCall:
+        """Writes a call's inputs to the pools. The slot must be IDLE."""
+        # Calls with equal keys have equal requests, so a known key needs no checking.
+        key: tuple[Hashable, ...] = wanted
+        data = feeds
+        for name, array in feeds.items():
+            key += (name, array.shape)
+            if array.dtype.hasobject:
+                data = data | {name: _encode(array)}
+                key += (data[name].size,)
+            elif array.base is not None and (shared := locate(array)):
+                key += (id(shared[0]), shared[1])
+        call = self._calls.get(key) or self._place_copied(key, feeds, data, wanted)
+        for name, view in call.inputs.items():
+            view[...] = data[name]
+        return call
 
-    def execute(self, plan: Plan, deadline: int | None) -> None:
-        """Runs a plan whose inputs are in place, and leaves the results in `plan.outputs`."""
+    def run(self, call: PlacedCall, deadline: int | None) -> None:
+        """Runs a call whose inputs are in place, and leaves the results in `call.outputs`."""
         try:
-            shapes = (plan.execution or self.attach(plan, deadline)).compute(deadline)[0]
+            self.state = _ON_START[self.state]
+        except KeyError:
+            self.move(START)  # Raises the reason.
+        try:
+            self.execute(call, deadline)
+        except BaseException:
+            self.state = _ON_GIVE_UP[self.state]
+            raise
+        self.state = _ON_FINISH[self.state]
+
+    def execute(self, call: PlacedCall, deadline: int | None) -> None:
+        """The part of `run` between the moves START and FINISH."""
+        if self.state is not RUNNING:
+            self._get_ready(deadline)
+        try:
+            shapes = (call.execution or self.bind(call, deadline)).compute(deadline)[0]
         except (DeadObjectError, OutputInsufficientSizeError) as error:
-            return self.resume(plan, deadline, error)
-        self._link.has_run = True  # This is `finish`, without the cost of a call.
-        if shapes is not plan.shapes:
-            plan.show(shapes)
+            return self.resume(call, deadline, error)
+        self._model.has_run = True  # These three lines are `accept`, without the cost of a call.
+        if shapes is not call.shown_shapes:
+            call.show_results(shapes)
         return None
 
-    def finish(self, plan: Plan, shapes: tuple[hal.OutputShape, ...]) -> None:
-        self._link.has_run = True
-        if shapes is not plan.shapes:
-            plan.show(shapes)
+    def accept(self, call: PlacedCall, result: ExecutionResult) -> None:
+        self._model.has_run = True
+        if result.output_shapes is not call.shown_shapes:
+            call.show_results(result.output_shapes)
 
-    def resume(self, plan: Plan, deadline: int | None, error: Interruption) -> None:
-        """Collects results that did not fit, and runs again on a new worker if the old one died.
+    def resume(self, call: PlacedCall, deadline: int | None, error: retry.Interruption) -> None:
+        """Finishes a call whose worker died, or whose results did not fit."""
 
-        A second crash under this very input ends that.
-        """
-        crashes = 0
-        for _ in range(_MOST_ATTEMPTS):
-            try:
-                if isinstance(error, OutputInsufficientSizeError):
-                    return self.finish(plan, self._grow(plan, error, deadline).collect(deadline)[0])
-                self._drop_burst()
-                plan.execution = None
-                self.check_usable()
-                crashes += error.was_running
-                if crashes == 2:
-                    raise _CannotRecoverError(f"this call crashed or hung twice: {error}")
-                self._reconnect(deadline, error)
-                execution = self.attach(plan, deadline)
-                compute = execution.compute_alone if crashes else execution.compute
-                return self.finish(plan, compute(deadline)[0])
-            except _CannotRecoverError as failure:
-                raise DeadObjectError(str(failure), was_running=crashes == 2) from None
-            except (DeadObjectError, OutputInsufficientSizeError) as again:
-                error = again
-        raise error
+        def attempt(mode: int) -> ExecutionResult:
+            execution = call.execution or self.bind(call, deadline)
+            if mode == retry.COLLECT:
+                return execution.collect(deadline)
+            is_alone = mode == retry.RUN_ALONE
+            return execution.compute_alone(deadline) if is_alone else execution.compute(deadline)
 
-    @property
-    def uses_channel(self) -> bool:
-        return self._link.recipe.transport == "channel"
+        def make_room(shapes: tuple[hal.OutputShape, ...]) -> None:
+            self._capacities, call.execution = call.layout.grown(self._capacities, shapes), None
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether `make_ready` would return without waiting for the driver."""
-        channel = self._burst and self._burst._transport
-        return isinstance(channel, Caller) and channel.is_settled
+        reconnect = partial(self._reconnect, call, deadline)
+        self.accept(
+            call, retry.retry(error, attempt=attempt, make_room=make_room, reconnect=reconnect)
+        )
 
-    def make_ready(self, plan: Plan, deadline: int | None) -> hal.Execution:
-        execution = plan.execution or self.attach(plan, deadline)
-        execution._burst._transport.settle(deadline)
-        return execution
-
-    def give_up(self) -> None:
-        if burst := self._burst:
-            burst._transport.give_up()
-
-    def attach(self, plan: Plan, deadline: int | None) -> hal.Execution:
-        self.check_usable()
-        if (burst := self._burst) is None:
-            self._prepared = prepared = self._link.prepared(deadline)
-            self._link.check_state()
-            self._burst = burst = prepared.configure_execution_burst(deadline=deadline)
-        if capacities := plan.open_capacities(self._needed):
-            if not self._has_room("open", size := sum(capacities.values())):
-                self._detach()
-            plan.place_open(self._pool("open", size), capacities)
-        request = plan.request()
+    def bind(self, call: PlacedCall, deadline: int | None) -> hal.Execution:
+        """Makes the call's reusable execution. It opens the slot's burst if there is none."""
+        self.check_open()
+        if not self.connection.burst:
+            self.connection.open(deadline)
+        burst = self.connection.burst
+        self.check_open()
+        assert burst, "only closing takes an open burst away"
+        self._get_ready(deadline)
+        self._model.check_state()
+        if size := call.layout.place_growable(self._capacities):
+            call.use_growable_pool(self._growable_pool(size))
+        request = call.request()
         holds = [burst.cache_memory(pool) for pool in request.pools if isinstance(pool, hal.Memory)]
-        plan.execution = execution = burst.create_reusable_execution(request)
+        call.execution = execution = burst.create_reusable_execution(request)
         del holds  # The execution keeps their tokens from here on.
         return execution
 
-    def check_usable(self) -> None:
-        self._link.check_open()
-        if self.ended:
-            raise GeneralFailureError(self.ended)
+    def place(self, key: Hashable, call: PlacedCall) -> None:
+        if not self._has_room(FIXED, size := call.layout.fixed_size):
+            self._calls.clear()
+            self._replace_pool(FIXED, size)
+        elif len(self._calls) >= _MOST_PLACED_CALLS:
+            # Copied, since a finaliser may remove a call at any moment.
+            self._calls.pop(next(iter(self._calls.copy())), None)
+        call.use_fixed_pool(self._pools[FIXED])
+        self._calls[key] = call
+
+    def forget_call(self, key: Hashable) -> None:
+        self._calls.pop(key, None)
+
+    def reclaim(self, deadline: int | None) -> None:
+        """Waits until an ABANDONED slot is IDLE again."""
+        self.connection.wait_until_released(deadline)
+        self.move(WORKER_LET_GO)
+
+    @property
+    def is_released(self) -> bool:
+        return self.connection.is_released
+
+    @property
+    def is_opening(self) -> bool:
+        return self.connection.is_opening
+
+    def check_open(self) -> None:
+        self._model.check_open()
+        if self.state is CLOSED:
+            raise ClosedError(self.closed_reason)
 
     def close(self, reason: str = "the call is closed") -> None:
-        self.ended = self.ended or reason
-        self._drop_burst()
-        self.plans.clear()
+        if self.state is not CLOSED:
+            self.closed_reason = reason
+        self.move(CLOSE)
+        self.connection.close()
+        self._unbind()
+        self._calls.clear()
         for pool in self._pools.copy().values():
             pool.close()
 
@@ -142,53 +186,66 @@ class Lane:
         self.is_inherited = True
         self.close("the call was bound before fork(), and is the parent's; bind again here")
 
-    def _reconnect(self, deadline: int | None, cause: DeadObjectError) -> None:
-        try:
-            self._link.prepared(deadline, dead=self._prepared)
-        except (DeadObjectError, MissedDeadlineError):
-            raise
-        except Error as failure:
-            self._link.check_open()
-            raise _CannotRecoverError(f"{cause}; recovery failed: {failure}") from None
+    def _get_ready(self, deadline: int | None) -> None:
+        if self.state is RECLAIMING:
+            self.connection.wait_for_jobs(deadline)  # The burst itself waits for the worker.
+            self.move(WORKER_LET_GO)
+        elif self.state is ABANDONED:  # A task was cancelled before its thread got this far.
+            raise MissedDeadlineError("the execution was cancelled")
 
-    def _grow(
-        self, plan: Plan, error: OutputInsufficientSizeError, deadline: int | None
-    ) -> hal.Execution:
-        for name, shape in zip(self._signature.outputs, error.output_shapes, strict=True):
-            if not shape.is_sufficient:
-                self._needed[name] = max(_generous(shape.length), self._needed.get(name, 0))
-        plan.execution = None
-        try:
-            return self.attach(plan, deadline)
-        except Error:
-            self._needed.clear()  # Or one result too large for /dev/shm would fail all later calls.
-            raise
+    def _place_copied(
+        self,
+        key: Hashable,
+        feeds: dict[str, Array],
+        data: dict[str, Array],
+        wanted: tuple[str, ...],
+    ) -> PlacedCall:
+        slot = weakref.ref(self)
+
+        def forget(_: object) -> None:  # The call must not keep a freed array's pool mapped.
+            if alive := slot():
+                alive.forget_call(key)
+
+        inputs = []
+        for name, array in feeds.items():
+            length, shared = data[name].nbytes, locate(array)
+            region = Region(weakref.ref(shared[0], forget), shared[1], length) if shared else None
+            inputs.append(InputTensor(name, array.shape, length, region))
+        self.check_open()
+        self.place(key, call := PlacedCall(self._interface, inputs, wanted))
+        return call
+
+    def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
+        self.connection.drop()
+        self._unbind()
+        call.execution = None
+        self.check_open()
+        self.connection.open(deadline, is_after_crash=True)
+
+    def _growable_pool(self, size: int) -> hal.Memory:
+        if not self._has_room(GROWABLE, size):
+            self._unbind()
+            try:
+                self._replace_pool(GROWABLE, size)
+            except Error:
+                self._capacities = {}  # Or one result too large for /dev/shm would fail all others.
+                raise
+        return self._pools[GROWABLE]
 
     def _has_room(self, kind: str, size: int) -> bool:
         return kind in self._pools and self._pools[kind].size >= size
 
-    def _pool(self, kind: str, size: int) -> hal.Memory:
-        if not self._has_room(kind, size):
-            if old := self._pools.pop(kind, None):
-                old.close()
-            self._pools[kind] = hal.Memory(_generous(size))
-        return self._pools[kind]
+    def _replace_pool(self, kind: str, size: int) -> None:
+        if old := self._pools.pop(kind, None):
+            old.close()
+        self._pools[kind] = hal.Memory(pool_size(size))
 
-    def _detach(self) -> None:
-        for plan in self.plans.copy().values():
-            plan.execution = None
-
-    def _drop_burst(self) -> None:
-        burst, self._burst = self._burst, None
-        self._detach()
-        if burst:
-            burst.close()
+    def _unbind(self) -> None:
+        for call in self._calls.copy().values():
+            call.execution = None
 
 
-class _CannotRecoverError(Exception):
-    pass
-
-
-def _generous(size: int) -> int:
-    """Up to an eighth more, so that a slowly growing tensor seldom needs a new pool."""
-    return round_up(max(1, size), max(_PAGE, 1 << max(0, size.bit_length() - 4)))
+def _encode(strings: Array) -> Array:
+    """Pads to a power of two, so that texts of similar length share a layout."""
+    encoded = encode_strings(strings)
+    return np.frombuffer(encoded.ljust(1 << len(encoded).bit_length(), b"\0"), np.uint8)

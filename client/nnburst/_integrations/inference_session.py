@@ -1,12 +1,12 @@
 """onnxruntime's InferenceSession, with the model in the driver."""
 
-import json
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.elements import name_of
 from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.contract.types import UNKNOWN, Array, TensorSpec
@@ -14,7 +14,6 @@ from nnburst_shared.system.closing import Closing
 
 from .. import hal
 from .._api.model import load
-from ..hal._sources import ModelSource
 from . import session_settings as settings
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float8_e8m0fnu": "float8e8m0"}
@@ -51,7 +50,7 @@ class InferenceSession(Closing):
 
     def __init__(
         self,
-        path_or_bytes: ModelSource,
+        path_or_bytes: hal.ModelSource,
         sess_options: Any = None,
         providers: settings.Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -105,7 +104,7 @@ class InferenceSession(Closing):
         return list(map(_node_arg, self.model.optional_inputs))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(**json.loads(self._metadata_json or "{}"))
+        return ModelMetadata(**self._metadata)
 
     def get_providers(self) -> list[str]:
         return list(self._providers)
@@ -149,16 +148,13 @@ class InferenceSession(Closing):
         providers: settings.Providers | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
-        """On the first provider that works. Like the engine, it warns of the others."""
+        """Loads on the first provider that works. Like the engine, it warns of the others."""
         threads, options = settings.engine_options(self._session_options)
         listed = settings.list_providers(providers, provider_options)
         with hal.connect(self._address) as connection:
             for provider, given in listed.items():
                 try:
-                    if (
-                        provider.removesuffix("ExecutionProvider").lower()
-                        not in connection.device_names
-                    ):
+                    if device_name(provider) not in connection.device_names:
                         raise DeviceUnavailableError(f"the driver has no provider {provider!r}")
                     self.model = load(
                         self._source,
@@ -172,7 +168,7 @@ class InferenceSession(Closing):
                     if provider == settings.CPU:
                         raise
                     warnings.warn(f"{error}; trying the next provider", stacklevel=3)
-        self._metadata_json = self.model._link.prepared(None)._metadata_json
+        self._metadata = self.model.metadata
         self._providers = {name: listed[name] for name in (provider, settings.CPU)}
 
 

@@ -1,6 +1,5 @@
 """Reads onnxruntime's option objects. The engine is imported only if the caller has done so."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -55,7 +54,7 @@ def default_session_options() -> Any:
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
-    """Like the engine, it ignores those that the engine does not know."""
+    """Refuses the keywords that cannot be honoured. Like the engine, it ignores unknown ones."""
     for name in "disabled_optimizers", "read_config_from_model":
         if keywords.get(name):
             raise _cannot_honour(name)
@@ -81,8 +80,6 @@ def engine_options(given: Any) -> tuple[int | None, dict[str, Any]]:
         raise _cannot_honour("providers that were added to SessionOptions")
     fresh = default_session_options()
     options = {n: getattr(given, n) for n in _ATTRIBUTES if getattr(given, n) != getattr(fresh, n)}
-    if path := options.get("optimized_model_filepath"):
-        options["optimized_model_filepath"] = os.path.abspath(path)
     for key in *_CONFIG_KEYS, *_REFUSED_CONFIG_KEYS:
         with suppress(RuntimeError):  # It is not set.
             options[key] = given.get_session_config_entry(key)
@@ -94,7 +91,7 @@ def engine_options(given: Any) -> tuple[int | None, dict[str, Any]]:
 def list_providers(
     providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
 ) -> dict[str, dict[str, str]]:
-    """Each with its options, in order. The CPU is always among them."""
+    """Returns each provider with its options, in order. The CPU is always among them."""
     listed = [providers] if isinstance(providers, str) else list(providers or ())
     if provider_options and len(provider_options) != len(listed):
         raise InvalidArgumentError("provider_options needs one dict for each of providers")

@@ -48,7 +48,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def read_status(path: str) -> dict[str, Any]:
     with _reaching(path) as deadline, closing(Rpc(path)) as rpc:
-        reply = rpc.call(lambda s: s.driver.getDriverStatus, pb.Empty(), deadline)
+        reply = rpc.call("IDriver/getDriverStatus", pb.Empty(), pb.DriverStatus, deadline)
     return {
         **_fields(reply),
         "log": os.fsdecode(reply.log) or None,
@@ -123,9 +123,9 @@ def _show(found: dict[str, Any]) -> None:
 def stop(arguments: argparse.Namespace) -> None:
     path = socket_path(arguments.address)
     with _reaching(path) as deadline, closing(ClientSession(path, deadline)) as session:
-        session.rpc.call(lambda s: s.driver.stop, pb.Empty(), deadline)
+        session.rpc.call("IDriver/stop", pb.Empty(), pb.StatusReply, deadline)
         session.rpc.close()
-        session.lifeline.is_cut(wait_seconds=None)
+        session.lifeline.wait_until_cut()
 
 
 @contextmanager

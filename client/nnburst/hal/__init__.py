@@ -35,6 +35,7 @@ from ._memory import Hold, Memory
 from ._operands import tensor
 from ._prepared_model import PreparedModel
 from ._request import Request
+from ._sources import ModelSource, ServedName, resolve_source
 
 __all__ = [
     "Argument",
@@ -56,6 +57,7 @@ __all__ = [
     "Memory",
     "Model",
     "ModelBuilder",
+    "ModelSource",
     "Operand",
     "OperandType",
     "Operation",
@@ -67,9 +69,11 @@ __all__ = [
     "Request",
     "ReusableExecution",
     "Role",
+    "ServedName",
     "Subgraph",
     "Timing",
     "connect",
     "deadline_after",
+    "resolve_source",
     "tensor",
 ]

@@ -16,27 +16,29 @@ class Buffer(Closing):
 
     def __init__(self, session: ClientSession, allocate: Callable[[int], pb.AllocateReply]) -> None:
         self._session = session
-        with session.creating(self) as (self._reference, self._release):
-            reply = allocate(self._reference.id)
+        with session.creating("buffer") as self._remote:
+            reply = allocate(self._remote.reference.id)
         self.token = reply.token
         self.spec = wire.decode_spec(reply.spec)
         self.is_on_device = reply.is_on_device
 
     def copy_from(self, memory: Memory, dimensions: Sequence[int] | None = None) -> None:
-        """`memory` has exactly the buffer's size."""
+        """Copies `memory`, which has exactly the buffer's size, into the buffer."""
         request = self._copy_request(memory, dimensions)
-        self._session.rpc.call(lambda s: s.buffer.copyFrom, request, None)
+        self._session.rpc.call("IBuffer/copyFrom", request, pb.StatusReply, None)
 
     def copy_to(self, memory: Memory) -> None:
-        self._session.rpc.call(lambda s: s.buffer.copyTo, self._copy_request(memory, None), None)
+        self._session.rpc.call(
+            "IBuffer/copyTo", self._copy_request(memory, None), pb.StatusReply, None
+        )
 
     def close(self) -> None:
-        self._release()
+        self._remote.release()
 
     def _copy_request(self, memory: Memory, dimensions: Sequence[int] | None) -> pb.CopyRequest:
         try:
             return pb.CopyRequest(
-                buffer=self._reference,
+                buffer=self._remote.reference,
                 memory=pb.Memory(name=memory.name, size=memory.size),
                 dimensions=None if dimensions is None else pb.Shape(extents=dimensions),
             )

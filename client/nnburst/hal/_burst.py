@@ -7,6 +7,8 @@ from typing import NoReturn
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
 from nnburst_shared.contract.errors import (
+    BusyError,
+    ClosedError,
     DeadObjectError,
     GeneralFailureError,
     InvalidArgumentError,
@@ -38,10 +40,14 @@ class Burst(Closing):
         self._session = session
         self._idle = True
         self._scratch: dict[str, Memory] = {}
-        with session.creating(self) as (self._reference, self._release):
-            self._transport = open_transport(self._reference)
+        with session.creating("burst") as self._remote:
+            self._transport = open_transport(reference := self._remote.reference)
+        self._channel = self._transport if isinstance(self._transport, Caller) else None
+        self.has_channel = bool(self._channel)
+        """Whether its executions can `start` and `poll`. A burst over gRPC has no channel."""
+        self._started: SharedRequest | None = None
         notify = session.lifeline.notify
-        self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, self._reference.id))
+        self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, reference.id))
         forking.watch(self)
 
     def cache_memory(self, memory: Memory) -> Hold:
@@ -83,20 +89,56 @@ class Burst(Closing):
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model to the first state."""
-        request = pb.ResetRequest(object=self._reference, deadline_ns=check_deadline(deadline))
-        self._session.rpc.call(lambda s: s.burst.reset, request, request.deadline_ns or None)
+        request = pb.ResetRequest(
+            object=self._remote.reference, deadline_ns=check_deadline(deadline)
+        )
+        self._session.rpc.call("IBurst/reset", request, pb.StatusReply, request.deadline_ns or None)
+
+    def cancel(self) -> None:
+        """Cancels the execution that is running or started. Any thread may call this."""
+        self._transport.cancel()
+        self._end_started()
+
+    @property
+    def is_released(self) -> bool:
+        """Whether the worker has let go of the last execution's memory. It never waits.
+
+        Over gRPC it stays false after a missed deadline, until `wait_until_released` returns.
+        """
+        return self._transport.is_released
+
+    def wait_until_released(self, deadline: int | None = None) -> None:
+        """Call this after a missed deadline or a cancellation, before reusing the memory."""
+        self._transport.wait_until_released(deadline)
+
+    def fileno(self) -> int:
+        """A descriptor that becomes readable when a started execution should be polled."""
+        return self._get_channel().fileno()
 
     def close(self) -> None:
         """Cancels a running execution."""
         transport = self._transport
-        self._transport = EndedTransport(GeneralFailureError, "the burst is closed")
-        self._release()
+        self._transport = EndedTransport(ClosedError, "the burst is closed")
+        if not self._started:  # Otherwise an event loop may still be watching its descriptor.
+            self._channel = None
+        self._remote.release()
         transport.close()
         self._scratch.clear()
 
     def _after_fork(self) -> None:
         self._transport = EndedTransport(DeadObjectError, "the burst was inherited through fork()")
         self._idle = True
+
+    def _get_channel(self) -> Caller:
+        if isinstance(self._transport, EndedTransport):
+            self._transport.raise_error()
+        if not self._channel:
+            raise GeneralFailureError("a burst over gRPC cannot start and poll; use compute")
+        return self._channel
+
+    def _end_started(self) -> None:
+        if self._started:
+            self._started, self._idle = None, True
 
     def _new_pool(self, role: str, size: int) -> Memory:
         pool = Memory(size)
@@ -127,11 +169,11 @@ class Execution:
             # An atomic test-and-clear. Ctrl-C can strike between a Lock's acquire() and `try`.
             del burst._idle
         except AttributeError:
-            raise GeneralFailureError("the burst already has an execution in flight") from None
+            raise _busy() from None
         try:
             if not request.relocates:
                 return burst._transport.execute(request.encoded, deadline, self._mode)
-            burst._transport.settle(deadline)
+            burst._transport.wait_until_released(deadline)
             request.copy_in()
             result = burst._transport.execute(request.encoded, deadline, self._mode)
             request.copy_out(result.output_shapes)
@@ -139,12 +181,42 @@ class Execution:
         finally:
             burst._idle = True
 
-    def _post(self, deadline: int | None) -> Caller:
-        """Starts a run on a channel. For an owner of the burst whose request relocates nothing."""
-        if not isinstance(channel := self._burst._transport, Caller):
-            raise GeneralFailureError("the burst is closed, or has no channel")
-        channel.post(self._request.encoded, deadline)
-        return channel
+    def start(self, deadline: int | None = None) -> None:
+        """Begins a run and returns. The burst is busy until `poll` ends it, or it is cancelled."""
+        burst, request = self._burst, self._request
+        channel = burst._get_channel()
+        try:
+            del burst._idle
+        except AttributeError:
+            raise _busy() from None
+        try:
+            burst._started = request
+            channel.wait_until_released(deadline)
+            request.copy_in()
+            channel.post(request.encoded, deadline)
+        except BaseException:
+            burst._end_started()
+            raise
+
+    def poll(self) -> ExecutionResult | None:
+        """Returns the started run's result, or None if it has not ended. It never waits.
+
+        After None, call it again when the burst's `fileno` is readable, at the deadline, or after a
+        quarter of a second, whichever comes first.
+        """
+        burst, request = self._burst, self._request
+        channel = burst._get_channel()
+        if burst._started is not request:
+            raise GeneralFailureError("the execution has not been started")
+        try:
+            result = channel.poll()
+        except Exception:
+            burst._end_started()
+            raise
+        if result:
+            request.copy_out(result.output_shapes)
+            burst._end_started()
+        return result
 
     def compute_fenced(self, *_: object, **__: object) -> NoReturn:
         raise GeneralFailureError("a burst has no fenced executions; the prepared model has")
@@ -154,5 +226,9 @@ class Execution:
         return Execution(self._burst, self._request, RUN_ALONE).compute(deadline)
 
     def collect(self, deadline: int | None = None) -> ExecutionResult:
-        """Takes the results that did not fit the burst's last, growable, request. Runs nothing."""
+        """Fetches the results that did not fit the burst's last request. It runs nothing."""
         return Execution(self._burst, self._request, COLLECT).compute(deadline)
+
+
+def _busy() -> BusyError:
+    return BusyError("the burst already has an execution in flight")

@@ -2,12 +2,14 @@
 
 import os
 
+from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
     InvalidArgumentError,
 )
 from nnburst_shared.contract.types import FEATURE_LEVELS
+from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.address import Address, chosen_path, default_path
 from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.closing import Closing
@@ -70,14 +72,14 @@ class Connection(Closing):
         """`name` is one of `device_names`, or an ONNX Runtime provider's full name."""
         if not isinstance(name, str):
             raise InvalidArgumentError(f"device must be one of {self.device_names}, not {name!r}")
-        if name.endswith("ExecutionProvider"):
-            name = name.removesuffix("ExecutionProvider").lower()
-        return Device(self._session, name, self._ceiling, self._uses_channel, deadline)
+        return Device(self._session, device_name(name), self._ceiling, self._uses_channel, deadline)
 
     def create_fence(self) -> Fence:
         """A pending fence, for this process or another to signal."""
         rpc = self._session.rpc
-        return new_fence(self._session, lambda own: rpc.call(lambda s: s.fence.create, own, None))
+        return new_fence(
+            self._session, lambda own: rpc.call("IFence/create", own, pb.FenceReply, None)
+        )
 
     def close(self) -> None:
         self._session.close()

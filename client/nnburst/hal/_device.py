@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from google.protobuf.message import Message
+
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
 from nnburst_shared.contract.types import (
@@ -20,11 +22,14 @@ from nnburst_shared.contract.types import (
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.paths import portable_path, read_model
 
 from ._buffer import Buffer
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
 from ._sources import ModelSource, described
+
+_PATH_OPTIONS = "optimized_model_filepath", "profile_file_prefix", "ep.context_file_path"
 
 
 class Cache(NamedTuple):
@@ -56,7 +61,9 @@ class Device:
         self._session = session
         self._uses_channel = uses_channel
         self._reference = pb.DeviceRef(session=session.secret, name=wire.encode_text(name))
-        reply = session.rpc.call(lambda s: s.device.getInterfaceVersion, self._reference, deadline)
+        reply = session.rpc.call(
+            "IDevice/getInterfaceVersion", self._reference, pb.InterfaceVersionReply, deadline
+        )
         self.interface_version = min(reply.version, max(LEVEL_OF_VERSION))
         if self.interface_version not in LEVEL_OF_VERSION:
             raise GeneralFailureError(f"the driver has the unknown version {reply.version}")
@@ -65,17 +72,21 @@ class Device:
     @cached_property
     def version_string(self) -> str:
         rpc = self._session.rpc
-        return rpc.call(lambda s: s.device.getVersionString, self._reference, None).version
+        return rpc.call(
+            "IDevice/getVersionString", self._reference, pb.VersionStringReply, None
+        ).version
 
     @cached_property
     def type(self) -> DeviceType:
         rpc = self._session.rpc
-        return DeviceType(rpc.call(lambda s: s.device.getType, self._reference, None).type)
+        return DeviceType(rpc.call("IDevice/getType", self._reference, pb.TypeReply, None).type)
 
     @cached_property
     def capabilities(self) -> Capabilities:
         rpc = self._session.rpc
-        found = rpc.call(lambda s: s.device.getCapabilities, self._reference, None).capabilities
+        found = rpc.call(
+            "IDevice/getCapabilities", self._reference, pb.CapabilitiesReply, None
+        ).capabilities
 
         def info(message: pb.PerformanceInfo) -> PerformanceInfo:
             return PerformanceInfo(message.exec_time, message.power_usage)
@@ -92,14 +103,18 @@ class Device:
     def extensions(self) -> tuple[str, ...]:
         rpc = self._session.rpc
         return tuple(
-            rpc.call(lambda s: s.device.getSupportedExtensions, self._reference, None).names
+            rpc.call(
+                "IDevice/getSupportedExtensions", self._reference, pb.ExtensionsReply, None
+            ).names
         )
 
     @cached_property
     def cache_files_needed(self) -> tuple[int, int]:
-        """For the model, and for data."""
+        """The number of model files, and of data files."""
         rpc = self._session.rpc
-        reply = rpc.call(lambda s: s.device.getNumberOfCacheFilesNeeded, self._reference, None)
+        reply = rpc.call(
+            "IDevice/getNumberOfCacheFilesNeeded", self._reference, pb.CacheFileCountReply, None
+        )
         return reply.num_model_cache, reply.num_data_cache
 
     def get_supported_operations(self, model: Model) -> list[bool]:
@@ -108,7 +123,9 @@ class Device:
             request = pb.SupportedOperationsRequest(
                 device=self._reference, model=message, feature_level=self.feature_level
             )
-            reply = self._session.rpc.call(lambda s: s.device.getSupportedOperations, request, None)
+            reply = self._session.rpc.call(
+                "IDevice/getSupportedOperations", request, pb.SupportedOperationsReply, None
+            )
         return list(reply.supported)
 
     def prepare_model(
@@ -136,8 +153,7 @@ class Device:
         try:
             engine = pb.EngineOptions(
                 threads=threads or 0,
-                # The engines' enums are ints in all but type.
-                options_json=json.dumps(dict(options), default=int) if options else "",
+                options_json=_encode_options(options) if options else "",
                 signature=signature or "",
                 max_batch=max_batch,
             )
@@ -154,9 +170,23 @@ class Device:
                 "threads and max_batch are ints, signature is a str, options is a dict of JSON "
                 f"values, and hints are (token, bytes) pairs: {error}"
             ) from None
-        with described(model) as message:
-            message.MergeFrom(pb.Model(digest=digest, options=engine))
-            return self._prepared(lambda own_id: self._prepare(own_id, message, config, deadline))
+
+        def prepare(source: ModelSource) -> PreparedModel:
+            with described(source) as message:
+                message.MergeFrom(pb.Model(digest=digest, options=engine))
+                return self._prepared(lambda new: self._prepare(new, message, config, deadline))
+
+        try:
+            return prepare(model)
+        except _NeedsContentError as error:
+            path = str(error)
+        try:
+            return prepare(read_model(path))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"the driver sees another file, or none, at {path!r}, so the content was sent: "
+                f"{error}"
+            ) from None
 
     def prepare_model_from_cache(
         self, cache: Cache, *, deadline: int | None = None
@@ -169,7 +199,7 @@ class Device:
                 device=self._reference, id=own_id, cache=files, deadline_ns=deadline
             )
             return self._session.rpc.call(
-                lambda s: s.device.prepareModelFromCache, request, deadline
+                "IDevice/prepareModelFromCache", request, pb.PrepareModelReply, deadline
             )
 
         return self._prepared(prepare)
@@ -197,13 +227,13 @@ class Device:
                         io_index=position,
                         probability=probability,
                     )
-                    request.prepared_models.append(model._reference.id)
+                    request.prepared_models.append(model._remote.reference.id)
         except (AttributeError, TypeError) as error:
             raise InvalidArgumentError(f"a role is (prepared model, position): {error}") from None
 
         def allocate(own_id: int) -> pb.AllocateReply:
             request.id = own_id
-            return self._session.rpc.call(lambda s: s.device.allocate, request, None)
+            return self._session.rpc.call("IDevice/allocate", request, pb.AllocateReply, None)
 
         return Buffer(self._session, allocate)
 
@@ -213,28 +243,47 @@ class Device:
     def _prepare(
         self, object_id: int, model: pb.Model, config: pb.PrepareModelConfig, deadline: int | None
     ) -> pb.PrepareModelReply:
-        rpc = self._session.rpc
+        request: Message
         if self.feature_level >= CONFIG_LEVEL:
-            with_config = pb.PrepareModelWithConfigRequest(
+            method = "IDevice/prepareModelWithConfig"
+            request = pb.PrepareModelWithConfigRequest(
                 device=self._reference, id=object_id, model=model, config=config
             )
-            return rpc.call(lambda s: s.device.prepareModelWithConfig, with_config, deadline)
-        plain = pb.PrepareModelRequest(
-            device=self._reference,
-            id=object_id,
-            model=model,
-            preference=config.preference,
-            priority=config.priority,
-            deadline_ns=deadline,
-            cache=config.cache,
-        )
-        return rpc.call(lambda s: s.device.prepareModel, plain, deadline)
+        else:
+            method = "IDevice/prepareModel"
+            request = pb.PrepareModelRequest(
+                device=self._reference,
+                id=object_id,
+                model=model,
+                preference=config.preference,
+                priority=config.priority,
+                deadline_ns=deadline,
+                cache=config.cache,
+            )
+        reply = self._session.rpc.call(method, request, pb.PrepareModelReply, deadline)
+        if reply.needs_content:
+            raise _NeedsContentError(os.fsdecode(model.file.path))
+        return reply
+
+
+class _NeedsContentError(Exception):
+    """The driver does not see the file that this process sees at the path."""
+
+
+def _encode_options(options: Mapping[str, object]) -> str:
+    portable = {
+        name: portable_path(value)
+        if name in _PATH_OPTIONS and value and isinstance(value, str | os.PathLike)
+        else value
+        for name, value in dict(options).items()
+    }
+    return json.dumps(portable, default=int)  # The engines' enums are ints in all but type.
 
 
 def _encode_cache(cache: Cache) -> pb.Cache:
     try:
         model, data, token = cache
-        model_path, data_path = (os.fsencode(os.path.abspath(path)) for path in (model, data))
+        model_path, data_path = (os.fsencode(portable_path(path)) for path in (model, data))
         return pb.Cache(model_cache=[model_path], data_cache=[data_path], token=token)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"a cache is two paths and a token of bytes: {error}") from None

@@ -1,11 +1,11 @@
 """Requests outside a burst: IPreparedModel's methods, and IExecution."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.errors import GeneralFailureError
+from nnburst_shared.contract.errors import BusyError
 from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
@@ -16,7 +16,7 @@ from ._request import SharedRequest
 from ._session import ClientSession
 
 
-class Sender:
+class RequestSender:
     """Sends a whole request for each run."""
 
     def __init__(
@@ -39,7 +39,10 @@ class Sender:
                 deadline_ns=deadline,
             )
             return call(
-                lambda s: s.prepared_model.executeSynchronouslyWithConfig, with_config, deadline
+                "IPreparedModel/executeSynchronouslyWithConfig",
+                with_config,
+                pb.ExecutionReply,
+                deadline,
             )
         plain = pb.ExecuteRequest(
             prepared_model=self._model,
@@ -48,7 +51,7 @@ class Sender:
             deadline_ns=deadline,
             loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
         )
-        return call(lambda s: s.prepared_model.executeSynchronously, plain, deadline)
+        return call("IPreparedModel/executeSynchronously", plain, pb.ExecutionReply, deadline)
 
     def launch(self, terms: pb.Fencing) -> pb.FenceReply:
         call, deadline = self.session.rpc.call, terms.deadline_ns or None
@@ -59,7 +62,9 @@ class Sender:
                 fencing=terms,
                 config=self._config,
             )
-            return call(lambda s: s.prepared_model.executeFencedWithConfig, with_config, deadline)
+            return call(
+                "IPreparedModel/executeFencedWithConfig", with_config, pb.FenceReply, deadline
+            )
         plain = pb.ExecuteFencedRequest(
             prepared_model=self._model,
             request=self._request,
@@ -67,43 +72,49 @@ class Sender:
             measure_timing=self._config.measure_timing,
             loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
         )
-        return call(lambda s: s.prepared_model.executeFenced, plain, deadline)
+        return call("IPreparedModel/executeFenced", plain, pb.FenceReply, deadline)
 
     def close(self) -> None:
         pass
 
 
-class StoredSender(Sender):
+class StoredRequestSender(RequestSender):
     """Has the driver keep the request, as an IExecution."""
 
     def __init__(
         self, session: ClientSession, model: pb.ObjectRef, level: int, encoded: bytes
     ) -> None:
         super().__init__(session, model, level, encoded)
-        self._release: Callable[[], None]
-        with session.creating(self) as (self._stored, self._release):
+        with session.creating("execution") as self._stored:
             request = pb.CreateExecutionRequest(
-                prepared_model=model, id=self._stored.id, request=self._request, config=self._config
+                prepared_model=model,
+                id=self._stored.reference.id,
+                request=self._request,
+                config=self._config,
             )
-            session.rpc.call(lambda s: s.prepared_model.createReusableExecution, request, None)
+            session.rpc.call(
+                "IPreparedModel/createReusableExecution", request, pb.StatusReply, None
+            )
 
     def run(self, deadline: int | None) -> pb.ExecutionReply:
-        request = pb.ComputeRequest(execution=self._stored, deadline_ns=deadline)
-        return self.session.rpc.call(lambda s: s.execution.executeSynchronously, request, deadline)
+        request = pb.ComputeRequest(execution=self._stored.reference, deadline_ns=deadline)
+        return self.session.rpc.call(
+            "IExecution/executeSynchronously", request, pb.ExecutionReply, deadline
+        )
 
     def launch(self, terms: pb.Fencing) -> pb.FenceReply:
-        request = pb.ComputeFencedRequest(execution=self._stored, fencing=terms)
+        request = pb.ComputeFencedRequest(execution=self._stored.reference, fencing=terms)
         deadline = terms.deadline_ns or None
-        return self.session.rpc.call(lambda s: s.execution.executeFenced, request, deadline)
+        return self.session.rpc.call("IExecution/executeFenced", request, pb.FenceReply, deadline)
 
     def close(self) -> None:
-        self._release()
+        self._stored.release()
 
 
 class ReusableExecution(Closing):
     """A request that can run again and again, one run at a time. It keeps its model and pools."""
 
-    def __init__(self, model: object, request: SharedRequest, sender: Sender) -> None:
+    def __init__(self, model: object, request: SharedRequest, sender: RequestSender) -> None:
         self._model = model
         self._request = request
         self._sender = sender
@@ -124,7 +135,7 @@ class ReusableExecution(Closing):
         deadline: int | None = None,
         duration: int | None = None,
     ) -> Fence:
-        """Returns at once, unless an output lies in private memory: then once the run has ended."""
+        """Returns at once. If an output lies in private memory, it waits for the run instead."""
         terms = fencing(wait_for, deadline, duration)
 
         def launch(reference: pb.ObjectRef) -> pb.FenceReply:
@@ -143,7 +154,7 @@ class ReusableExecution(Closing):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        busy = GeneralFailureError("the execution is already in flight")
+        busy = BusyError("the execution is already in flight")
         if not self._in_flight.acquire(blocking=False):
             raise busy
         try:

@@ -5,33 +5,37 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.errors import ClosedError, GeneralFailureError, InvalidArgumentError
 from nnburst_shared.contract.types import Timing
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.closing import Closing
 
 from ._rpc import Rpc
-from ._session import ClientSession
+from ._session import ClientSession, RemoteObject
 
 
 class Fence(Closing):
-    """Pending, and then signalled or in error for good. Pickled or inherited, it is the same fence.
+    """A fence is pending until it signals or fails. A pickled or inherited copy is the same fence.
 
-    One from `Connection.create_fence` goes into error if its creator drops it, or dies, first.
+    A fence from `Connection.create_fence` fails if its creator drops it or dies before it signals.
     """
 
     def __init__(self, rpc: Rpc, name: bytes = b"") -> None:
         self._name = name
         self._rpcs = {os.getpid(): rpc}
         self._path = rpc.path
-        self._release: Callable[[], None] | None = None
+        self._remote: RemoteObject | None = None
         self._retained: object = None
 
     @property
     def is_pending(self) -> bool:
         try:
-            self._rpc.call(lambda s: s.fence.getExecutionInfo, pb.FenceRef(name=self._name), None)
+            self._rpc.call(
+                "IFence/getExecutionInfo", pb.FenceRef(name=self._name), pb.FenceStateReply, None
+            )
+        except ClosedError:
+            raise
         except GeneralFailureError:
             return True
         return False
@@ -40,26 +44,28 @@ class Fence(Closing):
         """With an `error`, whatever waits for the fence fails with that message."""
         message = None if error is None else wire.encode_text(str(error))
         self._rpc.call(
-            lambda s: s.fence.signal, pb.SignalRequest(name=self._name, error=message), None
+            "IFence/signal", pb.SignalRequest(name=self._name, error=message), pb.StatusReply, None
         )
 
     def wait(self, deadline: int | None = None) -> None:
         """Returns once it has signalled, and raises its error if it has one."""
         request = pb.FenceRef(name=self._name, deadline_ns=(deadline := check_deadline(deadline)))
-        wire.raise_for_status(self._rpc.call(lambda s: s.fence.wait, request, deadline).outcome)
+        wire.raise_for_status(
+            self._rpc.call("IFence/wait", request, pb.FenceStateReply, deadline).outcome
+        )
 
     def execution_info(self) -> tuple[Timing, Timing]:
-        """Of a finished execution: the timing from its launch, and from its last awaited fence."""
+        """A finished execution's timing: from its launch, and from the last fence it awaited."""
         reply = self._rpc.call(
-            lambda s: s.fence.getExecutionInfo, pb.FenceRef(name=self._name), None
+            "IFence/getExecutionInfo", pb.FenceRef(name=self._name), pb.FenceStateReply, None
         )
         wire.raise_for_status(reply.outcome)
         return wire.decode_timing(reply.timing_launched), wire.decode_timing(reply.timing_fenced)
 
     def close(self) -> None:
-        """An execution goes on."""
-        if self._release:
-            self._release()
+        """Closing the fence of an execution does not stop the execution."""
+        if self._remote:
+            self._remote.release()
 
     @property
     def _rpc(self) -> Rpc:
@@ -78,8 +84,8 @@ def new_fence(
 ) -> Fence:
     fence = Fence(session.rpc)
     fence._retained = retained
-    with session.creating(fence) as (reference, fence._release):
-        fence._name = create(reference).name
+    with session.creating("fence") as fence._remote:
+        fence._name = create(fence._remote.reference).name
     return fence
 
 

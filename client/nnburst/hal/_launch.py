@@ -2,12 +2,11 @@
 
 import fcntl
 import os
-import select
+import resource
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from nnburst_shared.contract.errors import (
@@ -17,6 +16,8 @@ from nnburst_shared.contract.errors import (
     os_errors,
 )
 from nnburst_shared.contract.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import waiting
 from nnburst_shared.system.address import log_path
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
@@ -30,13 +31,26 @@ _RETRY_SECONDS = 0.01
 
 def open_session(path: str, deadline: int | None) -> ClientSession:
     with suppress(DeadObjectError):
-        return ClientSession(path, deadline)
+        return _join(path, deadline)
     deadline = deadline or deadline_after(_START_SECONDS)
     with os_errors("cannot start the driver", DeviceUnavailableError), _one_starter(path, deadline):
         while True:
             with suppress(DeadObjectError):
-                return ClientSession(path, deadline)
+                return _join(path, deadline, may_replace=False)
             _start(path, deadline)
+
+
+def _join(path: str, deadline: int | None, may_replace: bool = True) -> ClientSession:
+    """Connects, unless the driver is stuck with lower limits than this process would give it."""
+    session = ClientSession(path, deadline)
+    if may_replace and any(
+        resource.getrlimit(kind)[1] % 2**64 > limit  # RLIM_INFINITY is -1.
+        for kind, limit in session.lowered_limits.items()
+    ):
+        with closing(session):
+            session.rpc.call("IDriver/vacateAddress", pb.Empty(), pb.StatusReply, deadline)
+        raise DeadObjectError("the driver has given up its address")
+    return session
 
 
 @contextmanager
@@ -62,7 +76,7 @@ def _try_lock(descriptor: int) -> bool:
 def _pause(deadline: int | None) -> None:
     if not seconds_left(deadline):
         raise MissedDeadlineError("the driver did not start in time")
-    time.sleep(seconds_left(deadline, _RETRY_SECONDS))
+    waiting.sleep(seconds_left(deadline, _RETRY_SECONDS))
 
 
 def _start(path: str, deadline: int | None) -> None:
@@ -82,9 +96,7 @@ def _start(path: str, deadline: int | None) -> None:
             start_new_session=True,
         ) as launcher:
             assert launcher.stdout
-            poll = select.poll()
-            poll.register(launcher.stdout, select.POLLIN)
-            while not poll.poll(1000 * seconds_left(deadline, 1.0)):
+            while not waiting.wait_for_descriptor(launcher.stdout.fileno(), seconds_left(deadline)):
                 _pause(deadline)
             outcome = launcher.stdout.readline()
     if outcome == ADDRESS_IN_USE:
@@ -95,6 +107,8 @@ def _start(path: str, deadline: int | None) -> None:
 
 
 def _environment() -> dict[str, str]:
-    """The driver runs in another directory, so its module path must be absolute."""
+    # The driver runs in another directory, so its module path must be absolute.
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(e) for e in entries if e)}
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
+    # Whether this client polls is not the choice of every later one.
+    return {**os.environ, "PYTHONPATH": search_path, "NNBURST_POLLING": "1"}

@@ -2,18 +2,17 @@
 
 import _thread
 import os
-import select
-import weakref
 from collections import deque
 from contextlib import suppress
 
 from nnburst_shared.contract.errors import DeadObjectError, DeviceUnavailableError, os_errors
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking, sockets
+from nnburst_shared.system.finalizers import Finalizer
 
 
 class Lifeline:
-    """Also carries releases and cancellations.
+    """The lifeline also carries releases and cancellations.
 
     These come from finalisers, which can run inside any other call, and from calls whose deadline
     has passed. So sending one takes no lock, never blocks, and never fails.
@@ -28,13 +27,13 @@ class Lifeline:
             )
         with (
             os_errors("cannot reach the driver", DeadObjectError),
-            sockets.handshake(path, secret, deadline) as self._socket,
+            sockets.connecting(path, deadline) as self._socket,
         ):
-            self._socket.setblocking(False)
-            self._close_socket = weakref.finalize(self, self._socket.close)
+            self._socket.send(secret, sockets.NO_WAIT)
+            self._close_socket = Finalizer(self, self._socket.close, in_children=True)
         self._backlog: deque[bytes] = deque()
         self._no_flusher = True
-        self._hang_up = forking.finalize(self, sockets.hang_up, self._socket)
+        self._hang_up = Finalizer(self, sockets.hang_up, self._socket)
         forking.watch(self)
 
     def notify(self, kind: pb.Notice.Kind.ValueType, object_id: int, value: int = 0) -> None:
@@ -43,9 +42,12 @@ class Lifeline:
             self._backlog.append(packet)
             self._start_flusher()
 
-    def is_cut(self, wait_seconds: float | None = 0) -> bool:
-        """Whether the daemon has gone."""
-        return self._await(select.POLLIN, wait_seconds)
+    def is_cut(self) -> bool:
+        """Whether the daemon has gone. It sends nothing, so anything to read is the end."""
+        return sockets.receive(self._socket, 1) is not None
+
+    def wait_until_cut(self) -> None:
+        sockets.wait_until_ready(self._socket, None)
 
     def close(self) -> None:
         self._hang_up()
@@ -53,13 +55,6 @@ class Lifeline:
 
     def _after_fork(self) -> None:
         self._close_socket()
-
-    def _await(self, event: int, seconds: float | None) -> bool:
-        if not self._close_socket.alive:
-            return True
-        poll = select.poll()
-        poll.register(self._socket, event)
-        return bool(poll.poll(None if seconds is None else seconds * 1000))
 
     def _try_send(self, packet: bytes) -> bool:
         try:
@@ -81,8 +76,8 @@ class Lifeline:
             if self._try_send(self._backlog[0]):
                 self._backlog.popleft()
             else:
-                with suppress(ValueError):  # Closed meanwhile.
-                    self._await(select.POLLOUT, None)
+                with suppress(OSError, ValueError):  # Closed meanwhile.
+                    sockets.wait_until_ready(self._socket, None, writable=True)
         self._no_flusher = True
         if self._backlog:
             self._start_flusher()

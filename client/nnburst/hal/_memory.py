@@ -10,10 +10,10 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.errors import ClosedError, InvalidArgumentError
 from nnburst_shared.contract.types import Array, Pool
-from nnburst_shared.system import forking
 from nnburst_shared.system.closing import Closing
+from nnburst_shared.system.finalizers import Finalizer
 from nnburst_shared.system.segments import Segment
 from nnburst_shared.system.weak_bag import WeakBag
 
@@ -54,7 +54,7 @@ class Memory(Closing):
         self._kept.add(hold)
 
     def close(self) -> None:
-        """Ends every hold on it. A pool that this object made loses its name."""
+        """Ends every hold on the pool, and unlinks it if this object created it."""
         segment, self._open_segment = self._open_segment, None
         for hold in self._holds:
             hold._entry = None
@@ -65,12 +65,12 @@ class Memory(Closing):
     @property
     def _segment(self) -> Segment:
         if (segment := self._open_segment) is None:
-            raise GeneralFailureError("the memory is closed")
+            raise ClosedError("the memory is closed")
         return segment
 
 
 class CacheEntry:
-    """A token. Holds and executions share it, and the last to go releases it."""
+    """A pool's token. It is released when no hold or execution refers to this entry."""
 
     __slots__ = ("__weakref__", "hold", "segment", "token")
 
@@ -105,7 +105,7 @@ class MemoryCache:
         with self._lock:
             if (entry := self.find(segment)) is None:
                 entry = self._entries[id(segment)] = CacheEntry(next(self._tokens), segment)
-                forking.finalize(entry, _release_token, weakref.ref(self), entry.token)
+                Finalizer(entry, _release_token, weakref.ref(self), entry.token)
             if (hold := entry.hold()) is None:
                 hold = Hold(entry)
                 entry.hold = weakref.ref(hold)

@@ -1,5 +1,6 @@
 """IPreparedModel."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.closing import Closing
 
 from ._burst import Burst
-from ._executions import ReusableExecution, Sender, StoredSender
+from ._executions import RequestSender, ReusableExecution, StoredRequestSender
 from ._fence import Fence
 from ._memory import Memory
 from ._request import Request, SharedRequest, execution_config
@@ -33,11 +34,13 @@ class PreparedModel(Closing):
         self.feature_level = feature_level
         self._session = session
         self._uses_channel = uses_channel
-        with session.creating(self) as (self._reference, self._release):
-            reply = prepare(self._reference.id)
+        with session.creating("prepared model") as self._remote:
+            reply = prepare(self._remote.reference.id)
             check_feature_level(reply.feature_level, feature_level)
-        self._metadata_json = reply.metadata_json
-        self._paths = tuple(map(os.fsdecode, reply.paths))
+        self.metadata: dict[str, Any] = json.loads(reply.metadata_json or "{}")
+        """What the file says about itself."""
+        self.paths = tuple(map(os.fsdecode, reply.paths))
+        """The model's file, then those of its external weights. Empty for bytes or a graph."""
         self.inputs = tuple(map(wire.decode_spec, reply.inputs))
         self.outputs = tuple(map(wire.decode_spec, reply.outputs))
         self.digest = reply.digest
@@ -55,7 +58,7 @@ class PreparedModel(Closing):
     ) -> ExecutionResult:
         """Runs once, and returns the output shapes and the timing. Any number may run at once."""
         return self._execution(
-            Sender, request, measure, loop_timeout, hints, extension_name_to_prefix
+            RequestSender, request, measure, loop_timeout, hints, extension_name_to_prefix
         ).compute(deadline)
 
     def execute_fenced(
@@ -71,10 +74,10 @@ class PreparedModel(Closing):
     ) -> Fence:
         """Has the driver run a request once `wait_for` have signalled, and within `duration` of it.
 
-        It returns at once, unless an output lies in private memory: then once the run has ended.
+        It returns at once. If an output lies in private memory, it waits for the run instead.
         """
         return self._execution(
-            Sender, request, measure, loop_timeout, hints, extension_name_to_prefix
+            RequestSender, request, measure, loop_timeout, hints, extension_name_to_prefix
         ).compute_fenced(wait_for, deadline, duration)
 
     def create_reusable_execution(
@@ -86,7 +89,7 @@ class PreparedModel(Closing):
         extension_name_to_prefix: Iterable[tuple[str, int]] = (),
     ) -> ReusableExecution:
         """At feature level 8 the driver keeps the request. Below it, each run sends it again."""
-        kind = StoredSender if self.feature_level >= CONFIG_LEVEL else Sender
+        kind = StoredRequestSender if self.feature_level >= CONFIG_LEVEL else RequestSender
         return self._execution(
             kind, request, measure, loop_timeout, hints, extension_name_to_prefix
         )
@@ -99,7 +102,7 @@ class PreparedModel(Closing):
             self.feature_level,
             lambda burst: open_transport(
                 self._session,
-                self._reference,
+                self._remote.reference,
                 burst,
                 self.feature_level,
                 self._uses_channel,
@@ -109,18 +112,20 @@ class PreparedModel(Closing):
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model, and so its bursts, to the first state."""
-        request = pb.ResetRequest(object=self._reference, deadline_ns=check_deadline(deadline))
+        request = pb.ResetRequest(
+            object=self._remote.reference, deadline_ns=check_deadline(deadline)
+        )
         self._session.rpc.call(
-            lambda s: s.prepared_model.reset, request, request.deadline_ns or None
+            "IPreparedModel/reset", request, pb.StatusReply, request.deadline_ns or None
         )
 
     def close(self) -> None:
-        """Its bursts go on working."""
-        self._release()
+        """Bursts that were made from it go on working."""
+        self._remote.release()
 
     def _execution(
         self,
-        kind: type[Sender],
+        kind: type[RequestSender],
         request: Request,
         measure: bool,
         loop_timeout: int | None,
@@ -128,5 +133,5 @@ class PreparedModel(Closing):
     ) -> ReusableExecution:
         config = execution_config(self.feature_level, measure, loop_timeout, *hints)
         shared = SharedRequest(request, self._interface, config, lambda _, size: Memory(size), None)
-        sender = kind(self._session, self._reference, self.feature_level, shared.encoded)
+        sender = kind(self._session, self._remote.reference, self.feature_level, shared.encoded)
         return ReusableExecution(self, shared, sender)

@@ -1,46 +1,71 @@
 """What every HAL object of one connection shares."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nnburst_shared.contract.errors import ClosedError, ErrorStatus, InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking
+from nnburst_shared.system.finalizers import Finalizer
 
 from ._lifeline import Lifeline
 from ._rpc import Rpc
 
 
+class _ObjectClosedError(ClosedError, InvalidArgumentError):
+    """Programs catch either class for this."""
+
+    status = ErrorStatus.INVALID_ARGUMENT
+
+
+class RemoteObject:
+    """An object in the driver. It is released there when this is released or collected."""
+
+    def __init__(self, kind: str, reference: pb.ObjectRef, lifeline: Lifeline) -> None:
+        self.release = Finalizer(self, lifeline.notify, pb.Notice.RELEASE_OBJECT, reference.id)
+        self._kind = kind
+        self._reference = reference
+
+    @property
+    def reference(self) -> pb.ObjectRef:
+        if not self.release.is_pending:
+            raise _ObjectClosedError(f"the {self._kind} is closed")
+        return self._reference
+
+
 class ClientSession:
     def __init__(self, path: str, deadline: int | None) -> None:
-        self.rpc = Rpc(path)
+        self.rpc = rpc = Rpc(path)
         try:
-            reply = self.rpc.call(lambda s: s.driver.openSession, pb.OpenSessionRequest(), deadline)
+            request = pb.OpenSessionRequest()
+            reply = rpc.call("IDriver/openSession", request, pb.OpenSessionReply, deadline)
             self.lifeline = Lifeline(reply.lifeline, reply.session, deadline)
         except BaseException:
-            self.rpc.close()
+            rpc.close()
             raise
+        rpc.path = reply.private_socket or path
         self.secret = reply.session
         self.devices = tuple(reply.devices)
         self.features = frozenset(reply.features)
+        self.lowered_limits = dict(reply.lowered_limits)
         self._ids = itertools.count(1)
         forking.watch(self)
 
     @contextmanager
-    def creating(self, owner: object) -> Iterator[tuple[pb.ObjectRef, Callable[[], None]]]:
-        """An id for an object in the driver, and its release, which also runs when `owner` goes."""
+    def creating(self, kind: str) -> Iterator[RemoteObject]:
+        """Picks the id for an object that the block creates. A failed block releases it."""
         reference = pb.ObjectRef(session=self.secret, id=next(self._ids))
-        notify = self.lifeline.notify
-        release = forking.finalize(owner, notify, pb.Notice.RELEASE_OBJECT, reference.id)
+        remote = RemoteObject(kind, reference, self.lifeline)
         try:
-            yield reference, release
+            yield remote
         except BaseException:
-            release()  # The driver may have gone on without us.
+            remote.release()  # The driver may have gone on without us.
             raise
 
     def close(self) -> None:
-        self.lifeline.close()
         self.rpc.close()
+        self.lifeline.close()
 
     def _after_fork(self) -> None:
-        self.rpc.close()
+        self.rpc.close(hang_up=False)

@@ -1,6 +1,7 @@
 """The ways to name a model."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.paths import portable_model
 
 from ._memory import Memory
 
@@ -19,8 +21,8 @@ class ServedName(str):
     """The name of a model that was given to `nnburst serve`."""
 
 
-def resolve(model: ModelSource) -> str | bytes:
-    """A form that means the same from any directory and at any later time."""
+def resolve_source(model: ModelSource) -> str | bytes:
+    """Returns a path, served name or bytes that mean the same in any process and directory."""
     if isinstance(model, Model):
         return graph_wire.pack(graph_wire.encode(model), [pool.buf for pool in model.pools])
     if isinstance(model, bytes | bytearray | memoryview):
@@ -32,9 +34,7 @@ def resolve(model: ModelSource) -> str | bytes:
     if isinstance(model, str) and os.sep not in model and not os.path.isfile(model):
         return ServedName(model)
     if isinstance(model, str | os.PathLike):
-        # Left as it is: "link/../x" is not "x", and weights lie beside a link, not its target.
-        path = os.fsdecode(model)
-        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        return portable_model(model)
     raise InvalidArgumentError(
         f"a model is a path, bytes, a hal.Model or a served name, not {type(model).__name__}"
     )
@@ -42,19 +42,29 @@ def resolve(model: ModelSource) -> str | bytes:
 
 @contextmanager
 def described(model: ModelSource) -> Iterator[pb.Model]:
-    """As a message, whose shared memory lasts as long as the block."""
+    """Yields the model as a message. The shared memory that it names lasts for the block."""
     if isinstance(model, Model) and (graph := _as_message(model)):
         yield pb.Model(graph=graph)
-    elif isinstance(source := resolve(model), ServedName):
+    elif isinstance(source := resolve_source(model), ServedName):
         yield pb.Model(file=pb.ModelFile(served_name=wire.encode_text(source)))
     elif isinstance(source, str):
-        yield pb.Model(file=pb.ModelFile(path=os.fsencode(source)))
+        yield pb.Model(file=pb.ModelFile(path=os.fsencode(source), stamp=_stamp(source)))
     elif len(source) > limits.MODEL_FILE_BYTES:
         raise past_limit("bytes in a model", len(source), limits.MODEL_FILE_BYTES)
     else:
         with Memory(len(source)) as memory:
             memory.buf[:] = source
             yield pb.Model(file=pb.ModelFile(content=pb.Memory(name=memory.name, size=memory.size)))
+
+
+def _stamp(path: str) -> pb.FileStamp | None:
+    """None if this process cannot read the file. The driver may be able to, or will say why not."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    is_readable = stat.S_ISREG(found.st_mode) and os.access(path, os.R_OK)
+    return pb.FileStamp(size=found.st_size, modified_ns=found.st_mtime_ns) if is_readable else None
 
 
 def _as_message(model: Model) -> pb.Graph | None:

@@ -1,4 +1,4 @@
-"""The two ways in which a burst reaches its worker."""
+"""The two ways in which a burst reaches its worker: its channel, and gRPC."""
 
 from functools import partial
 from typing import NoReturn, Protocol
@@ -10,7 +10,6 @@ from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
 
-from ._rpc import CutShortError
 from ._session import ClientSession
 
 _BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
@@ -18,13 +17,15 @@ _BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
 
 class Transport(Protocol):
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
-        """Settles, then runs an encoded Invocation. A call that is given up is cancelled."""
+        """Runs an encoded Invocation, once the worker has let go of the last one."""
 
-    def settle(self, deadline: int | None) -> None:
-        """Waits until the worker has let go of a call that was given up."""
+    def cancel(self) -> None:
+        """Cancels the latest call. Any thread may call this."""
 
-    def give_up(self) -> None:
-        """Cancels the call that is under way, from any thread."""
+    @property
+    def is_released(self) -> bool: ...
+
+    def wait_until_released(self, deadline: int | None) -> None: ...
 
     def close(self) -> None: ...
 
@@ -40,7 +41,8 @@ def open_transport(
     request = pb.ConfigureBurstRequest(
         prepared_model=prepared_model, id=burst.id, channel=uses_channel, deadline_ns=deadline
     )
-    reply = session.rpc.call(lambda s: s.prepared_model.configureExecutionBurst, request, deadline)
+    method = "IPreparedModel/configureExecutionBurst"
+    reply = session.rpc.call(method, request, pb.ConfigureBurstReply, deadline)
     if not uses_channel:
         return _GrpcTransport(session, burst, feature_level)
     cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
@@ -48,18 +50,23 @@ def open_transport(
 
 
 class EndedTransport:
+    is_released = True
+
     def __init__(self, kind: type[Error], reason: str) -> None:
         self._kind = kind
         self._reason = reason
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> NoReturn:
-        self.settle(deadline)
+        self.raise_error()
 
-    def settle(self, deadline: int | None) -> NoReturn:
-        raise self._kind(self._reason)
-
-    def give_up(self) -> None:
+    def cancel(self) -> None:
         pass
+
+    def wait_until_released(self, deadline: int | None) -> NoReturn:
+        self.raise_error()
+
+    def raise_error(self) -> NoReturn:
+        raise self._kind(self._reason)
 
     def close(self) -> None:
         pass
@@ -67,55 +74,53 @@ class EndedTransport:
 
 class _GrpcTransport:
     def __init__(self, session: ClientSession, burst: pb.ObjectRef, feature_level: int) -> None:
+        self.is_released = True
         self._session = session
         self._burst = burst
-        self._feature_level = feature_level
+        self._has_config = feature_level >= CONFIG_LEVEL
+        self._method = f"IBurst/executeSynchronously{'WithConfig' if self._has_config else ''}"
         self._sequence = 0
         self._latest: tuple[bytes, _BurstRequest] | None = None
-        self._unsettled = False
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
-        while True:
-            deadline = check_deadline(deadline)
-            self.settle(deadline)
-            self._unsettled = True
-            self._sequence += 1
-            try:
-                reply = self._send(invocation, deadline, mode)
-            except BaseException as failure:
-                self.give_up()
-                if isinstance(failure, CutShortError):
-                    continue
-                raise
-            self._unsettled = reply.status.code == pb.MISSED_DEADLINE_TRANSIENT
-            return wire.decode_result(reply)
+        deadline = check_deadline(deadline)
+        if "cancel_first" not in self._session.features:
+            self.wait_until_released(deadline)
+        if self._latest is None or self._latest[0] != invocation:
+            self._latest = invocation, self._as_request(pb.Invocation.FromString(invocation))
+        request = self._latest[1]
+        # A separate call to cancel would use up the time of this one, and make it miss in turn.
+        request.cancel_first = 0 if self.is_released else self._sequence
+        request.deadline_ns, request.mode = deadline or -1, pb.ExecutionMode.ValueType(mode)
+        self.is_released = False
+        request.sequence = self._sequence = self._sequence + 1
+        try:
+            reply = self._session.rpc.call(self._method, request, pb.ExecutionReply, deadline)
+        except BaseException as error:
+            if isinstance(error, Error) and not isinstance(error, TimeoutError):
+                self.is_released = not request.cancel_first
+            else:
+                self.cancel()
+            raise
+        self.is_released = True
+        return wire.decode_result(reply)
 
-    def settle(self, deadline: int | None) -> None:
-        if self._unsettled:
-            cancel = pb.CancelRequest(
+    def cancel(self) -> None:
+        self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+
+    def wait_until_released(self, deadline: int | None) -> None:
+        if not self.is_released:
+            request = pb.CancelRequest(
                 burst=self._burst, sequence=self._sequence, deadline_ns=deadline
             )
-            self._session.rpc.call(lambda s: s.burst.cancel, cancel, deadline)
-            self._unsettled = False
-
-    def give_up(self) -> None:
-        self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+            self._session.rpc.call("IBurst/cancel", request, pb.StatusReply, deadline)
+            self.is_released = True
 
     def close(self) -> None:
         pass
 
-    def _send(self, invocation: bytes, deadline: int | None, mode: int) -> pb.ExecutionReply:
-        if self._latest is None or self._latest[0] != invocation:
-            self._latest = invocation, self._as_request(pb.Invocation.FromString(invocation))
-        request, rpc = self._latest[1], self._session.rpc
-        request.deadline_ns, request.sequence = deadline or -1, self._sequence
-        request.mode = pb.ExecutionMode.ValueType(mode)
-        if isinstance(request, pb.BurstExecuteRequest):
-            return rpc.call_once(lambda s: s.burst.executeSynchronously, request, deadline)
-        return rpc.call_once(lambda s: s.burst.executeSynchronouslyWithConfig, request, deadline)
-
     def _as_request(self, invocation: pb.Invocation) -> _BurstRequest:
-        if self._feature_level >= CONFIG_LEVEL:
+        if self._has_config:
             return pb.BurstExecuteWithConfigRequest(
                 burst=self._burst,
                 request=invocation.request,

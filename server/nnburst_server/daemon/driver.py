@@ -4,6 +4,7 @@ import threading
 
 from nnburst_shared.system import ownership
 
+from .address_claim import AddressClaim
 from .catalogue.models import Catalogue
 from .clients.fences import Fences
 from .clients.lifelines import Lifelines
@@ -13,13 +14,18 @@ from .supervision.workers import Workers
 
 
 class Driver:
-    def __init__(self, feature_level: int, hang_timeout: float, threads: int) -> None:
+    def __init__(
+        self, address: AddressClaim, feature_level: int, hang_timeout: float, threads: int
+    ) -> None:
+        self.address = address
+        self.lowered_limits: dict[int, int] = {}
         self.feature_level = feature_level
         self.hang_timeout = hang_timeout
         self.log_path = self.listen_address = self.metrics_address = ""
         self.stop_requested = threading.Event()
         self._changed = threading.Condition()
         self._claim = ownership.claim()
+        self.private_socket = f"{self._claim.path}-grpc"
         self.sessions = Sessions()
         self.fences = Fences()
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)

@@ -5,32 +5,30 @@ import logging
 import os
 import resource
 import signal
-import stat
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from pathlib import PurePath
 
 from nnburst_shared.contract import handshake, serve_options
-from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
+from nnburst_shared.contract.errors import Error, os_errors
 from nnburst_shared.system import address, ownership
-from nnburst_shared.system.lockfile import LockFile, remove
+from nnburst_shared.system.lockfile import remove
+from nnburst_shared.system.paths import portable_model
 
 from ..control import start_logging
-from .catalogue.sources import Source
+from .address_claim import AddressClaim, AddressInUseError
+from .catalogue.sources import Source, upload
 from .driver import Driver
 from .rpc.inference.runner import InferenceRunner
 from .rpc.network import read_listener
-from .rpc.server import start_local_server, start_remote_server
+from .rpc.server import Servers
 
 _LONGEST_TICK_SECONDS = 0.5
 _log = logging.getLogger(__name__)
 
 
-class _AddressInUseError(Error):
-    pass
-
-
-def main() -> int:
+def main(lowered_limits: dict[int, int]) -> int:
     parser = argparse.ArgumentParser(prog="nnburst serve")
     parser.add_argument("--address")
     serve_options.add_to(parser)
@@ -40,9 +38,9 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     try:
         with ExitStack() as cleanup:
-            _serve(arguments, cleanup)
+            _serve(arguments, lowered_limits, cleanup)
     except Error as error:
-        if arguments.on_demand and isinstance(error, _AddressInUseError):
+        if arguments.on_demand and isinstance(error, AddressInUseError):
             _tell_starter(handshake.ADDRESS_IN_USE)
         else:
             print(f"nnburst: {error}", file=sys.stderr)
@@ -50,53 +48,73 @@ def main() -> int:
     return 0
 
 
-def _serve(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
+def _serve(
+    arguments: argparse.Namespace, lowered_limits: dict[int, int], cleanup: ExitStack
+) -> None:
     signals = _Signals()
     path, listener = address.socket_path(arguments.address), read_listener(arguments)
-    cleanup.callback(_claim_address(path).release)
-    cleanup.callback(remove, path)
+    is_default = arguments.on_demand or not address.chosen_path(arguments.address)
+    claim = AddressClaim(path, is_default)
+    cleanup.callback(claim.release)
     ownership.sweep()
     with os_errors(f"cannot use {ownership.SHM_DIRECTORY}", Error):
-        driver = Driver(arguments.feature_level, arguments.hang_timeout, arguments.threads)
+        driver = Driver(claim, arguments.feature_level, arguments.hang_timeout, arguments.threads)
     cleanup.callback(driver.close)
+    driver.lowered_limits = lowered_limits
     signals.direct_to(driver)
     cpu = driver.devices.named("cpu")
     for model in arguments.models:
-        driver.models.serve(Source(os.path.abspath(model)), cpu)
-    runner, servers = InferenceRunner(driver.models), []
+        found = portable_model(model)  # Workers open it too, so it must not be /dev/fd/N.
+        source = Source(found) if isinstance(found, str) else upload(found)
+        driver.models.serve(PurePath(model).stem, source, cpu)
+    runner = InferenceRunner(driver.models)
+    servers = Servers(driver, runner)
     if arguments.metrics:
         from .monitoring.metrics import start_metrics  # Slow to import.
 
         driver.metrics_address = str(start_metrics(driver, arguments.metrics))
         _log.info("serving metrics on http://%s/metrics", driver.metrics_address)
     if listener:
-        servers.append(start_remote_server(driver, runner, listener))
+        servers.start_remote(listener)
         _log.info("serving the Open Inference Protocol on %s", driver.listen_address)
     if arguments.on_demand:
         driver.log_path = address.log_path(path)
-    servers.append(start_local_server(driver, runner, path))
+    servers.start_local(path, is_default)
     _log.info("listening on %r", f"unix:{path}")
     if arguments.on_demand:
-        cleanup.callback(remove, driver.log_path)
+        cleanup.callback(lambda: remove(driver.log_path) if claim.is_held else None)
         _tell_starter(handshake.READY)
 
     interval = min(_LONGEST_TICK_SECONDS, arguments.hang_timeout / 4)
     while not driver.stop_requested.wait(interval):
+        claim.restore(driver.private_socket)
+        _restore_log(driver)
         driver.tick(interval)
         runner.tidy()
-        if min(driver.sessions.idle_seconds, runner.idle_seconds) > arguments.idle_exit:
+        # A driver that has lost its address can get no further clients.
+        longest_idle = 0 if arguments.on_demand and not claim.is_held else arguments.idle_exit
+        if min(driver.sessions.idle_seconds, runner.idle_seconds) > longest_idle:
             break
 
     _log.info("stopping")
     driver.stop_requested.set()
     driver.models.refuse_new()
     driver.fences.abandon_all()
-    for calls_ended in [server.stop(grace=arguments.hang_timeout) for server in servers]:
-        while not calls_ended.wait(interval):
-            driver.tick(interval)
+    servers.refuse_new_calls(arguments.hang_timeout)
+    claim.remove_socket()
+    while not servers.join(interval):
+        driver.tick(interval)
     driver.workers.drain()
     while not driver.workers.join(interval):
         driver.tick(interval)
+
+
+def _restore_log(driver: Driver) -> None:
+    """Starts a new log file if a cleaner of temporary files has deleted the old one."""
+    if driver.log_path and not os.path.exists(driver.log_path) and driver.address.is_held:
+        with suppress(OSError), open(driver.log_path, "ab") as log:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(log.fileno(), stream.fileno())
 
 
 class _Signals:
@@ -119,21 +137,6 @@ class _Signals:
             # In a thread, since the interrupted code may hold the locks that these take.
             action = driver.stop_requested.set if self._count == 1 else driver.workers.kill_all
             threading.Thread(target=action, daemon=True).start()
-
-
-def _claim_address(path: str) -> LockFile:
-    with os_errors(f"cannot listen on {path!r}", InvalidArgumentError):
-        with suppress(FileNotFoundError):
-            if not stat.S_ISSOCK(os.lstat(path).st_mode):
-                raise InvalidArgumentError(f"{path!r} exists and is no socket; choose another path")
-        try:
-            lock = LockFile(f"{path}.lock")
-        except BlockingIOError:
-            raise _AddressInUseError(
-                f"a driver already runs at {path!r}; stop it, or choose another --address"
-            ) from None
-        remove(path)  # Left by a driver that was killed.
-        return lock
 
 
 def _tell_starter(outcome: bytes) -> None:

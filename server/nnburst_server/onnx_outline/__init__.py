@@ -2,32 +2,30 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from . import onnx_outline_pb2 as pb
+from .skimming import skim
 
-_LOCATION = b"location"
+EXTERNAL_DATA_MARK = b"location"
+"""The key under which a tensor names its file. A model without these bytes has no such tensor."""
 
 
-def external_files(content: bytes) -> list[str]:
+def external_files(file: BinaryIO) -> tuple[str, ...]:
     """The files that hold the model's weights, relative to its folder."""
-    if _LOCATION not in content:  # Spares most models the parsing.
-        return []
-    model = _parse(content)
+    model = _parse(file)
     tensors = [*_tensors_of_graph(model.graph)]
     for function in model.functions:
         tensors += _tensors_of_nodes(function.nodes)
-    return sorted(
-        {
-            os.fsdecode(entry.value)
-            for tensor in tensors
-            for entry in tensor.external_data
-            if tensor.is_external and entry.key == _LOCATION
-        }
-    )
+    names = {
+        os.fsdecode(entry.value)
+        for tensor in tensors
+        for entry in tensor.external_data
+        if tensor.is_external and entry.key == EXTERNAL_DATA_MARK
+    }
+    return tuple(sorted(names))
 
 
 class Outline(NamedTuple):
@@ -37,16 +35,20 @@ class Outline(NamedTuple):
 
 
 def read(path: str) -> Outline:
-    graph = _parse(Path(path).read_bytes()).graph
+    with open(path, "rb") as file:
+        graph = _parse(file).graph
     values = *graph.inputs, *graph.outputs
     return Outline(len(graph.nodes), {v.name for v in values if v.type.tensor.HasField("shape")})
 
 
-def _parse(content: bytes) -> pb.Model:
+def _parse(file: BinaryIO) -> pb.Model:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     try:
-        return pb.Model.FromString(content)
+        skim(file, size, model := pb.Model())
     except DecodeError:
         return pb.Model()  # Another format, or damaged: the backend will say.
+    return model
 
 
 def _tensors_of_graph(graph: pb.Graph) -> Iterator[pb.Tensor]:

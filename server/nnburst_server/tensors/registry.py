@@ -53,11 +53,15 @@ class FactoryRegistry:
         return EdgeStrategy.COPY, consumer
 
     def handle_for(
-        self, region: memoryview, info: TensorInfo, factory_id: str
+        self, region: memoryview, info: TensorInfo, factory_id: str, may_import: bool = True
     ) -> tuple[TensorHandle, bool]:
         """A handle for a request's tensor, and whether it is the region itself or needs copies."""
         factory = self._get(factory_id)
-        if not info.dtype.hasobject and (importer := self._importer(factory, MemorySource.MALLOC)):
+        if (
+            may_import
+            and not info.dtype.hasobject
+            and (importer := self._importer(factory, MemorySource.MALLOC))
+        ):
             array: Array = np.ndarray(info.shape, info.dtype, buffer=region)
             if (handle := TensorHandle(importer, info)).import_memory(array):
                 return handle, True

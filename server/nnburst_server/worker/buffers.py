@@ -83,12 +83,12 @@ class Buffers:
     def resolve(
         self, invocation: Invocation, owner: int
     ) -> tuple[Invocation, dict[int, DriverBuffer]]:
-        """Spells each use of a buffer as the whole of a pool, so that the usual rules apply."""
+        """Rewrites each use of a buffer as the whole of a pool, so that the usual rules apply."""
         used = {
             at: self._get(pool.buffer) for at, pool in enumerate(invocation.pools) if pool.buffer
         }
 
-        def spell(role: str, position: int, argument: Argument | None) -> Argument | None:
+        def rewrite(role: str, position: int, argument: Argument | None) -> Argument | None:
             if not argument or not (buffer := used.get(argument.pool_index)):
                 return argument
             info, label = buffer.handle.info, f"{role} {position} is driver buffer {buffer.token}"
@@ -109,12 +109,12 @@ class Buffers:
             pools[at] = Pool(
                 f"driver buffer {buffer.token}", buffer.handle.info.nbytes, buffer.token
             )
-        spelled = invocation._replace(
-            inputs=tuple(spell("input", *entry) for entry in enumerate(invocation.inputs)),
-            outputs=tuple(spell("output", *entry) for entry in enumerate(invocation.outputs)),
+        rewritten = invocation._replace(
+            inputs=tuple(rewrite("input", *entry) for entry in enumerate(invocation.inputs)),
+            outputs=tuple(rewrite("output", *entry) for entry in enumerate(invocation.outputs)),
             pools=tuple(pools),
         )
-        return spelled, used
+        return rewritten, used
 
     def _get(self, token: int) -> DriverBuffer:
         if not (entry := self._by_token.get(token)):

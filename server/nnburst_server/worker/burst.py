@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from nnburst_shared.channel.mailbox import COLLECT
+from nnburst_shared.channel.mailbox import CHECK, COLLECT, RUN
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.contract.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
@@ -33,19 +33,23 @@ class WorkerBurst:
         self.model = model
         self.slots: dict[int, BoundRequest] = {}
         self.sequence = 0
-        """Of the call that is being served."""
+        """The sequence number of the call that is being served."""
+        self.given_up = memoryview(bytes(4)).cast("I")
+        """The word of the mailbox in which the client marks a call that it has given up."""
         self._mappings = mappings
         self._buffers = buffers
         self._lock = threading.Lock()
         self._cached: dict[int, Segment] = {}
         self._kept: dict[str, Array] | None = None
-        self._running: Binding | None = None
+        self._running: BoundRequest | None = None
         self._cancelled = -1
         self._abandoned = False
         self._releases = 0
 
     def bind(self, slot: int, encoded: bytes, deadline: int) -> BoundRequest:
         """Validates and binds a request. It stays in `slot` unless a pool of it has no token."""
+        if bound := self._move_to_slot(slot, encoded):
+            return bound
         invocation = wire.decode_invocation(encoded)
         if not self.settings.takes_hints:
             config = invocation.config._replace(hints=(), extension_name_to_prefix=())
@@ -59,7 +63,7 @@ class WorkerBurst:
             pools = [buffers.get(at) or self._resolve(*pair) for at, pair in enumerate(pairs)]
             releases = self._releases
         # Unlocked, since a backend may compile here, and the control thread must stay free.
-        bound = BoundRequest(self.model, invocation, request, pools)
+        bound = BoundRequest(self.model, encoded, invocation, request, pools)
         with self._lock:
             if releases == self._releases and all(p.buffer or t != NO_TOKEN for p, t in pairs):
                 self.slots[slot] = bound
@@ -69,29 +73,34 @@ class WorkerBurst:
         self, bound: BoundRequest, deadline: int, mode: int, arrays: Sequence[Array] | None
     ) -> ExecutionResult:
         """`arrays` are the request's rows of a batch that has run, if it was in one."""
-        if mode >= COLLECT:
-            return self._collect(bound) if mode == COLLECT else bound.declared_result
+        if mode:
+            return self._execute_in_mode(bound, deadline, mode)
         entered = now() if bound.measure else 0
-        self._kept = None
-        self._running = binding = bound.binding
+        self._kept, sequence = None, self.sequence
+        if bound.staged_inputs and not arrays:
+            bound.copy_inputs()  # Before the check: a call that is still wanted has its own inputs.
+        if deadline != -1 or self._abandoned or self.given_up[0] == sequence + 1:
+            self._check_wanted(deadline)
+        self._running = bound
         try:
-            if deadline != -1 or self._abandoned or self._cancelled == self.sequence:
-                self._check_wanted(deadline)
-            if bound.staged_inputs and not arrays:
-                bound.copy_inputs()
+            if self._cancelled == sequence:
+                raise _cancelled()
             began = entered and now()
-            arrays = arrays or binding.run()
+            arrays = arrays or bound.binding.run()
         except Exception:
-            if self._cancelled == self.sequence:
-                raise MissedDeadlineError("the execution was cancelled") from None
+            if self._cancelled == sequence:
+                raise _cancelled() from None
             raise
         finally:
             self._running = None
+            if self._cancelled == sequence:
+                with self._lock:  # `cancel` must finish before the next call can start.
+                    pass
         ran = entered and now()
 
         counters = self.model.counters
         if not counters.executions:
-            self.model.on_first_answer()
+            self.model.notify(control.FirstAnswer(self.model.number))
         counters.executions += 1
         counters.bytes_imported += bound.input_bytes_imported
         counters.bytes_copied += bound.input_bytes_copied
@@ -109,7 +118,7 @@ class WorkerBurst:
         return result
 
     def is_ready(self, bound: BoundRequest, deadline: int) -> bool:
-        """Readies a request for a batch. If it is not, executing it gives the error."""
+        """Copies a request's inputs for a batch. After False, `execute` gives the error."""
         try:
             self._check_wanted(deadline)
             bound.copy_inputs()
@@ -131,10 +140,21 @@ class WorkerBurst:
 
     def cancel(self, sequence: int) -> None:
         """Ends the call `sequence` if it runs, and keeps it from starting if it waits."""
-        self._cancelled = sequence
-        # In this order, the binding cannot be that of a later call.
-        if (binding := self._running) and self.sequence == sequence:
-            binding.cancel()
+        with self._lock:
+            self._cancelled = sequence
+            bound = self._running
+            if (
+                bound
+                and self.sequence == sequence
+                and type(bound.binding).cancel is not Binding.cancel
+            ):
+                # The run may be just ending. Either way, a cancelled binding never runs again.
+                self._remove_slots(lambda other: other is bound)
+                bound.binding.cancel()
+
+    def forget_cancellations(self) -> None:
+        """Called as the sequence number wraps, so that they cannot hit later calls."""
+        self._cancelled, self.given_up[0] = -1, 0
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -142,13 +162,41 @@ class WorkerBurst:
 
     def _unbind(self, is_affected: Callable[[Invocation], bool]) -> None:
         self._releases += 1
+        self._remove_slots(lambda bound: is_affected(bound.invocation))
+
+    def _remove_slots(self, is_affected: Callable[[BoundRequest], bool]) -> None:
         for slot, bound in list(self.slots.items()):
-            if is_affected(bound.invocation):
+            if is_affected(bound):
                 self.slots.pop(slot, None)
 
+    def _move_to_slot(self, slot: int, encoded: bytes) -> BoundRequest | None:
+        """Finds a request that the client sends again, as it does after a missed deadline.
+
+        Binding it anew could take all of the next call's time as well.
+        """
+        with self._lock:
+            for other, bound in self.slots.copy().items():
+                if bound.encoded == encoded:
+                    self.slots[slot], bound.last_result = self.slots.pop(other), None
+                    return bound
+            self.slots.pop(slot, None)
+        return None
+
+    def _execute_in_mode(self, bound: BoundRequest, deadline: int, mode: int) -> ExecutionResult:
+        if mode == COLLECT:
+            return self._collect(bound)
+        if mode == CHECK:
+            return bound.declared_result
+        number, client = self.model.number, self.settings.client
+        self.model.notify(control.RunningAlone(number, client, True))
+        try:
+            return self.execute(bound, deadline, RUN, None)
+        finally:
+            self.model.notify(control.RunningAlone(number, client, False))
+
     def _check_wanted(self, deadline: int) -> None:
-        if self._abandoned or self._cancelled == self.sequence:
-            raise MissedDeadlineError("the execution was cancelled")
+        if self._abandoned or self.sequence in (self._cancelled, self.given_up[0] - 1):
+            raise _cancelled()
         try:
             check_deadline(deadline)
         except MissedDeadlineError:  # It was in time when it arrived, so this one is transient.
@@ -174,3 +222,7 @@ class WorkerBurst:
             )
         segment.check_not_shrunk()
         return segment
+
+
+def _cancelled() -> MissedDeadlineError:
+    return MissedDeadlineError("the execution was cancelled")

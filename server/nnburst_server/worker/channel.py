@@ -1,26 +1,37 @@
 """The worker's end of a burst channel."""
 
-import fcntl
 import math
 import os
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Self
 
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.channel.end import ChannelEnd
-from nnburst_shared.channel.mailbox import REPEATED, REPLY, decode_call
+from nnburst_shared.channel.mailbox import (
+    CALL_AT,
+    CHECK,
+    REPEATED,
+    REPLY,
+    REQUEST_BODY_AT,
+    RUN_ALONE,
+    SLOTS,
+)
+from nnburst_shared.channel.polling import CAUGHT
 from nnburst_shared.contract import errors, limits, wire
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.limits import MESSAGE_BYTES
 from nnburst_shared.contract.types import Array, ExecutionPreference
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system import sockets
+from nnburst_shared.system import memfd, sockets
 
 from .burst import WorkerBurst
 from .request import BoundRequest
+from .scheduling.exclusive_run_gate import GateHandle
 
 _POLL_NS = {
     ExecutionPreference.LOW_POWER: 0,
@@ -31,6 +42,8 @@ _POLL_NS = {
 _EAGER_POLL_NS = 100_000
 # A client that stops between posting and ringing must not keep an executor spinning.
 _MOST_DEFERRALS = 1000
+_unpack_call = mailbox.CALL.unpack_from
+_MISSED_DEADLINE = pb.MISSED_DEADLINE_TRANSIENT
 _REPEATED = REPLY.pack(REPEATED, 0)
 
 
@@ -41,12 +54,13 @@ class Channel(ChannelEnd):
         super().__init__(peer, descriptor, polls)
         self.burst = burst
         self.descriptor = peer.fileno()
-        self._waiter = polling.Waiter(self._request_word, _POLL_NS[burst.settings.preference])
+        burst.given_up = self._given_up
+        self._backoff = polling.PollingBackoff(_POLL_NS[burst.settings.preference])
         self._posted = self._mailbox[mailbox.POSTED].cast("q")
         self._deferrals = 0
         self._answered_at = 0.0
         self.pause_seconds = math.inf
-        """Between its latest call and the answer before that."""
+        """The time from the last answer but one to the latest call."""
         self.least_seconds = math.inf
         """What its recent calls took when nothing got in their way."""
         self.higher_priority: list[weakref.ref[Channel]] = []
@@ -58,11 +72,9 @@ class Channel(ChannelEnd):
     @classmethod
     def accept(cls, peer: socket.socket, peer_polls: bool, burst: WorkerBurst) -> Self:
         polls = peer_polls and polling.is_available() and _POLL_NS[burst.settings.preference] > 0
-        descriptor = os.memfd_create("nnburst-mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create("nnburst-mailbox")
         try:
-            os.ftruncate(descriptor, mailbox.SIZE)
-            # Sealed, so that the client cannot shrink it under the worker.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            memfd.fix_size(descriptor, mailbox.SIZE)
             channel = cls(peer, descriptor, polls, burst)
             socket.send_fds(peer, [bytes((polls,))], [descriptor])
         finally:
@@ -101,29 +113,37 @@ class Channel(ChannelEnd):
         return self._request_word.wait(self.burst.sequence, 0)
 
     def await_call(self) -> int:
-        """The same, after polling for a moment."""
-        return self._waiter.wait(self.burst.sequence)
+        """Polls for a moment, then does what `has_call_or_sleeps` does."""
+        backoff = self._backoff
+        outcome = self._request_word.wait(self.burst.sequence, backoff.window_ns)
+        if outcome != CAUGHT or backoff.misses:
+            backoff.record(outcome)
+        return outcome
 
     def await_call_until(self, end: float) -> bool:
-        """The same, for a client that is sure to call again, once it has got a core."""
+        """Polls until `end`, for a client that will call again as soon as it gets a core."""
         while not self._request_word.wait(self.burst.sequence, _EAGER_POLL_NS):
             if monotonic() > end:
                 return False
         return True
 
-    def take(self, admit: Callable[[int], None]) -> tuple[int, BoundRequest, int, int] | None:
-        """The posted call's slot, request, deadline and mode; or None, having answered it.
+    def take(self, handle: GateHandle | None) -> tuple[int, BoundRequest, int, int] | None:
+        """Returns the posted call's slot, request, deadline and mode, or answers it with an error.
 
-        `admit` is given the mode, and returns when the call may start.
+        With a `handle`, it first waits at the gate until the call may start.
         """
         burst = self.burst
         burst.sequence = sequence = self._request_word.read()
+        if not sequence:
+            burst.forget_cancellations()
         try:
             slot, mode, deadline, invocation = decode_call(self._mailbox)
-            admit(mode)
+            if handle:
+                handle.running_since = monotonic()  # `begin` is needed only if a call runs alone.
+                if handle.gate.owner or mode == RUN_ALONE:
+                    handle.begin(mode)
             self._started[0] = sequence
             if invocation:
-                burst.slots.pop(slot, None)
                 return slot, burst.bind(slot, invocation, deadline), deadline, mode
             if bound := burst.slots.get(slot):
                 return slot, bound, deadline, mode
@@ -152,6 +172,7 @@ class Channel(ChannelEnd):
             result = burst.execute(bound, deadline, mode, arrays)
         except Exception as exception:
             burst.model.counters.errors += 1
+            bound.last_result = None
             self._reply(slot, wire.encode_failure(errors.from_exception(exception)))
         else:
             if result is not bound.last_result and result != bound.last_result:
@@ -183,7 +204,8 @@ class Channel(ChannelEnd):
         self.closed.set()
 
     def _reply(self, slot: int, reply: pb.ExecutionReply) -> None:
-        if reply.status.code or not reply.output_sufficient_size:
+        # A request that only ran out of time is kept, so that its next call is quick.
+        if reply.status.code not in (pb.NONE, _MISSED_DEADLINE) or not reply.output_sufficient_size:
             self.burst.slots.pop(slot, None)
         self._send(reply, kept=slot in self.burst.slots)
 
@@ -199,3 +221,16 @@ class Channel(ChannelEnd):
         sequence = self.burst.sequence
         if self._reply_word.publish(sequence, fields):
             self._ring(sequence)
+
+
+def decode_call(memory: memoryview) -> tuple[int, int, int, bytes]:
+    """A private copy of the posted call: slot, mode, deadline, and the invocation or b""."""
+    slot, mode, length, deadline = _unpack_call(memory, CALL_AT)
+    if slot >= SLOTS or mode > CHECK or length > MESSAGE_BYTES or deadline < -1:
+        raise InvalidArgumentError(
+            f"the mailbox holds no valid call: slot {slot}, mode {mode}, length {length}, "
+            f"deadline {deadline}"
+        )
+    if not length:
+        return slot, mode, deadline, b""
+    return slot, mode, deadline, bytes(memory[REQUEST_BODY_AT : REQUEST_BODY_AT + length])

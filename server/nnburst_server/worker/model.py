@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .. import control
 from ..backends import Program
 from ..counters import Counters
 from ..tensors import FactoryRegistry
@@ -14,4 +15,5 @@ class WorkerModel:
     program: Program
     registry: FactoryRegistry
     counters: Counters
-    on_first_answer: Callable[[], None]
+    notify: Callable[[control.FirstAnswer | control.RunningAlone], None]
+    """Tells the daemon."""

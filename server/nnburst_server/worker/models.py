@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from nnburst_shared.contract.types import Interface
 from nnburst_shared.system.weak_bag import WeakBag
@@ -26,11 +25,11 @@ from .scheduling.idle_channels import IdleChannels
 
 class WorkerModels:
     def __init__(
-        self, backends: Backends, cpu: CpuContext, on_first_answer: Callable[[int], None]
+        self, backends: Backends, cpu: CpuContext, notify: Callable[[object], None]
     ) -> None:
         self._backends = backends
         self._cpu = cpu
-        self._on_first_answer = on_first_answer
+        self._notify = notify
         self._gate = ExclusiveRunGate()
         self._executors = Executors(cpu.threads, self._gate)
         self._loaded: dict[int, WorkerModel] = {}
@@ -44,9 +43,8 @@ class WorkerModels:
         options, environment = replace(command.options, threads=threads), Environment(self._cpu)
         program = self._backends.prepare(command.file, command.device, options, environment)
         environment.counters.placement = dict(program.placement)
-        first_answer = partial(self._on_first_answer, number)
         model = WorkerModel(
-            number, program, environment.registry, environment.counters, first_answer
+            number, program, environment.registry, environment.counters, self._notify
         )
         if options.max_batch > 1:
             check_batchable(program.interface, command.file.label)

@@ -37,15 +37,17 @@ class _Output(NamedTuple):
 
 
 class BoundRequest:
-    """Whether each tensor is imported or copied is settled here, once."""
+    """Decides once, for each tensor, whether it is used in place or copied."""
 
     def __init__(
         self,
         model: WorkerModel,
+        encoded: bytes,
         invocation: Invocation,
         request: CheckedRequest,
         pools: Sequence[Segment | DriverBuffer],
     ) -> None:
+        self.encoded = encoded
         self.invocation = invocation
         self.measure = invocation.config.measure
         self.last_result: ExecutionResult | None = None
@@ -153,17 +155,21 @@ class BoundRequest:
         pool = self._pools[tensor.argument.pool_index]
         return pool if isinstance(pool, DriverBuffer) else None
 
-    def _handle(self, tensor: CheckedArgument, shape: Shape) -> tuple[TensorHandle, bool]:
+    def _handle(
+        self, tensor: CheckedArgument, shape: Shape, may_import: bool = True
+    ) -> tuple[TensorHandle, bool]:
         if buffer := self._buffer(tensor):
             return buffer.handle, True
         info = TensorInfo(tensor.spec.dtype, shape)
         try:
-            return self._model.registry.handle_for(self._region(tensor), info, HOST)
+            return self._model.registry.handle_for(self._region(tensor), info, HOST, may_import)
         except ValueError as error:  # Empty, so that it fits, but with absurd other extents.
             raise InvalidArgumentError(f"{tensor.spec.name!r} of shape {shape}: {error}") from None
 
     def _take_input(self, tensor: CheckedArgument, shape: Shape) -> TensorHandle:
-        handle, is_imported = self._handle(tensor, shape)
+        # A caller that has given up may overwrite its inputs, which must not reach the state.
+        is_stateful = self._model.program.interface.is_stateful
+        handle, is_imported = self._handle(tensor, shape, may_import=not is_stateful)
         if is_imported:
             self.input_bytes_imported += tensor.argument.length
         else:

@@ -41,9 +41,7 @@ class Service:
         self._send_lock = threading.Lock()
         self._cpu = cpu
         self._backends = Backends()
-        self._models = WorkerModels(
-            self._backends, cpu, lambda n: self._send(0, control.FirstAnswer(n))
-        )
+        self._models = WorkerModels(self._backends, cpu, lambda event: self._send(0, event))
         self._buffers = Buffers()
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()

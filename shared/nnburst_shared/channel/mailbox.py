@@ -2,7 +2,6 @@
 
 import struct
 
-from ..contract.errors import InvalidArgumentError
 from ..contract.limits import MESSAGE_BYTES
 from ..proto import hal_pb2 as pb
 
@@ -10,11 +9,11 @@ from ..proto import hal_pb2 as pb
 REQUEST_HEAD = slice(0, 64)
 REPLY_HEAD = slice(128, 192)
 POSTED = slice(56, 64)
+GIVEN_UP = slice(64, 68)
 STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
 CALL_AT = 8
-_unpack_call = CALL.unpack_from
 REPLY = struct.Struct("=II")  # kind, length
 REPLY_AT = 136
 REQUEST_BODY_AT = 4096
@@ -31,16 +30,3 @@ RUN: int = pb.RUN
 RUN_ALONE: int = pb.RUN_ALONE
 COLLECT: int = pb.COLLECT
 CHECK: int = pb.CHECK
-
-
-def decode_call(mailbox: memoryview) -> tuple[int, int, int, bytes]:
-    """A private copy of the posted call: slot, mode, deadline, and the invocation or b""."""
-    slot, mode, length, deadline = _unpack_call(mailbox, CALL_AT)
-    if slot >= SLOTS or mode > CHECK or length > MESSAGE_BYTES or deadline < -1:
-        raise InvalidArgumentError(
-            f"the mailbox holds no valid call: slot {slot}, mode {mode}, length {length}, "
-            f"deadline {deadline}"
-        )
-    if not length:
-        return slot, mode, deadline, b""
-    return slot, mode, deadline, bytes(mailbox[REQUEST_BODY_AT : REQUEST_BODY_AT + length])

@@ -58,33 +58,28 @@ def word_at(memory: memoryview, polling: bool) -> Word:
     return _polling.Word(memory) if polling else _PlainWord(memory)
 
 
-class Waiter:
-    """Polls a word while that pays. After repeated misses it pauses, twice as long each time.
+class PollingBackoff:
+    """Says how long the next wait should poll.
 
-    During a pause it polls only for `glance_ns`, and a catch then ends the pause.
+    After repeated misses polling pauses, twice as long each time. During a pause a wait polls only
+    for `short_ns`, and a catch ends the pause. While `misses` is 0, a catch need not be recorded.
     """
 
-    __slots__ = ("_glance_ns", "_misses", "_pause", "_wait", "_window_ns")
+    __slots__ = ("_full_ns", "_pause", "_short_ns", "misses", "window_ns")
 
-    def __init__(self, word: Word, window_ns: int, glance_ns: int = 0) -> None:
-        self._wait = word.wait
-        self._glance_ns = glance_ns
-        self._window_ns = window_ns
-        self._misses = 0
+    def __init__(self, full_ns: int, short_ns: int = 0) -> None:
+        self.window_ns = self._full_ns = full_ns
+        self.misses = 0
+        self._short_ns = short_ns
         self._pause = 0
 
-    def wait(self, seen: int) -> int:
-        """Returns ASLEEP, which is false, unless the word has changed."""
-        if self._pause:
-            if (outcome := self._wait(seen, self._glance_ns)) == CAUGHT:
-                self._misses = self._pause = 0
-            else:
-                self._pause -= 1
-            return outcome
-        outcome = self._wait(seen, self._window_ns)
+    def record(self, outcome: int) -> None:
         if outcome == CAUGHT:
-            self._misses >>= 1
+            self.misses = 0 if self._pause else self.misses >> 1
+            self._pause = 0
+        elif self._pause:
+            self._pause -= 1
         else:
-            self._misses = min(self._misses + 1, 16)
-            self._pause = min(1 << self._misses >> _FREE_MISSES + 1, _LONGEST_PAUSE)
-        return outcome
+            self.misses = min(self.misses + 1, 16)
+            self._pause = min(1 << self.misses >> _FREE_MISSES + 1, _LONGEST_PAUSE)
+        self.window_ns = self._short_ns if self._pause else self._full_ns

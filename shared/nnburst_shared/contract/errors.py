@@ -39,7 +39,15 @@ class DeviceUnavailableError(Error):
 
 
 class GeneralFailureError(Error):
-    """The engine failed, or an object is closed or already in use."""
+    """The engine failed, or the driver could not do what was asked."""
+
+
+class ClosedError(GeneralFailureError):
+    """This process has closed the object."""
+
+
+class BusyError(GeneralFailureError):
+    """The object is already running a call."""
 
 
 class OutputInsufficientSizeError(Error):

@@ -1,6 +1,6 @@
 """Rules for shapes that are partly known."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from . import limits
@@ -30,7 +30,7 @@ def agree(first: Shape, second: Shape) -> bool:
 
 
 def merge(role: str, spec: TensorSpec, given: Shape | None) -> Shape | None:
-    """What the model and the caller know together of a tensor's shape."""
+    """Combines a tensor's declared shape with the caller's. Raises if they disagree."""
     if given is None:
         return spec.shape
     if len(given) > limits.RANK:
@@ -42,6 +42,20 @@ def merge(role: str, spec: TensorSpec, given: Shape | None) -> Shape | None:
             f"{role} {spec.name!r} expects shape {describe(spec)}, got {given}"
         )
     return given if spec.shape is None else tuple(map(max, spec.shape, given))
+
+
+def check_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Shape]) -> None:
+    required = [spec.name for spec in specs if not spec.optional]
+    if missing := [name for name in required if name not in given]:
+        raise InvalidArgumentError(
+            f"missing input {quoted(missing)}; expected {quoted(required)}, got {quoted(given)}"
+        )
+    for spec in specs:
+        merge("input", spec, given.get(spec.name))
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
 
 
 def named_extents(inputs: Iterable[tuple[TensorSpec, Shape]]) -> dict[str, int]:

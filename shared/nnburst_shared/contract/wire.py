@@ -14,6 +14,7 @@ from .types import (
     ExecutionResult,
     ExtensionPrefix,
     Hint,
+    Interface,
     Invocation,
     OutputShape,
     Pool,
@@ -24,7 +25,7 @@ from .types import (
 )
 
 PlainRequest = pb.ExecuteRequest | pb.ExecuteFencedRequest | pb.BurstExecuteRequest
-"""Of the methods that have no ExecutionConfig."""
+"""The requests of the methods that take no ExecutionConfig."""
 _LONGEST_TEXT = 8192
 
 
@@ -68,6 +69,22 @@ def decode_spec(spec: pb.TensorSpec) -> TensorSpec:
         if spec.HasField("quantisation")
         else None,
     )
+
+
+def encode_interface(interface: Interface) -> pb.PrepareModelReply:
+    return pb.PrepareModelReply(
+        inputs=map(encode_spec, interface.inputs),
+        outputs=map(encode_spec, interface.outputs),
+        is_stateful=interface.is_stateful,
+        feature_level=interface.feature_level,
+        metadata_json=interface.metadata_json,
+    )
+
+
+def parse_interface(encoded: bytes) -> Interface:
+    reply = pb.PrepareModelReply.FromString(encoded)
+    inputs, outputs = (tuple(map(decode_spec, side)) for side in (reply.inputs, reply.outputs))
+    return Interface(inputs, outputs, reply.is_stateful, reply.feature_level, reply.metadata_json)
 
 
 def encode_hints(hints: Iterable[tuple[int, bytes]]) -> list[pb.TokenValuePair]:

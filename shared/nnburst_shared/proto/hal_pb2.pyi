@@ -260,7 +260,9 @@ class _ExecutionModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     RUN: _ExecutionMode.ValueType  # 0
     RUN_ALONE: _ExecutionMode.ValueType  # 1
-    """Run while the worker runs nothing else, so that a crash is this request's own. For a retry."""
+    """Run while the worker runs nothing else, so that a crash is this request's own. For a retry.
+    A session that keeps crashing a worker in this mode waits before it can prepare that model again.
+    """
     COLLECT: _ExecutionMode.ValueType  # 2
     """Run nothing: write the results that the previous execution kept to this request's outputs."""
     CHECK: _ExecutionMode.ValueType  # 3
@@ -270,7 +272,9 @@ class ExecutionMode(_ExecutionMode, metaclass=_ExecutionModeEnumTypeWrapper): ..
 
 RUN: ExecutionMode.ValueType  # 0
 RUN_ALONE: ExecutionMode.ValueType  # 1
-"""Run while the worker runs nothing else, so that a crash is this request's own. For a retry."""
+"""Run while the worker runs nothing else, so that a crash is this request's own. For a retry.
+A session that keeps crashing a worker in this mode waits before it can prepare that model again.
+"""
 COLLECT: ExecutionMode.ValueType  # 2
 """Run nothing: write the results that the previous execution kept to this request's outputs."""
 CHECK: ExecutionMode.ValueType  # 3
@@ -344,12 +348,30 @@ global___OpenSessionRequest = OpenSessionRequest
 class OpenSessionReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LoweredLimitsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     STATUS_FIELD_NUMBER: builtins.int
     SESSION_FIELD_NUMBER: builtins.int
     LEASE_NS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     LIFELINE_FIELD_NUMBER: builtins.int
+    PRIVATE_SOCKET_FIELD_NUMBER: builtins.int
+    LOWERED_LIMITS_FIELD_NUMBER: builtins.int
     session: builtins.bytes
     """The secret that stands for this client."""
     lease_ns: builtins.int
@@ -361,6 +383,10 @@ class OpenSessionReply(google.protobuf.message.Message):
     lease, and ends when the socket closes, as it does when your process dies. Every later
     packet is a Notice. The driver sends nothing.
     """
+    private_socket: builtins.str
+    """A second socket with the same services, in /dev/shm. It reaches this very driver even if the
+    first has been deleted or given up, so use it for further connections of this session.
+    """
     @property
     def status(self) -> global___Status: ...
     @property
@@ -371,6 +397,13 @@ class OpenSessionReply(google.protobuf.message.Message):
           "model_files"  Model.file
           "reset"        IPreparedModel.reset and IBurst.reset
           "channel"      ConfigureBurstRequest.channel
+          "cancel_first" BurstExecuteRequest.cancel_first
+        """
+
+    @property
+    def lowered_limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """For a driver that was started on demand: the hard limits, by RLIMIT number, that it inherited
+        from its first client and could not raise to its user's.
         """
 
     def __init__(
@@ -382,9 +415,11 @@ class OpenSessionReply(google.protobuf.message.Message):
         devices: collections.abc.Iterable[builtins.str] | None = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
         lifeline: builtins.str = ...,
+        private_socket: builtins.str = ...,
+        lowered_limits: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "features", b"features", "lease_ns", b"lease_ns", "lifeline", b"lifeline", "session", b"session", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "features", b"features", "lease_ns", b"lease_ns", "lifeline", b"lifeline", "lowered_limits", b"lowered_limits", "private_socket", b"private_socket", "session", b"session", "status", b"status"]) -> None: ...
 
 global___OpenSessionReply = OpenSessionReply
 
@@ -1510,8 +1545,11 @@ class ModelFile(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     SERVED_NAME_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
     path: builtins.bytes
-    """An absolute path that the driver can read. External weights lie beside it."""
+    """An absolute path that the driver can read, and that does not lead through /proc/self.
+    External weights lie beside it.
+    """
     served_name: builtins.str
     """The stem of a file that was given to `nnburst serve`. Empty, with Model.digest: that content,
     if the driver already holds it.
@@ -1520,18 +1558,41 @@ class ModelFile(google.protobuf.message.Message):
     def content(self) -> global___Memory:
         """The file's bytes. The driver copies them before it replies."""
 
+    @property
+    def stamp(self) -> global___FileStamp:
+        """What the client finds at `path`. Optional: see PrepareModelReply.needs_content."""
+
     def __init__(
         self,
         *,
         path: builtins.bytes = ...,
         content: global___Memory | None = ...,
         served_name: builtins.str = ...,
+        stamp: global___FileStamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source", "stamp", b"stamp"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "path", b"path", "served_name", b"served_name", "source", b"source", "stamp", b"stamp"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["path", "content", "served_name"] | None: ...
 
 global___ModelFile = ModelFile
+
+@typing.final
+class FileStamp(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    MODIFIED_NS_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    modified_ns: builtins.int
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+        modified_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["modified_ns", b"modified_ns", "size", b"size"]) -> None: ...
+
+global___FileStamp = FileStamp
 
 @typing.final
 class EngineOptions(google.protobuf.message.Message):
@@ -1789,6 +1850,7 @@ class PrepareModelReply(google.protobuf.message.Message):
     FEATURE_LEVEL_FIELD_NUMBER: builtins.int
     METADATA_JSON_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
+    NEEDS_CONTENT_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     """Identifies the content, external weights included."""
     is_stateful: builtins.bool
@@ -1797,6 +1859,10 @@ class PrepareModelReply(google.protobuf.message.Message):
     """The lowest that has all of the model's operations."""
     metadata_json: builtins.str
     """What the file says about itself, as a JSON object, or ""."""
+    needs_content: builtins.bool
+    """Nothing was prepared: the driver does not find the file of ModelFile.stamp at its path, as
+    happens between containers. Send the content instead.
+    """
     @property
     def status(self) -> global___Status: ...
     @property
@@ -1820,9 +1886,10 @@ class PrepareModelReply(google.protobuf.message.Message):
         feature_level: builtins.int = ...,
         metadata_json: builtins.str = ...,
         paths: collections.abc.Iterable[builtins.bytes] | None = ...,
+        needs_content: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "needs_content", b"needs_content", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
 
 global___PrepareModelReply = PrepareModelReply
 
@@ -2556,12 +2623,15 @@ class BurstExecuteRequest(google.protobuf.message.Message):
     LOOP_TIMEOUT_DURATION_NS_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    CANCEL_FIRST_FIELD_NUMBER: builtins.int
     measure_timing: builtins.bool
     deadline_ns: builtins.int
     loop_timeout_duration_ns: builtins.int
     sequence: builtins.int
     """For IBurst.cancel: a number that rises with each execution, from 1. May be left 0."""
     mode: global___ExecutionMode.ValueType
+    cancel_first: builtins.int
+    """If not 0, the driver first does what IBurst.cancel does for this sequence."""
     @property
     def burst(self) -> global___ObjectRef: ...
     @property
@@ -2585,9 +2655,10 @@ class BurstExecuteRequest(google.protobuf.message.Message):
         loop_timeout_duration_ns: builtins.int | None = ...,
         sequence: builtins.int = ...,
         mode: global___ExecutionMode.ValueType = ...,
+        cancel_first: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_loop_timeout_duration_ns", b"_loop_timeout_duration_ns", "burst", b"burst", "deadline_ns", b"deadline_ns", "loop_timeout_duration_ns", b"loop_timeout_duration_ns", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_loop_timeout_duration_ns", b"_loop_timeout_duration_ns", "burst", b"burst", "deadline_ns", b"deadline_ns", "loop_timeout_duration_ns", b"loop_timeout_duration_ns", "measure_timing", b"measure_timing", "memory_identifier_tokens", b"memory_identifier_tokens", "mode", b"mode", "request", b"request", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "_loop_timeout_duration_ns", b"_loop_timeout_duration_ns", "burst", b"burst", "cancel_first", b"cancel_first", "deadline_ns", b"deadline_ns", "loop_timeout_duration_ns", b"loop_timeout_duration_ns", "measure_timing", b"measure_timing", "memory_identifier_tokens", b"memory_identifier_tokens", "mode", b"mode", "request", b"request", "sequence", b"sequence"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
     @typing.overload
@@ -2608,9 +2679,11 @@ class BurstExecuteWithConfigRequest(google.protobuf.message.Message):
     DEADLINE_NS_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    CANCEL_FIRST_FIELD_NUMBER: builtins.int
     deadline_ns: builtins.int
     sequence: builtins.int
     mode: global___ExecutionMode.ValueType
+    cancel_first: builtins.int
     @property
     def burst(self) -> global___ObjectRef: ...
     @property
@@ -2629,9 +2702,10 @@ class BurstExecuteWithConfigRequest(google.protobuf.message.Message):
         deadline_ns: builtins.int | None = ...,
         sequence: builtins.int = ...,
         mode: global___ExecutionMode.ValueType = ...,
+        cancel_first: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "burst", b"burst", "config", b"config", "deadline_ns", b"deadline_ns", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "burst", b"burst", "config", b"config", "deadline_ns", b"deadline_ns", "memory_identifier_tokens", b"memory_identifier_tokens", "mode", b"mode", "request", b"request", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "burst", b"burst", "cancel_first", b"cancel_first", "config", b"config", "deadline_ns", b"deadline_ns", "memory_identifier_tokens", b"memory_identifier_tokens", "mode", b"mode", "request", b"request", "sequence", b"sequence"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___BurstExecuteWithConfigRequest = BurstExecuteWithConfigRequest
@@ -2722,6 +2796,7 @@ class Invocation(google.protobuf.message.Message):
       12   u32   length of the request          256  u32   the last sequence that it started
       16   i64   deadline
       56   i64   CLOCK_MONOTONIC now, or 0
+      64   u32   1 + a sequence that it has given up, or 0
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
 
     Write the fields, then exchange the first word for the next sequence (31 bits, from 1). If the
@@ -2729,6 +2804,8 @@ class Invocation(google.protobuf.message.Message):
     8 bits. The worker replies in the same way. A waiter sets `asleep` in the word that it waits on,
     by compare-and-swap, before it blocks on the socket; if nobody polls, it waits for the byte of
     its sequence. Stray bytes are harmless. The socket closes when the burst or its worker ends.
+
+    A call that is marked as given up does not start. To end one that has started, cancel it too.
 
     A request of length 0 repeats the Invocation in its slot. The kinds of reply:
       1  Success, with the same ExecutionReply as this slot's last. Nothing is sent.

@@ -64,6 +64,11 @@ class IDriverStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.vacateAddress = channel.unary_unary(
+                '/nnburst.hal.IDriver/vacateAddress',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
 
 
 class IDriverServicer(object):
@@ -107,6 +112,14 @@ class IDriverServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def vacateAddress(self, request, context):
+        """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
+        a driver there, and exits when its last client has gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IDriverServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +145,11 @@ def add_IDriverServicer_to_server(servicer, server):
             ),
             'stop': grpc.unary_unary_rpc_method_handler(
                     servicer.stop,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'vacateAddress': grpc.unary_unary_rpc_method_handler(
+                    servicer.vacateAddress,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
             ),
@@ -274,6 +292,33 @@ class IDriver(object):
             request,
             target,
             '/nnburst.hal.IDriver/stop',
+            nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def vacateAddress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/vacateAddress',
             nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
             options,

@@ -81,6 +81,14 @@ class IDriverStub:
     ]
     """Returns at once. The driver lets running executions finish, then exits."""
 
+    vacateAddress: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.Empty,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
+    a driver there, and exits when its last client has gone.
+    """
+
 class IDriverAsyncStub:
     """---------------------------------------------------------------------------------------------
     Services
@@ -116,6 +124,14 @@ class IDriverAsyncStub:
         nnburst_shared.proto.hal_pb2.StatusReply,
     ]
     """Returns at once. The driver lets running executions finish, then exits."""
+
+    vacateAddress: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.Empty,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+    """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
+    a driver there, and exits when its last client has gone.
+    """
 
 class IDriverServicer(metaclass=abc.ABCMeta):
     """---------------------------------------------------------------------------------------------
@@ -162,6 +178,16 @@ class IDriverServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
         """Returns at once. The driver lets running executions finish, then exits."""
+
+    @abc.abstractmethod
+    def vacateAddress(
+        self,
+        request: nnburst_shared.proto.hal_pb2.Empty,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
+        """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
+        a driver there, and exits when its last client has gone.
+        """
 
 def add_IDriverServicer_to_server(servicer: IDriverServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 

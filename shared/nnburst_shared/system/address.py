@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import tempfile
+from contextlib import suppress
 from urllib.parse import quote
 
 from .. import __version__
@@ -35,11 +36,7 @@ def default_path() -> str:
     directory = os.path.abspath(f"{parent}/nnburst-{user}")
     environment = os.fsencode(f"{os.path.realpath(sys.prefix)} {__version__}")
     path = f"{directory}/{hashlib.sha256(environment).hexdigest()[:8]}.sock"
-    with os_errors(f"cannot use {directory!r} for the driver's socket", DeviceUnavailableError):
-        os.makedirs(directory, 0o700, exist_ok=True)
-        found = os.lstat(directory)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
-        raise _not_private(directory, "a directory of mode 0700")
+    make_private_directory(directory)
     try:
         owner = os.lstat(path).st_uid
     except FileNotFoundError:
@@ -47,6 +44,15 @@ def default_path() -> str:
     if owner != user:
         raise _not_private(path, "a socket")
     return _check_length(path)
+
+
+def make_private_directory(directory: str) -> None:
+    with os_errors(f"cannot use {directory!r} for the driver's socket", DeviceUnavailableError):
+        with suppress(FileExistsError):
+            os.mkdir(directory, 0o700)
+        found = os.lstat(directory)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise _not_private(directory, "a directory of mode 0700")
 
 
 def socket_path(address: Address | None) -> str:

@@ -1,3 +1,5 @@
+"""A base class for objects that are used in a `with` block."""
+
 from abc import ABC, abstractmethod
 from typing import Self
 

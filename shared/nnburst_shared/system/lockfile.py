@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-import weakref
 from contextlib import suppress
 
 from . import forking
+from .finalizers import Finalizer
 
 
 class LockFile:
@@ -14,14 +14,20 @@ class LockFile:
     def __init__(self, path: str) -> None:
         self.path = path
         descriptor = _lock(path)
-        self._close = weakref.finalize(self, os.close, descriptor)
+        self._identity = os.fstat(descriptor)
+        self._close = Finalizer(self, os.close, descriptor, in_children=True)
         # Finalisers run newest first, so the name goes while the lock is still held.
-        self._remove = forking.finalize(self, remove, path)
+        self._remove = Finalizer(self, _remove_if_same, path, self._identity)
         forking.watch(self)
 
     @property
     def held(self) -> bool:
-        return self._close.alive
+        return self._close.is_pending
+
+    @property
+    def is_in_place(self) -> bool:
+        """False once somebody has deleted or replaced the file."""
+        return _is_same(self.path, self._identity)
 
     def release(self) -> None:
         self._remove()
@@ -34,6 +40,18 @@ class LockFile:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def _is_same(path: str, identity: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.lstat(path), identity)
+    except OSError:
+        return False
+
+
+def _remove_if_same(path: str, identity: os.stat_result) -> None:
+    if _is_same(path, identity):
+        remove(path)
 
 
 def _lock(path: str) -> int:

@@ -12,7 +12,8 @@ from ..contract import limits
 from ..contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors, past_limit
 from ..contract.types import Pool
 from ..contract.validation import check_pool
-from . import forking, ownership
+from . import ownership
+from .finalizers import Finalizer
 from .lockfile import LockFile, remove
 from .ownership import SHM_DIRECTORY
 
@@ -44,7 +45,7 @@ class Segment(SharedMemory):
                 with open(path, "x+b", buffering=0, opener=_open_private) as file:
                     _reserve(file.fileno(), size, needed=size)
                     segment = cls(os.path.basename(path), file.fileno(), size)
-                segment._unlink = forking.finalize(segment, _remove, path, claim)
+                segment._unlink = Finalizer(segment, _remove, path, claim)
             except BaseException:
                 remove(path)
                 raise

@@ -1,5 +1,10 @@
-"""Unix packet sockets that admit one user."""
+"""Unix sockets that admit one user.
 
+A client's sockets are of the C type, which green-thread libraries do not replace. They behave the
+same whether the process was patched before or after they were made.
+"""
+
+import _socket
 import os
 import socket
 import struct
@@ -7,10 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..contract.errors import MissedDeadlineError
+from . import waiting
 from .clock import seconds_left
 
-NO_WAIT = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+RawSocket = _socket.socket
+NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _CREDENTIALS = struct.Struct("iII")
+_DESCRIPTOR = struct.Struct("i")
+_FULL_BACKLOG_SECONDS = 0.01
 
 
 def listen(path: str) -> socket.socket:
@@ -37,33 +46,55 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 @contextmanager
-def handshake(path: str, greeting: bytes, deadline: int | None) -> Iterator[socket.socket]:
-    """Connects and greets. The socket obeys the deadline, and is closed if the block fails."""
-    peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def connecting(
+    path: str, deadline: int | None, kind: int = socket.SOCK_SEQPACKET
+) -> Iterator[RawSocket]:
+    """Yields a connected, non-blocking socket. It is closed only if the block fails."""
+    peer = RawSocket(socket.AF_UNIX, kind)
     try:
-        try:
-            peer.settimeout(max(seconds_left(deadline), 1e-6))
-            peer.connect(path)
-            peer.send(greeting, socket.MSG_NOSIGNAL)
-            yield peer
-        except TimeoutError:
-            raise MissedDeadlineError("the driver did not answer by the deadline") from None
+        peer.setblocking(False)
+        while True:
+            try:
+                peer.connect(path)
+                break
+            except BlockingIOError:
+                if not seconds_left(deadline):
+                    raise _no_answer() from None
+                waiting.sleep(seconds_left(deadline, _FULL_BACKLOG_SECONDS))
+        yield peer
     except BaseException:
         peer.close()
         raise
 
 
-def hang_up(peer: socket.socket) -> None:
+def wait_until_ready(peer: RawSocket, deadline: int | None, writable: bool = False) -> None:
+    if not waiting.wait_for_descriptor(peer.fileno(), seconds_left(deadline), writable):
+        raise _no_answer()
+
+
+def receive_descriptor(peer: RawSocket, deadline: int | None) -> tuple[bytes, int | None]:
+    """The next packet's first byte, and the descriptor that came with it."""
+    wait_until_ready(peer, deadline)
+    room = socket.CMSG_LEN(_DESCRIPTOR.size)
+    packet, attachments, _, _ = peer.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+    return packet, _DESCRIPTOR.unpack(attachments[0][2])[0] if attachments else None
+
+
+def hang_up(peer: RawSocket) -> None:
     """Ends the connection, also for a thread that waits on it and a process that inherited it."""
     with suppress(OSError):
         peer.shutdown(socket.SHUT_RDWR)
 
 
-def receive(peer: socket.socket, size: int) -> bytes | None:
+def receive(peer: RawSocket, size: int) -> bytes | None:
     """The next packet; b"" once the peer has gone; None if there is none yet."""
     try:
-        return peer.recv(size, socket.MSG_DONTWAIT)
+        return peer.recv(size, NO_WAIT)
     except BlockingIOError:
         return None
     except OSError:
         return b""
+
+
+def _no_answer() -> MissedDeadlineError:
+    return MissedDeadlineError("the driver did not answer by the deadline")

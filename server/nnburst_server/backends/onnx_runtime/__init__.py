@@ -8,6 +8,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
+from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ... import onnx_outline
@@ -33,8 +34,7 @@ class OnnxRuntimeBackend(Backend):
 
     def __init__(self) -> None:
         self._providers = {
-            provider.removesuffix("ExecutionProvider").lower(): provider
-            for provider in ort.get_available_providers()
+            device_name(provider): provider for provider in ort.get_available_providers()
         }
 
     def devices(self) -> Sequence[DeviceInfo]:

@@ -14,6 +14,7 @@ from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError, os_errors
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.lockfile import remove
+from nnburst_shared.system.paths import is_process_relative
 
 FILES_OF_EACH_KIND = 1
 _MARK, _VERSION = b"NNBCACHE", 1
@@ -25,7 +26,7 @@ _LARGEST_FILE = limits.MODEL_FILE_BYTES + 2 * limits.MESSAGE_BYTES
 
 class Entry(NamedTuple):
     request: pb.PrepareModelWithConfigRequest
-    """With the device's name and the options, and no model."""
+    """It has the device's name and the options, but no model."""
     model: bytes
     compiled: bytes
 
@@ -42,6 +43,8 @@ def paths_of(cache: pb.Cache) -> tuple[Path, Path]:
     model, data = cache.model_cache[0], cache.data_cache[0]
     if model == data or not all(os.path.isabs(p) and b"\0" not in p for p in (model, data)):
         raise InvalidArgumentError("a cache's files need absolute paths of their own")
+    if any(is_process_relative(os.fsdecode(path)) for path in (model, data)):
+        raise InvalidArgumentError("a cache's files are replaced by name, so give their own paths")
     return Path(os.fsdecode(model)), Path(os.fsdecode(data))
 
 

@@ -16,6 +16,18 @@ from ...counters import Counters
 from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from . import backoff
+from .crash_history import CrashHistory
+from .model_states import (
+    FAIL,
+    FAILED,
+    LOADED,
+    LOADING,
+    READY,
+    RETIRED,
+    RETRY,
+    ModelLife,
+    ModelState,
+)
 from .sources import Content, Source, Upload
 
 _REMEMBERED_SOURCES = 8
@@ -42,7 +54,7 @@ class Replica(NamedTuple):
 
 
 class LoadedModel:
-    """A thread loads it, waits for its worker's death, and loads it again.
+    """A model in the catalogue. Its thread loads it, and loads it again when its worker dies.
 
     `changed` guards every attribute.
     """
@@ -53,7 +65,8 @@ class LoadedModel:
         self.key = key
         self.name = source.name
         self.holders = 0
-        self.retired = False
+        self.life = ModelLife()
+        self.crashes = CrashHistory()
         self.replica: Replica | None = None
         self.worker: WorkerProcess | None = None
         self.error: Error | None = None
@@ -61,25 +74,29 @@ class LoadedModel:
         self.has_loaded = False
         self.failed_loads = 0
         self.restarts = 0
-        self.retry_at: float | None = None
-        """Set while it waits after a failure."""
+        self.retry_at = 0.0
+        """When a FAILED model is next loaded."""
         self.past_counters = Counters()
         self._sources = [source]
         self._workers = workers
         self._changed = changed
         self._failures_in_a_row = 0
-        self._has_ever_answered = False
+        self._is_proven = False
         threading.Thread(target=self._supervise, name="model", daemon=True).start()
 
     @property
-    def state(self) -> str:
-        if self.replica:
-            return "failed" if self.replica.worker.exit_reason else "ready"
-        return "loading" if self.retry_at is None else "failed"
+    def retired(self) -> bool:
+        return self.life.state is RETIRED
+
+    @property
+    def shown_state(self) -> ModelState:
+        """A dying worker's model counts as FAILED, even before this object's thread notices."""
+        replica = self.replica
+        return FAILED if replica and replica.worker.exit_reason else self.life.state
 
     @property
     def counters(self) -> Counters:
-        """Over all its workers, as of the latest report."""
+        """The totals over all the workers that it has had, as of the latest report."""
         if not (replica := self.replica):
             return self.past_counters
         return self.past_counters + replica.worker.report.counters.get(replica.number, Counters())
@@ -95,13 +112,13 @@ class LoadedModel:
         return replica.worker.report.shared_memory_bytes.get(replica.number, 0) if replica else 0
 
     def add_source(self, source: Source) -> None:
-        """Any place with the same content will do for a reload."""
-        if not isinstance(self._sources[0], Upload):  # Which can never change or go.
+        """Remembers another place with the same content, from which the model can be reloaded."""
+        if not isinstance(self._sources[0], Upload):  # An upload never changes or goes.
             others = [known for known in self._sources if known.path != source.path]
             self._sources = [source, *others][:_REMEMBERED_SOURCES]
 
     def _supervise(self) -> None:
-        while self._await_turn():
+        while self._wait_until_due():
             number, worker = next(_numbers), None
             try:
                 source, content = self._find_content()
@@ -114,15 +131,15 @@ class LoadedModel:
             if worker:
                 self._workers.release(worker, number)
 
-    def _await_turn(self) -> bool:
+    def _wait_until_due(self) -> bool:
+        """Returns False if the model is retired before it is due to be loaded."""
         with self._changed:
-            while not self.retired:
-                left = (self.retry_at or 0.0) - monotonic()
-                if self.holders and left <= 0:
-                    self.retry_at = None
-                    return True
-                self._changed.wait(left if self.holders else None)
-            return False
+            while self.life.state is FAILED:
+                if self.holders and (self.retry_at <= monotonic()):
+                    self.life.move(RETRY)
+                else:
+                    self._changed.wait(self.retry_at - monotonic() if self.holders else None)
+            return self.life.state is LOADING
 
     def _find_content(self) -> tuple[Source, Content]:
         *others, oldest = self._sources
@@ -166,8 +183,11 @@ class LoadedModel:
         return interface
 
     def _serve(self, replica: Replica) -> None:
-        _log.info("%r is ready in worker %d", self.name, replica.worker.pid)
         with self._changed:
+            if self.retired:
+                return
+            _log.info("%r is ready in worker %d", self.name, replica.worker.pid)
+            self.life.move(LOADED)
             self.replica, self.has_loaded = replica, True
             self._changed.notify_all()
             self._changed.wait_for(lambda: replica.worker.exited.is_set() or self.retired)
@@ -176,20 +196,27 @@ class LoadedModel:
 
     def _fail(self, error: Error, worker: WorkerProcess | None, number: int) -> None:
         with self._changed:
-            did_load = self.replica is not None
+            if self.retired:
+                return
+            did_load = self.life.state is READY
+            self.life.move(FAIL)
             if worker:
                 self.past_counters += worker.report.counters.get(number, Counters())
                 if number in worker.answered:
-                    self._has_ever_answered, self._failures_in_a_row = True, 0
+                    self._is_proven, self._failures_in_a_row = True, 0
+                if (alone := worker.running_alone) and alone.model == number:
+                    self._is_proven = True
+                    self.crashes.record(alone.client, monotonic())
+                    error = DeadObjectError(f"{error}, under a call of client {alone.client}")
             self._failures_in_a_row += 1
             self.failed_loads += not did_load
             self.restarts += isinstance(error, DeadObjectError)
             self.retry_at = monotonic() + backoff.delay(
                 self._failures_in_a_row,
                 did_load=did_load,
-                has_ever_answered=self._has_ever_answered,
+                is_proven=self._is_proven,
             )
             self.error, self.replica, self.worker = error.with_traceback(None), None, None
             self._changed.notify_all()
-            if not self.retired and not self._workers.closed:
+            if not self._workers.closed:
                 _log.warning("%r failed: %r", self.name, str(error))

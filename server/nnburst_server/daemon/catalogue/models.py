@@ -21,10 +21,11 @@ from ...backends import DeviceInfo
 from ..supervision.workers import Workers
 from . import backoff
 from .loaded_model import LoadedModel, ModelKey, Replica
+from .model_states import FAILED, READY, RETIRE
 from .sources import Source
 
 # A caller waits out a backoff this short, and fails at once on a longer one.
-_PATIENCE_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 1.0
 _CALLER_CHECK_SECONDS = 0.1
 
 
@@ -36,12 +37,12 @@ class Catalogue:
         self._workers = workers
         self._closed = False
 
-    def serve(self, source: Source, device: DeviceInfo) -> None:
+    def serve(self, name: str, source: Source, device: DeviceInfo) -> None:
         """Holds a model for as long as the daemon runs."""
-        if source.name in self.served:
-            raise InvalidArgumentError(f"two models would be served as {source.name!r}; rename one")
+        if name in self.served:
+            raise InvalidArgumentError(f"two models would be served as {name!r}; rename one")
         key = ModelKey(source.identify().digest, device, PrepareOptions())
-        self.served[source.name] = source, self._hold(key, source)
+        self.served[name] = source, self._hold(key, source)
 
     def find_served(self, name: str) -> tuple[Source, bytes]:
         if name not in self.served:
@@ -69,13 +70,18 @@ class Catalogue:
             ]
 
     def acquire(
-        self, key: ModelKey, source: Source, deadline: int | None, is_wanted: Callable[[], bool]
+        self,
+        key: ModelKey,
+        source: Source,
+        deadline: int | None,
+        is_wanted: Callable[[], bool],
+        client: int | None = None,
     ) -> Replica:
-        """Holds a model, and waits until it is ready. Pair with `release`."""
+        """Holds a model until `release`, and waits until it is ready for `client`."""
         with self.changed:
             model = self._hold(key, source)
             try:
-                return self._await_ready(model, deadline, is_wanted)
+                return self._await_ready(model, deadline, is_wanted, client)
             except BaseException:
                 self.release(model)
                 raise
@@ -83,20 +89,20 @@ class Catalogue:
     def release(self, model: LoadedModel) -> None:
         with self.changed:
             model.holders -= 1
-            # One that is backing off stays a while, or every new load would restart its count.
-            is_backing_off = model.retry_at is not None and isinstance(model.error, DeadObjectError)
+            # A crashed model stays a while, or every new load would start its backoff anew.
+            is_backing_off = model.life.state is FAILED and isinstance(model.error, DeadObjectError)
             if not model.holders and not is_backing_off:
                 self._retire(model)
 
     def tick(self) -> None:
         with self.changed:
             for model in list(self.loaded.values()):
-                forgotten_at = (model.retry_at or 0.0) + backoff.LONGEST_SECONDS
+                forgotten_at = model.retry_at + backoff.LONGEST_SECONDS
                 if not model.holders and monotonic() > forgotten_at:
                     self._retire(model)
 
     def retry_mended_files(self) -> None:
-        """A served file that never loaded is taken again once it has changed."""
+        """If a served model has never loaded, this tries again when its file changes."""
         for name, (source, model) in list(self.served.items()):
             if model.error and not model.has_loaded:
                 with suppress(Error):
@@ -123,17 +129,23 @@ class Catalogue:
             return model
 
     def _await_ready(
-        self, model: LoadedModel, deadline: int | None, is_wanted: Callable[[], bool]
+        self,
+        model: LoadedModel,
+        deadline: int | None,
+        is_wanted: Callable[[], bool],
+        client: int | None,
     ) -> Replica:
         failed_loads = model.failed_loads
-        if model.retry_at and not isinstance(model.error, DeadObjectError):
+        if model.life.state is FAILED and not isinstance(model.error, DeadObjectError):
             model.retry_at = monotonic()  # A refusal is cheap, and its cause may have gone.
-        while not (model.replica and model.state == "ready"):
+        while not (model.replica and model.shown_state is READY) or model.crashes.seconds_to_wait(
+            client, monotonic()
+        ):
             if self._closed:
                 raise DeadObjectError("the driver is stopping")
             if model.error and model.failed_loads > failed_loads:
                 raise copy.copy(model.error)
-            if (pause := (model.retry_at or 0.0) - monotonic()) > _PATIENCE_SECONDS:
+            if (pause := model.retry_at - monotonic()) > _LONGEST_WAIT_SECONDS:
                 raise DeadObjectError(
                     f"{model.name!r} keeps failing, and is next tried in {pause:.0f} s: "
                     f"{model.error}"
@@ -144,6 +156,6 @@ class Catalogue:
         return model.replica
 
     def _retire(self, model: LoadedModel) -> None:
-        model.retired = True
+        model.life.move(RETIRE)
         del self.loaded[model.key]
         self.changed.notify_all()

@@ -13,13 +13,13 @@ from nnburst_shared.system.segments import Segment
 from ... import control
 from ...tensors import TensorInfo
 from . import buffer_rules
-from .objects import PreparedModelHandle
+from .prepared_model import PreparedModelHandle
 
 _tokens = itertools.count()
 
 
 class BufferHandle:
-    """It keeps its roles' models prepared, and so their workers."""
+    """A driver buffer. It keeps the models of its roles loaded."""
 
     def __init__(self, request: pb.AllocateRequest, models: Sequence[PreparedModelHandle]) -> None:
         self._roles: dict[control.BufferRole, TensorSpec] = {}

@@ -20,14 +20,13 @@ from nnburst_shared.contract.types import ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import now, seconds_left
 
-from ..rpc.fields import deadline_of, duration_of
-from .fences import Fences, FenceState, Outcome, await_fences
-from .objects import BurstHandle
+from .burst import BurstHandle
+from .fences import FenceState, Outcome, await_fences
 from .sessions import Session
 
 
 class StoredExecution:
-    """Takes over a burst, in which its request is bound. It lasts until its fenced run ends."""
+    """Owns a burst with one bound request. If released during a run, it closes after the run."""
 
     def __init__(
         self,
@@ -53,7 +52,7 @@ class StoredExecution:
             raise
 
     def begin(self, deadline: int | None) -> None:
-        """Pair with `end`. It waits only for a run whose caller has given up."""
+        """Marks it as running, until `end`. It waits only for a run whose caller has given up."""
         with self._lock:
             if self._caller and not self._caller.is_active():
                 self._lock.wait_for(lambda: not self._is_running, seconds_left(deadline))
@@ -66,7 +65,7 @@ class StoredExecution:
         return self.burst.execute(self._invocation, deadline, next(self._sequences))
 
     def run_for(self, deadline: int | None, caller: ServicerContext) -> ExecutionResult:
-        """A whole run, which is cancelled if the caller gives up."""
+        """Runs once. The run is cancelled if the caller gives up."""
         self.begin(deadline)
         try:
             self._caller, sequence = caller, next(self._sequences)
@@ -90,14 +89,20 @@ class StoredExecution:
 
 
 class FencedRun:
-    """Its session owns it while it waits and runs, and ends it as the session itself ends."""
+    """A run that waits for fences. It is cancelled if its session ends first."""
 
-    def __init__(self, execution: StoredExecution, fencing: pb.Fencing, fences: Fences) -> None:
+    def __init__(
+        self,
+        execution: StoredExecution,
+        awaited: list[FenceState],
+        deadline: int | None,
+        duration: int | None,
+    ) -> None:
         self._launched = now()
         self._execution = execution
-        self._deadline = deadline_of(fencing)
-        self._duration = duration_of(fencing)
-        self._awaited = [fences.get(name) for name in set(fencing.wait_for)]
+        self._awaited = awaited
+        self._deadline = deadline
+        self._duration = duration
         self._closed: Future[None] = Future()
         self._session: Session | None = None
         for position, shape in enumerate(execution.output_shapes):
@@ -131,9 +136,9 @@ class FencedRun:
         except Exception as exception:
             outcome = Outcome(errors.from_exception(exception).with_traceback(None))
             with suppress(Error):  # The worker must write nothing after the signal.
-                self._execution.burst.settle(None)
+                self._execution.burst.wait_until_released(None)
         self._finish(session, own_id)
-        fence.settle(outcome)
+        fence.resolve(outcome)
 
     def _finish(self, session: Session, own_id: int) -> None:
         session.release(own_id)

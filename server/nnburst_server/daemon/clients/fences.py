@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class FenceState:
-    """Its owner closes it."""
+    """A fence. The session that created it closes it."""
 
     def __init__(self, table: "Fences", is_of_execution: bool) -> None:
         self.name = secrets.token_bytes(16)
@@ -35,13 +35,13 @@ class FenceState:
         self.outcome: Future[Outcome] = Future()
         self._table = table
 
-    def settle(self, outcome: Outcome) -> None:
+    def resolve(self, outcome: Outcome) -> None:
         with suppress(InvalidStateError):  # The first outcome stands.
             self.outcome.set_result(outcome)
 
     def abandon(self, reason: str) -> None:
         if not self.is_of_execution:
-            self.settle(Outcome(GeneralFailureError(reason)))
+            self.resolve(Outcome(GeneralFailureError(reason)))
 
     def close(self) -> None:
         self.abandon("the fence's owner released it, or died, without signalling it")

@@ -10,7 +10,7 @@ from nnburst_shared.contract.errors import DeadObjectError
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import sockets
 
-from .objects import BurstHandle
+from .burst import BurstHandle
 from .sessions import Session, Sessions
 
 _PACKET_BYTES = 64

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Session:
-    """One client. As a context manager, one of its calls, during which the lease cannot end."""
+    """One client. Each of its calls enters it in a `with` block, during which it cannot expire."""
 
     def __init__(self, number: int, lease_seconds: float) -> None:
         self.number = number
@@ -74,7 +74,8 @@ class Session:
     def get(self, object_id: int, kind: type[_Kind]) -> _Kind:
         if found := self.find(object_id, kind):
             return found
-        raise InvalidArgumentError(f"this client has no {kind.__name__} with the id {object_id}")
+        name = kind.__name__.removeprefix("Stored").removesuffix("Handle")
+        raise InvalidArgumentError(f"this client has no {name} with the id {object_id}")
 
     def release(self, object_id: int) -> None:
         with self._lock:

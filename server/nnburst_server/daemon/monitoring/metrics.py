@@ -84,7 +84,7 @@ class _DriverCollector(Collector):
                     "queue_seconds": counters.queue_seconds,
                     "compute_seconds": counters.compute_seconds,
                     "restarts": model.restarts,
-                    "model_ready": model.state == "ready",
+                    "model_ready": model.shown_state == "ready",
                     "bursts": model.bursts,
                     "shared_memory_bytes": model.shared_memory_bytes,
                 }

@@ -41,7 +41,7 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
     counters = model.counters
     return pb.ModelStatus(
         name=wire.encode_text(name),
-        state=model.state,
+        state=model.shown_state,
         reason=wire.encode_text(str(model.error or "")),
         device=model.key.device.name,
         worker_pid=model.worker.pid if model.worker else 0,

@@ -7,7 +7,7 @@ from nnburst_shared.contract.types import Pool
 from nnburst_shared.proto import hal_pb2 as pb
 
 from ..clients.buffers import BufferHandle
-from .execution_services import ObjectService
+from .object_service import ObjectService
 
 
 class BufferService(ObjectService):

@@ -19,15 +19,18 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ..catalogue import cache
+from ..catalogue.keyed_locks import KeyedLocks
 from ..catalogue.loaded_model import ModelKey, Replica
-from ..catalogue.sources import Source, Upload
+from ..catalogue.sources import Source, Upload, upload
 from ..clients.buffers import BufferHandle
-from ..clients.objects import PreparedModelHandle
+from ..clients.prepared_model import PreparedModelHandle
 from ..clients.sessions import Session
 from ..driver import Driver
 from .fields import deadline_of
-from .preparation import decode_options, decode_ranking, decode_source
+from .preparation import FileNotVisibleError, decode_options, decode_scheduling, decode_source
 
+# Saving or reading a cache takes a whole model into memory, so clients take turns at it.
+_caching = KeyedLocks()
 _log = logging.getLogger(__name__)
 
 
@@ -86,6 +89,8 @@ class DeviceService:
         self, request: pb.SupportedOperationsRequest, context: ServicerContext
     ) -> pb.SupportedOperationsReply:
         driver, device = self._driver, self._device(request.device)
+        if request.model.HasField("file"):
+            request.model.file.ClearField("stamp")  # This reply cannot ask for the content.
         source, _ = decode_source(request.model, driver.models)
         command = control.NeededLevels(source.identify().file, device.name)
         levels = driver.workers.consult(device, command, deadline_after(driver.hang_timeout))
@@ -106,11 +111,15 @@ class DeviceService:
         self, request: pb.PrepareModelWithConfigRequest, context: ServicerContext
     ) -> pb.PrepareModelReply:
         with self._driver.sessions.get(request.device.session) as session:
-            source, digest = decode_source(request.model, self._driver.models)
+            try:
+                source, digest = decode_source(request.model, self._driver.models)
+            except FileNotVisibleError:
+                return pb.PrepareModelReply(needs_content=True)
             replica = self._prepare(session, request, source, digest, context)
             if cache.is_requested(request.config.cache):
                 try:
-                    _save(request, replica)
+                    with _caching[replica.model.key.digest]:
+                        _save(request, replica)
                 except (Error, OSError) as error:
                     _log.warning("%r was not cached: %r", source.name, str(error))
         return _describe(replica, source)
@@ -120,9 +129,13 @@ class DeviceService:
     ) -> pb.PrepareModelReply:
         with self._driver.sessions.get(request.device.session) as session:
             deadline = deadline_of(request)
-            saved, model, compiled = cache.read(request.cache, self._device(request.device).name)
+            with _caching[request.cache.token]:
+                saved, model, compiled = cache.read(
+                    request.cache, self._device(request.device).name
+                )
+                source = upload(model, compiled=compiled)
+                del model, compiled
             saved.id, saved.config.deadline_ns = request.id, deadline or -1
-            source = Upload(model, compiled=compiled)
             replica = self._prepare(session, saved, source, source.identify().digest, context)
         return _describe(replica, source)
 
@@ -158,10 +171,15 @@ class DeviceService:
         context: ServicerContext,
     ) -> Replica:
         driver, config = self._driver, request.config
-        options, ranking = decode_options(request.model.options, config), decode_ranking(config)
+        options, scheduling = (
+            decode_options(request.model.options, config),
+            decode_scheduling(config),
+        )
         key = ModelKey(digest, driver.devices.named(request.device.name), options)
-        replica = driver.models.acquire(key, source, deadline_of(config), context.is_active)
-        prepared = PreparedModelHandle(driver.models, replica, ranking)
+        replica = driver.models.acquire(
+            key, source, deadline_of(config), context.is_active, session.number
+        )
+        prepared = PreparedModelHandle(driver.models, replica, scheduling)
         try:
             check_feature_level(replica.interface.feature_level, driver.feature_level)
         except Error:
@@ -172,17 +190,12 @@ class DeviceService:
 
 
 def _describe(replica: Replica, source: Source) -> pb.PrepareModelReply:
-    interface, folder = replica.interface, os.path.dirname(source.path)
-    paths = [source.path, *(os.path.join(folder, name) for name in replica.file.external_files)]
-    return pb.PrepareModelReply(
-        inputs=map(wire.encode_spec, interface.inputs),
-        outputs=map(wire.encode_spec, interface.outputs),
-        digest=replica.model.key.digest,
-        is_stateful=interface.is_stateful,
-        feature_level=interface.feature_level,
-        metadata_json=interface.metadata_json,
-        paths=[] if isinstance(source, Upload) else map(os.fsencode, paths),
-    )
+    reply, folder = wire.encode_interface(replica.interface), os.path.dirname(source.path)
+    reply.digest = replica.model.key.digest
+    if not isinstance(source, Upload):
+        weights = (os.path.join(folder, name) for name in replica.file.external_files)
+        reply.paths.extend(map(os.fsencode, (source.path, *weights)))
+    return reply
 
 
 def _save(request: pb.PrepareModelWithConfigRequest, replica: Replica) -> None:

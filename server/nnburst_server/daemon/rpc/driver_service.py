@@ -27,8 +27,10 @@ class DriverService:
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
             devices=[device.name for device in self._driver.devices.all],
-            features=["model_files", "reset", "channel"],
+            features=["model_files", "reset", "channel", "cancel_first"],
             lifeline=self._driver.lifelines.path,
+            private_socket=self._driver.private_socket,
+            lowered_limits=self._driver.lowered_limits,
         )
 
     def renewSession(self, request: pb.SessionRef, context: ServicerContext) -> pb.StatusReply:
@@ -41,6 +43,12 @@ class DriverService:
 
     def getDriverStatus(self, request: pb.Empty, context: ServicerContext) -> pb.DriverStatus:
         return status.describe(self._driver)
+
+    def vacateAddress(self, request: pb.Empty, context: ServicerContext) -> pb.StatusReply:
+        if not self._driver.lowered_limits:
+            raise InvalidArgumentError("only a driver with lowered limits gives up its address")
+        self._driver.address.release()
+        return pb.StatusReply()
 
     def stop(self, request: pb.Empty, context: ServicerContext) -> pb.StatusReply:
         context.add_callback(self._driver.stop_requested.set)

@@ -9,8 +9,8 @@ from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentE
 from nnburst_shared.proto import hal_pb2 as pb
 
 from ..clients.fences import Outcome, await_fences
-from .execution_services import ObjectService
 from .fields import deadline_of
+from .object_service import ObjectService
 
 
 class FenceService(ObjectService):
@@ -23,7 +23,7 @@ class FenceService(ObjectService):
         if (fence := self._driver.fences.get(request.name)).is_of_execution:
             raise InvalidArgumentError("only the driver signals the fence of an execution")
         error = GeneralFailureError(request.error[:1024]) if request.HasField("error") else None
-        fence.settle(Outcome(error))
+        fence.resolve(Outcome(error))
         return pb.StatusReply()
 
     def wait(self, request: pb.FenceRef, context: ServicerContext) -> pb.FenceStateReply:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
 
 
@@ -15,3 +17,11 @@ def duration_of(message: Any) -> int | None:
     if duration < -1:
         raise InvalidArgumentError(f"a duration is -1 or more, not {duration}")
     return None if duration == -1 else duration
+
+
+def config_of(request: wire.PlainRequest) -> pb.ExecutionConfig:
+    """For a method that takes no ExecutionConfig."""
+    return pb.ExecutionConfig(
+        measure_timing=request.measure_timing,
+        loop_timeout_duration_ns=wire.loop_timeout_of(request),
+    )

@@ -2,7 +2,6 @@
 
 import json
 import os
-from typing import NamedTuple
 
 from nnburst_shared.contract import limits, wire
 from nnburst_shared.contract.errors import InvalidArgumentError
@@ -10,16 +9,15 @@ from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOpti
 from nnburst_shared.contract.validation import check_hints
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.paths import is_process_relative
 
 from ..catalogue.models import Catalogue
-from ..catalogue.sources import Source, Upload
+from ..catalogue.sources import Source, upload
+from ..clients.prepared_model import SchedulingHints
 
 
-class Ranking(NamedTuple):
-    """What differs between prepared models that share one loaded model."""
-
-    preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER
-    priority: Priority = Priority.MEDIUM
+class FileNotVisibleError(Exception):
+    """The daemon does not see the file that the client sees at the path."""
 
 
 def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
@@ -34,21 +32,37 @@ def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
             pools = [Pool(pool.name, pool.size) for pool in model.graph.pools]
             for pool in model.graph.pools:
                 pool.ClearField("name")  # Or equal graphs would differ.
-            source = Upload(graph_wire.pack(model.graph), pools)
+            source = upload(graph_wire.pack(model.graph), pools)
         case "content":
-            source = Upload(b"", [Pool(file.content.name, file.content.size)])
+            source = upload(b"", [Pool(file.content.name, file.content.size)])
         case "path" if os.path.isabs(file.path):
-            source = Source(os.fsdecode(file.path))
+            source = Source(_checked_path(file))
         case _:
             raise InvalidArgumentError("a model needs a graph, an absolute path, content or a name")
     # A digest that the client names is checked only if the model has to be loaded.
     return source, model.digest or source.identify().digest
 
 
-def decode_ranking(config: pb.PrepareModelConfig) -> Ranking:
-    preference, priority = Ranking()
+def _checked_path(file: pb.ModelFile) -> str:
+    if is_process_relative(path := os.fsdecode(file.path)):
+        raise InvalidArgumentError(
+            f"{path!r} leads through /proc/self, which is the driver's here; "
+            "give the file's own path, or its content"
+        )
+    if file.HasField("stamp"):
+        try:
+            found = os.stat(path)
+        except (OSError, ValueError):
+            raise FileNotVisibleError from None
+        if (found.st_size, found.st_mtime_ns) != (file.stamp.size, file.stamp.modified_ns):
+            raise FileNotVisibleError
+    return path
+
+
+def decode_scheduling(config: pb.PrepareModelConfig) -> SchedulingHints:
+    preference, priority = SchedulingHints()
     try:
-        return Ranking(
+        return SchedulingHints(
             ExecutionPreference(config.preference) if config.HasField("preference") else preference,
             Priority(config.priority) if config.HasField("priority") else priority,
         )

@@ -3,8 +3,11 @@
 import logging
 import os
 import re
+import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
 from typing import Any
 
 import grpc
@@ -20,17 +23,20 @@ from nnburst_shared.system.address import grpc_target
 
 from ..driver import Driver
 from .buffer_service import BufferService
+from .burst_service import BurstService
 from .device_service import DeviceService
 from .driver_service import DriverService
-from .execution_services import BurstService, ExecutionService, PreparedModelService
+from .execution_service import ExecutionService
 from .fence_service import FenceService
 from .inference import health, service
 from .inference.runner import InferenceRunner
 from .network import Listener, TokenCheck
+from .prepared_model_service import PreparedModelService
 
 # A call holds a thread while it waits for a worker. Threads start only when needed.
 _THREADS = 1024
 _REMOTE_CALLS = 256
+_QUIET_SECONDS = 0.05
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.INLINE_TENSOR_BYTES),
     ("grpc.so_reuseport", 0),  # Or a second driver would silently share the port.
@@ -50,86 +56,124 @@ _log = logging.getLogger(__name__)
 _Method = Callable[[Any, grpc.ServicerContext], Any]
 
 
-def start_local_server(driver: Driver, runner: InferenceRunner, path: str) -> grpc.Server:
-    server = grpc.server(ThreadPoolExecutor(_THREADS, "rpc"), options=_OPTIONS)
-    descriptors = [pb.DESCRIPTOR.services_by_name[name] for name in _HAL_SERVICES]
-    for descriptor in descriptors:
-        implementation = _HAL_SERVICES[descriptor.name](driver)
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            method.name: _hal_handler(
-                getattr(implementation, method.name),
-                GetMessageClass(method.input_type),
-                GetMessageClass(method.output_type),
-            )
-            for method in descriptor.methods
-            if driver.feature_level >= CONFIG_LEVEL or not _OF_CONFIG_LEVEL.search(method.full_name)
+class Servers:
+    def __init__(self, driver: Driver, runner: InferenceRunner) -> None:
+        self._driver = driver
+        self._runner = runner
+        self._servers: list[grpc.Server] = []
+        self._stopped: list[threading.Event] = []
+        self._open_calls: set[object] = set()
+
+    def start_local(self, path: str, is_default: bool) -> None:
+        driver = self._driver
+        server = grpc.server(ThreadPoolExecutor(_THREADS, "rpc"), options=_OPTIONS)
+        descriptors = [pb.DESCRIPTOR.services_by_name[name] for name in _HAL_SERVICES]
+        has_all = driver.feature_level >= CONFIG_LEVEL
+        for descriptor in descriptors:
+            implementation = _HAL_SERVICES[descriptor.name](driver)
+            handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+                method.name: _hal_handler(
+                    self._counted(getattr(implementation, method.name)),
+                    GetMessageClass(method.input_type),
+                    GetMessageClass(method.output_type),
+                )
+                for method in descriptor.methods
+                if has_all or not _OF_CONFIG_LEVEL.search(method.full_name)
+            }
+            server.add_registered_method_handlers(descriptor.full_name, handlers)
+        self._add_standard_services(server, descriptors)
+        # gRPC deletes the path that it bound as it stops. By then the default address may be
+        # another driver's, so gRPC gets another name for it.
+        bound = f"{path.removesuffix('sock')}new" if is_default else path
+        previous = os.umask(0o177)  # So that no other user can ever connect.
+        try:
+            for socket_path in driver.private_socket, bound:
+                server.add_insecure_port(grpc_target(socket_path))
+            os.rename(bound, path)
+        except (OSError, RuntimeError) as error:
+            raise DeviceUnavailableError(f"cannot listen on {path!r}: {error}") from None
+        finally:
+            os.umask(previous)
+        server.start()
+        self._servers.append(server)
+
+    def start_remote(self, listener: Listener) -> None:
+        address, credentials, token = listener
+        server = grpc.server(
+            ThreadPoolExecutor(_REMOTE_CALLS, "remote"),
+            interceptors=[TokenCheck(token)] if token else None,
+            options=_OPTIONS,
+        )
+        self._add_standard_services(server, [])
+        try:
+            if credentials:
+                port = server.add_secure_port(str(address), credentials)
+            else:
+                port = server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise DeviceUnavailableError(
+                f"cannot listen on {address}: the port is in use, or the host is not this machine"
+            ) from None
+        self._driver.listen_address = str(address._replace(port=port))
+        server.start()
+        self._servers.append(server)
+
+    def refuse_new_calls(self, grace_seconds: float) -> None:
+        """Calls that are under way have `grace_seconds` to end."""
+        self._stopped = [server.stop(grace_seconds) for server in self._servers]
+
+    def join(self, seconds: float) -> bool:
+        """Returns whether the servers have stopped within about `seconds`."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            was_quiet = not self._open_calls
+            if all(stopped.wait(_QUIET_SECONDS) for stopped in self._stopped):
+                return True
+            # gRPC would wait for each idle client to answer its farewell, and nnburst's read none.
+            if was_quiet and not self._open_calls:
+                self.refuse_new_calls(0)
+        return False
+
+    def _counted(self, method: _Method) -> _Method:
+        @wraps(method)
+        def count(request: Any, context: grpc.ServicerContext) -> Any:
+            self._open_calls.add(call := object())
+            if not context.add_callback(partial(self._open_calls.discard, call)):
+                self._open_calls.discard(call)
+            return method(request, context)
+
+        return count
+
+    def _add_standard_services(self, server: grpc.Server, hal_services: list[Any]) -> None:
+        """Adds the Open Inference Protocol, health and reflection."""
+        driver = self._driver
+        inference = service.InferenceService(driver, self._runner, is_local=bool(hal_services))
+        checks = health.HealthService(driver, inference)
+        methods = {
+            method.name: inference.handler(method.name) for method in service.DESCRIPTOR.methods
         }
+        self._add(server, service.DESCRIPTOR, methods)
+        self._add(server, health.DESCRIPTOR, {"Check": checks.Check, "Watch": checks.Watch})
+        names = [s.full_name for s in (*hal_services, service.DESCRIPTOR, health.DESCRIPTOR)]
+        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
+
+    def _add(
+        self, server: grpc.Server, descriptor: Any, methods: Mapping[str, _Method | None]
+    ) -> None:
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for method in descriptor.methods:
+            if behaviour := methods.get(method.name):
+                kind = (
+                    grpc.unary_stream_rpc_method_handler
+                    if method.server_streaming
+                    else grpc.unary_unary_rpc_method_handler
+                )
+                handlers[method.name] = kind(
+                    self._counted(behaviour),
+                    GetMessageClass(method.input_type).FromString,
+                    GetMessageClass(method.output_type).SerializeToString,
+                )
         server.add_registered_method_handlers(descriptor.full_name, handlers)
-    _add_standard_services(server, driver, runner, descriptors)
-    previous = os.umask(0o177)  # So that no other user can ever connect.
-    try:
-        server.add_insecure_port(grpc_target(path))
-    except RuntimeError as error:
-        raise DeviceUnavailableError(f"cannot listen on {path!r}: {error}") from None
-    finally:
-        os.umask(previous)
-    server.start()
-    return server
-
-
-def start_remote_server(driver: Driver, runner: InferenceRunner, listener: Listener) -> grpc.Server:
-    address, credentials, token = listener
-    server = grpc.server(
-        ThreadPoolExecutor(_REMOTE_CALLS, "remote"),
-        interceptors=[TokenCheck(token)] if token else None,
-        options=_OPTIONS,
-    )
-    _add_standard_services(server, driver, runner, [])
-    try:
-        if credentials:
-            port = server.add_secure_port(str(address), credentials)
-        else:
-            port = server.add_insecure_port(str(address))
-    except RuntimeError:
-        raise DeviceUnavailableError(
-            f"cannot listen on {address}: the port is in use, or the host is not this machine"
-        ) from None
-    driver.listen_address = str(address._replace(port=port))
-    server.start()
-    return server
-
-
-def _add_standard_services(
-    server: grpc.Server, driver: Driver, runner: InferenceRunner, hal_services: list[Any]
-) -> None:
-    """The Open Inference Protocol, health and reflection. Only the local server has the HAL's."""
-    inference = service.InferenceService(driver, runner, is_local=bool(hal_services))
-    checks = health.HealthService(driver, inference)
-    _add(
-        server,
-        service.DESCRIPTOR,
-        {m.name: inference.handler(m.name) for m in service.DESCRIPTOR.methods},
-    )
-    _add(server, health.DESCRIPTOR, {"Check": checks.Check, "Watch": checks.Watch})
-    names = [found.full_name for found in (*hal_services, service.DESCRIPTOR, health.DESCRIPTOR)]
-    reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
-
-
-def _add(server: grpc.Server, descriptor: Any, methods: Mapping[str, _Method | None]) -> None:
-    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
-    for method in descriptor.methods:
-        if behaviour := methods.get(method.name):
-            kind = (
-                grpc.unary_stream_rpc_method_handler
-                if method.server_streaming
-                else grpc.unary_unary_rpc_method_handler
-            )
-            handlers[method.name] = kind(
-                behaviour,
-                GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
-            )
-    server.add_registered_method_handlers(descriptor.full_name, handlers)
 
 
 def _hal_handler(

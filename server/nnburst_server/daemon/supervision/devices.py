@@ -22,7 +22,7 @@ class Devices:
 
     @property
     def all(self) -> tuple[DeviceInfo, ...]:
-        """Those that a backend offers. One may yet turn out to lack its runtime or hardware."""
+        """The devices that backends offer. A device may still lack its runtime or hardware."""
         return self._workers.first_started.result().devices
 
     def named(self, name: str) -> DeviceInfo:
@@ -36,7 +36,7 @@ class Devices:
         raise InvalidArgumentError(f"the driver has no device {name!r}; it has {names}")
 
     def usable(self) -> list[tuple[DeviceInfo, Capabilities]]:
-        """Probes on first use, which loads every runtime. Until that is done, all are listed."""
+        """The devices that work. The first call probes them, and all are listed until that ends."""
         with self._lock:
             if not self._probe:
                 self._probe = probe = self._workers.probe()

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
-    """Threads do all the talking, so a stuck worker blocks only those who choose to wait."""
+    """Its own threads read and write the pipe, so a stuck worker blocks only callers of `call`."""
 
     def __init__(self, socket_path: str, threads: int, on_exit: Callable[[], None]) -> None:
         self.socket_path = socket_path
@@ -35,10 +35,11 @@ class WorkerProcess:
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
         self.exit_reason = ""
-        """Why it ended, once it has or is about to."""
+        """Why the worker ended. It is set as soon as the daemon decides to kill it."""
         self.report = control.Report({}, {}, {}, 0.0)
         self.answered: set[int] = set()
         """The models that have run successfully here."""
+        self.running_alone: control.RunningAlone | None = None
         self.loads_under_way = 0
         self._threads = threads
         self._on_exit = on_exit
@@ -160,6 +161,8 @@ class WorkerProcess:
                 self.started.set_result(message)
             case control.FirstAnswer(model):
                 self.answered.add(model)
+            case control.RunningAlone():
+                self.running_alone = message if message.is_running else None
             case control.Report():
                 self._is_busy, self.report = message != self.report, message
         if number:

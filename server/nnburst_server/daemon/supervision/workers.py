@@ -43,7 +43,7 @@ class Workers:
             return max(1, len(self._models.keys() - self._of_gpu.values()))
 
     def probe(self) -> Future[dict[str, Capabilities]]:
-        """Asks a worker that is then discarded, so that no other loads a runtime in vain."""
+        """Probes the devices in a worker that is then discarded, since it loads every runtime."""
         with self._lock:
             worker = self._start()
             self._prober = worker

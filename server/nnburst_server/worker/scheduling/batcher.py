@@ -26,7 +26,7 @@ class _WaitingCall(NamedTuple):
     request: BoundRequest
     deadline: int
     mode: int
-    fit: BatchKey | None
+    key: BatchKey | None
 
 
 class Batcher:
@@ -40,10 +40,10 @@ class Batcher:
         self._max_rows = max_rows
         self._gathering = threading.Lock()
         self._waiting: list[_WaitingCall] = []
-        self._fits: weakref.WeakKeyDictionary[BoundRequest, BatchKey | None] = (
+        self._keys: weakref.WeakKeyDictionary[BoundRequest, BatchKey | None] = (
             weakref.WeakKeyDictionary()
         )
-        # Answered channels, whose next calls need no system call for as long as no thread sleeps.
+        # Channels that were just answered. While no thread sleeps, their calls need no doorbell.
         self._watched: deque[tuple[Channel, float]] = deque()
         self._is_asleep = False
         self._stopped = False
@@ -55,7 +55,7 @@ class Batcher:
             thread.start()
 
     def stop(self) -> None:
-        """Once its channels have closed."""
+        """Call this after the model's channels have closed."""
         self._stopped = True
         self.idle_channels.end_waits()
         for thread in self._threads:
@@ -76,12 +76,12 @@ class Batcher:
             _promote(self._waiting)
             oldest, *others = self._waiting
             batch, self._waiting = [oldest], []
-            room = self._max_rows - (oldest.fit.rows if oldest.fit else 0)
+            room = self._max_rows - (oldest.key.rows if oldest.key else 0)
             for call in others:
-                fit = call.fit
-                if fit and oldest.fit and fit.kind == oldest.fit.kind and fit.rows <= room:
+                key = call.key
+                if key and oldest.key and key.kind == oldest.key.kind and key.rows <= room:
                     batch.append(call)
-                    room -= fit.rows
+                    room -= key.rows
                 else:
                     self._waiting.append(call)
             return batch
@@ -96,32 +96,32 @@ class Batcher:
                     self.idle_channels.hand_back(channel)
                 else:
                     self._watched.append((channel, until))
-        for channel in self.idle_channels.unpark(0, _MOST_EVENTS):
+        for channel in self.idle_channels.wait_for_calls(0, _MOST_EVENTS):
             self._take(channel)
 
     def _sleep(self) -> None:
         self._is_asleep = True
-        self._park_watched()
-        found = self.idle_channels.unpark(-1, _MOST_EVENTS)
+        self._hand_back_watched()
+        found = self.idle_channels.wait_for_calls(-1, _MOST_EVENTS)
         self._is_asleep = False
         for channel in found:
             self._take(channel)
 
-    def _park_watched(self) -> None:
+    def _hand_back_watched(self) -> None:
         with suppress(IndexError):
             while True:
                 self.idle_channels.hand_back(self._watched.popleft()[0])
 
     def _take(self, channel: Channel) -> None:
-        if not (taken := channel.take(lambda mode: None)):
+        if not (taken := channel.take(None)):
             self.idle_channels.hand_back(channel)
             return
         channel.mark_started(False)
         _, request, _, mode = taken
-        if request not in self._fits:
-            self._fits[request] = batch_key(request, self._model.program.interface)
+        if request not in self._keys:
+            self._keys[request] = batch_key(request, self._model.program.interface)
         self._waiting.append(
-            _WaitingCall(channel, *taken, self._fits[request] if mode == RUN else None)
+            _WaitingCall(channel, *taken, self._keys[request] if mode == RUN else None)
         )
 
     def _serve(self, batch: list[_WaitingCall], runner: BatchRunner, handle: GateHandle) -> None:
@@ -130,13 +130,13 @@ class Batcher:
         handle.begin(batch[0].mode)
         for call in batch:
             call.channel.mark_started(True)
-        # A call without results here runs by itself, and so meets its own error and no other.
+        # If the batch fails, each call runs by itself, so that only a bad one gets an error.
         together = [c for c in batch if c.channel.burst.is_ready(c.request, c.deadline)]
         results = {}
         if len(together) > 1:
             with suppress(Exception):
                 outputs = runner.run(
-                    [c.request for c in together], [c.fit for c in together if c.fit]
+                    [c.request for c in together], [c.key for c in together if c.key]
                 )
                 results = dict(zip((call.channel for call in together), outputs, strict=True))
         sizes = self._model.counters.batch_sizes
@@ -150,7 +150,7 @@ class Batcher:
             self._watched.append((channel, until))
         handle.end()
         if self._is_asleep:
-            self._park_watched()
+            self._hand_back_watched()
 
 
 def _promote(waiting: list[_WaitingCall]) -> None:

@@ -58,17 +58,17 @@ class BatchRunner:
         self._stagings: dict[BatchKey, tuple[dict[str, TensorHandle], Binding]] = {}
         self._staged_bytes = 0
 
-    def run(self, requests: Sequence[BoundRequest], fits: Sequence[BatchKey]) -> list[list[Array]]:
+    def run(self, requests: Sequence[BoundRequest], keys: Sequence[BatchKey]) -> list[list[Array]]:
         """Each request's outputs."""
-        whole = BatchKey(fits[0].kind, sum(fit.rows for fit in fits))
+        whole = BatchKey(keys[0].kind, sum(key.rows for key in keys))
         outputs = self._model.program.run_batch([request.binding for request in requests])
         outputs = outputs or self._run_staged(requests, whole)
         if any(array.shape[:1] != (whole.rows,) for array in outputs):
             raise InvalidArgumentError("the model's outputs do not have its inputs' rows")
         results, start = [], 0
-        for fit in fits:
-            results.append([array[start : start + fit.rows] for array in outputs])
-            start += fit.rows
+        for key in keys:
+            results.append([array[start : start + key.rows] for array in outputs])
+            start += key.rows
         return results
 
     def _run_staged(self, requests: Sequence[BoundRequest], whole: BatchKey) -> Sequence[Array]:

@@ -1,4 +1,4 @@
-"""Knows which threads are running a call, and lets one run alone."""
+"""Knows which threads are running a call, and lets a call run while no other does."""
 
 import threading
 from time import monotonic
@@ -12,51 +12,49 @@ _HELD_UP_SECONDS = 0.001
 class ExclusiveRunGate:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.alone: GateHandle | None = None
-        self.members: WeakBag[GateHandle] = WeakBag()
+        self.owner: GateHandle | None = None
+        """The thread that runs alone, or is waiting to."""
+        self.handles: WeakBag[GateHandle] = WeakBag()
 
     def longest_run_seconds(self) -> float:
-        starts = [start for handle in self.members if (start := handle.running_since)]
+        starts = [start for handle in self.handles if (start := handle.running_since)]
         return monotonic() - min(starts) if starts else 0.0
 
 
 class GateHandle:
-    """One thread's."""
+    """One thread's handle on the gate."""
 
-    __slots__ = ("__weakref__", "_all", "running_since")
+    __slots__ = ("__weakref__", "gate", "running_since")
 
     def __init__(self, gate: ExclusiveRunGate) -> None:
-        self._all = gate
+        self.gate = gate
         self.running_since = 0.0
-        gate.members.add(self)
+        gate.handles.add(self)
 
     def begin(self, mode: int) -> None:
-        """Holds a call back while another runs alone, and one that runs alone until it is."""
-        gate = self._all
+        """Waits while another call runs alone. With RUN_ALONE, also waits for all others to end."""
+        gate = self.gate
         self.running_since = monotonic()  # Before the check, so that a later RUN_ALONE waits.
-        if gate.alone or mode == RUN_ALONE:
-            self._wait(mode)
-
-    def is_held_up(self) -> bool:
-        """Whether it is in a call that has already proved not to be a quick one."""
-        return 0 < self.running_since < monotonic() - _HELD_UP_SECONDS
-
-    def end(self) -> None:
-        gate = self._all
-        self.running_since = 0.0
-        if gate.alone:
-            with gate.changed:
-                if gate.alone is self:
-                    gate.alone = None
-                gate.changed.notify_all()
-
-    def _wait(self, mode: int) -> None:
-        gate = self._all
+        if not gate.owner and mode != RUN_ALONE:
+            return
         with gate.changed:
             self.running_since = 0.0
             gate.changed.notify_all()
-            gate.changed.wait_for(lambda: not gate.alone)
+            gate.changed.wait_for(lambda: not gate.owner)
             if mode == RUN_ALONE:
-                gate.alone = self
-                gate.changed.wait_for(lambda: not any(t.running_since for t in gate.members))
+                gate.owner = self
+                gate.changed.wait_for(lambda: not any(h.running_since for h in gate.handles))
             self.running_since = monotonic()
+
+    def is_held_up(self) -> bool:
+        """Whether the thread's call has run too long to count as a quick one."""
+        return 0 < self.running_since < monotonic() - _HELD_UP_SECONDS
+
+    def end(self) -> None:
+        gate = self.gate
+        self.running_since = 0.0
+        if gate.owner:
+            with gate.changed:
+                if gate.owner is self:
+                    gate.owner = None
+                gate.changed.notify_all()

@@ -20,8 +20,8 @@ class IdleChannels:
         self._channels[channel.descriptor] = channel
         self._epoll.register(channel.descriptor, _ON_DOORBELL)
 
-    def park(self, channel: Channel) -> None:
-        """For a channel that is marked asleep. One that is closing is closed instead."""
+    def watch(self, channel: Channel) -> None:
+        """Watches a channel that is marked asleep. A channel that is closing is closed instead."""
         if channel.closing:
             self._epoll.unregister(channel.descriptor)
             del self._channels[channel.descriptor]
@@ -30,25 +30,25 @@ class IdleChannels:
             self._epoll.modify(channel.descriptor, _ON_DOORBELL)
 
     def hand_back(self, channel: Channel) -> None:
-        """For any channel. One whose next call has already come is unparked at once."""
+        """Takes back any channel. If its next call has come, the next wait returns it."""
         if not channel.closing and channel.has_call_or_sleeps():
             self.requeue(channel)
         else:
-            self.park(channel)
+            self.watch(channel)
 
     def requeue(self, channel: Channel) -> None:
         """Puts a channel that has a call behind those that have rung."""
         self._epoll.modify(channel.descriptor, _ON_DOORBELL | select.EPOLLOUT)
 
-    def unpark(self, timeout: float, most: int) -> list[Channel]:
-        """Channels that have a call. There may be none, even before the timeout."""
+    def wait_for_calls(self, timeout: float, most: int) -> list[Channel]:
+        """Returns channels that have a call. It may return none before the timeout."""
         found = []
         for descriptor, _ in self._epoll.poll(timeout, most):
             if channel := self._channels.get(descriptor):
                 if channel.answer_doorbell():
                     found.append(channel)
                 else:
-                    self.park(channel)
+                    self.watch(channel)
         return found
 
     def end_waits(self) -> None:

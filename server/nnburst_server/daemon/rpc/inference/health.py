@@ -30,7 +30,7 @@ class HealthService:
     def Watch(
         self, request: pb.HealthCheckRequest, context: grpc.ServicerContext
     ) -> Iterator[_Response]:
-        """It ends as the driver stops, which would otherwise wait for it."""
+        """The stream ends when the driver stops, so that the driver need not wait for it."""
         yield (last := self._state(request.service))
         is_stopping = False
         while context.is_active() and not is_stopping:

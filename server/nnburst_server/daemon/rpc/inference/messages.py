@@ -39,11 +39,12 @@ class RegionSlice(NamedTuple):
 
 
 class InferRequest(NamedTuple):
+    interface: Interface
     inputs: dict[str, tuple[Shape, bytes | RegionSlice]]
     outputs: dict[str, RegionSlice | None]
 
 
-class Answer(NamedTuple):
+class InferResult(NamedTuple):
     shape: OutputShape
     content: bytes
 
@@ -72,14 +73,14 @@ def parameter(given: Mapping[str, pb.InferParameter], name: str, *kinds: type) -
 def decode_call(
     request: pb.ModelInferRequest, interface: Interface, find: FindRegion
 ) -> InferRequest:
-    call, raw = InferRequest({}, {}), list(request.raw_input_contents)
-    windows = [_window(tensor.parameters, find) for tensor in request.inputs]
-    if raw and len(raw) != windows.count(None):
+    call, raw = InferRequest(interface, {}, {}), list(request.raw_input_contents)
+    parts = [_region_slice(tensor.parameters, find) for tensor in request.inputs]
+    if raw and len(raw) != parts.count(None):
         raise InvalidArgumentError(
-            f"{windows.count(None)} inputs are inline, and there are {len(raw)} raw contents"
+            f"{parts.count(None)} inputs are inline, and there are {len(raw)} raw contents"
         )
     is_raw = bool(raw)
-    for tensor, window in zip(request.inputs, windows, strict=True):
+    for tensor, part in zip(request.inputs, parts, strict=True):
         spec, shape = (
             _find("input", interface.inputs, tensor.name, call.inputs),
             tuple(tensor.shape),
@@ -90,19 +91,19 @@ def decode_call(
             )
         if shapes.merge("input", spec, shape) != shape or not shapes.is_known(shape):
             raise InvalidArgumentError(f"input {spec.name!r} cannot have the shape {shape}")
-        call.inputs[spec.name] = shape, window or (raw.pop(0) if is_raw else _packed(tensor, spec))
+        call.inputs[spec.name] = shape, part or (raw.pop(0) if is_raw else _packed(tensor, spec))
     for wanted in request.outputs:
         spec = _find("output", interface.outputs, wanted.name, call.outputs)
         if "classification" in wanted.parameters:
             raise InvalidArgumentError("this server lacks the classification extension")
-        call.outputs[spec.name] = _window(wanted.parameters, find)
+        call.outputs[spec.name] = _region_slice(wanted.parameters, find)
     if not call.outputs:
         call.outputs.update((spec.name, None) for spec in interface.outputs)
     return call
 
 
 def encode_answers(
-    request: pb.ModelInferRequest, interface: Interface, answers: Mapping[str, Answer]
+    request: pb.ModelInferRequest, interface: Interface, answers: Mapping[str, InferResult]
 ) -> pb.ModelInferResponse:
     response = pb.ModelInferResponse(
         model_name=request.model_name, model_version=VERSION, id=request.id
@@ -132,7 +133,7 @@ def _find(
     raise InvalidArgumentError(f"the model has no {role} {name!r}; it has {known}")
 
 
-def _window(given: Mapping[str, pb.InferParameter], find: FindRegion) -> RegionSlice | None:
+def _region_slice(given: Mapping[str, pb.InferParameter], find: FindRegion) -> RegionSlice | None:
     name = parameter(given, "shared_memory_region", str)
     length = parameter(given, "shared_memory_byte_size", int)
     offset = parameter(given, "shared_memory_offset", int) or 0

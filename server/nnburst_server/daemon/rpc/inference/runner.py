@@ -1,40 +1,43 @@
-"""Gives each call a lane, and runs it again after a crash."""
+"""Gives each request of the protocol a call slot: a shared one, or its sequence's own."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from time import monotonic
+from functools import partial
+from time import monotonic, sleep
 from typing import NamedTuple
 
 from grpc import ServicerContext
 
-from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
+from nnburst_shared.calls.slots import CallSlots
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import (
     DeadObjectError,
-    GeneralFailureError,
     InvalidArgumentError,
     MissedDeadlineError,
     StateLostError,
     past_limit,
 )
 from nnburst_shared.contract.types import Interface
+from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
 
+from ...catalogue.crash_history import CrashHistory
 from ...catalogue.models import Catalogue
-from ...clients.objects import PreparedModelHandle
-from ..preparation import Ranking
-from .lane import Lane
-from .messages import Answer, InferRequest
+from ...clients.prepared_model import PreparedModelHandle, SchedulingHints
+from .messages import InferRequest, InferResult
+from .region_writers import RegionWriters
 from .regions import Regions
+from .slot import InferenceSlot
 
-_MOST_ATTEMPTS = 8
+_MOST_SLOTS_WITH_ABANDONED = 16
 _MOST_IDLE_BYTES = 256 << 20
 _IDLE_SECONDS = 60.0
+_CALLER_CHECK_SECONDS = 0.1
 
 
 class SequenceStep(NamedTuple):
-    """A call's place in a sequence, which has a state of its own."""
+    """A request's place in a sequence, which has a state of its own."""
 
     sequence: int | str
     is_first: bool
@@ -43,14 +46,14 @@ class SequenceStep(NamedTuple):
 
 @dataclass
 class _Sequence:
-    lane: Lane | None = None
+    slot: InferenceSlot | None = None
     used_at: float = field(default_factory=monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def end(self) -> None:
-        lane, self.lane = self.lane, None
-        if lane:
-            lane.close()
+        slot, self.slot = self.slot, None
+        if slot:
+            slot.close()
 
 
 class InferenceRunner:
@@ -59,8 +62,10 @@ class InferenceRunner:
         self._models = models
         self._called_at = monotonic()
         self._lock = threading.Lock()
-        self._idle: list[tuple[Lane, float]] = []
+        self._slots: dict[str, CallSlots[InferenceSlot]] = {}
         self._sequences: dict[tuple[str, int | str], _Sequence] = {}
+        self._region_writers = RegionWriters()
+        self._crashes = CrashHistory()
 
     @property
     def idle_seconds(self) -> float:
@@ -68,120 +73,153 @@ class InferenceRunner:
 
     def interface(self, name: str, deadline: int | None, caller: ServicerContext) -> Interface:
         """Waits until the model is ready."""
-        prepared = self._prepare(name, deadline, caller)
+        prepared = self._prepare(name, deadline, caller.is_active)
         prepared.close()
         return prepared.replica.interface
 
     def run(
-        self, name: str, call: InferRequest, deadline: int | None, caller: ServicerContext
-    ) -> dict[str, Answer]:
-        crashes, self._called_at = 0, monotonic()
-        for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-            try:
-                return self._run_once(name, call, deadline, RUN_ALONE if crashes else RUN, caller)
-            except DeadObjectError as error:
-                crashes += error.was_running
-                if crashes == 2 or not attempts_left:
-                    raise
-        raise AssertionError("the last attempt returns or raises")
+        self, name: str, request: InferRequest, deadline: int | None, caller: ServicerContext
+    ) -> dict[str, InferResult]:
+        self._called_at = monotonic()
+        self._wait_for_turn(name, request, deadline, caller)
+        slots = self._slots.get(name) or self._slots.setdefault(
+            name, CallSlots(_MOST_SLOTS_WITH_ABANDONED)
+        )
+        slot = slots.take(partial(self._new_slot, name, request.interface))
+
+        def give_back() -> None:
+            slots.give_back(slot)
+            self._limit_idle_memory()
+
+        return self._run_in(slot, name, request, deadline, caller, give_back)
 
     def run_step(
         self,
         name: str,
-        call: InferRequest,
+        request: InferRequest,
         step: SequenceStep,
         deadline: int | None,
         caller: ServicerContext,
-    ) -> dict[str, Answer]:
-        with self._lock:
-            if (key := (name, step.sequence)) not in self._sequences and step.is_first:
-                if len(self._sequences) >= limits.OBJECTS_PER_CLIENT:
-                    raise past_limit(
-                        "sequences", len(self._sequences) + 1, limits.OBJECTS_PER_CLIENT
-                    )
-                self._sequences[key] = _Sequence()
-            sequence = self._sequences.get(key) or _Sequence()
-            sequence.used_at = self._called_at = monotonic()
+    ) -> dict[str, InferResult]:
+        self._wait_for_turn(name, request, deadline, caller)
+        sequence = self._find_sequence(name, step)
         if not sequence.lock.acquire(timeout=seconds_left(deadline)):
             raise MissedDeadlineError("an earlier call of the sequence is still running")
         try:
-            if step.is_first:
+            # A first step that timed out while its burst opened has left an unused slot.
+            if step.is_first and (not sequence.slot or sequence.slot.has_started_a_run):
                 sequence.end()
-                sequence.lane = Lane(self._prepare(name, deadline, caller), deadline)
-            if not sequence.lane:
+                sequence.slot = self._new_slot(name, request.interface)
+            if not sequence.slot:
                 raise InvalidArgumentError(
                     f"the sequence {step.sequence!r} has ended or not begun; set sequence_start"
                 )
-            return sequence.lane.run(call, deadline, RUN, caller.add_callback)
-        except DeadObjectError:
+            return self._run_in(sequence.slot, name, request, deadline, caller, lambda: None)
+        except (DeadObjectError, StateLostError):
             sequence.end()
-            raise StateLostError("the worker died with the sequence's state; start anew") from None
+            raise
         finally:
-            if step.is_last:
+            if step.is_last and sequence.slot and sequence.slot.has_started_a_run:
                 sequence.end()
             sequence.used_at = monotonic()
             sequence.lock.release()
 
     def tidy(self) -> None:
-        """Lets go of unregistered regions, and of lanes and sequences that lie unused."""
+        """Lets go of unregistered regions, and of slots and sequences that lie unused."""
         registered = {region.token for region in self.regions.all().values()}
         oldest = monotonic() - _IDLE_SECONDS
+        for slots in self._slots.copy().values():
+            slots.close_unused(lambda slot: slot.used_at < oldest or slot.has_lost_worker)
+        for slot in self._unused_slots():
+            slot.keep_only(registered)
         with self._lock:
-            self._drop_idle(
-                lambda lane, since: since < oldest or bool(lane.replica.worker.exit_reason)
-            )
-            for lane, _ in self._idle:
-                lane.keep_only(registered)
             for key, sequence in list(self._sequences.items()):
                 if sequence.lock.acquire(blocking=False):
-                    if sequence.lane and sequence.used_at >= oldest:
-                        sequence.lane.keep_only(registered)
+                    if sequence.slot and sequence.used_at >= oldest:
+                        sequence.slot.keep_only(registered)
                     elif sequence.used_at < monotonic() - 1:  # Or its first call is on its way.
                         self._sequences.pop(key).end()
                     sequence.lock.release()
 
-    def _run_once(
+    def _run_in(
         self,
+        slot: InferenceSlot,
         name: str,
-        call: InferRequest,
+        request: InferRequest,
         deadline: int | None,
-        mode: int,
         caller: ServicerContext,
-    ) -> dict[str, Answer]:
-        lane = self._take_idle(name) or Lane(self._prepare(name, deadline, caller), deadline)
+        give_back: Callable[[], None],
+    ) -> dict[str, InferResult]:
+        finish_writing = self._region_writers.add(request, caller)
+
+        def end_call() -> None:
+            try:
+                if finish_writing:
+                    slot.wait_until_released(None)
+            finally:
+                give_back()
+                if finish_writing:
+                    finish_writing()
+
         try:
-            answers = lane.run(call, deadline, mode, caller.add_callback)
-        except (InvalidArgumentError, GeneralFailureError):
-            self._give_back(lane)
+            return slot.run(request, deadline, caller)
+        except DeadObjectError as error:
+            if error.was_running:
+                self._crashes.record(_fingerprint(name, request), monotonic())
             raise
-        except BaseException:
-            lane.close()
-            raise
-        self._give_back(lane)
-        return answers
+        finally:
+            if finish_writing and not slot.is_released:
+                BackgroundJob(end_call)
+            else:
+                end_call()
+
+    def _wait_for_turn(
+        self, name: str, request: InferRequest, deadline: int | None, caller: ServicerContext
+    ) -> None:
+        """The protocol does not tell callers apart, so it is the input that is made to wait."""
+        self._region_writers.wait_for_abandoned(request, deadline)
+        if self._crashes.is_empty(monotonic()):
+            return
+        fingerprint = _fingerprint(name, request)
+        while wait := self._crashes.seconds_to_wait(fingerprint, monotonic()):
+            if not seconds_left(deadline) or not caller.is_active():
+                raise MissedDeadlineError("this input keeps crashing the model, and had to wait")
+            sleep(seconds_left(deadline, min(wait, _CALLER_CHECK_SECONDS)))
+
+    def _find_sequence(self, name: str, step: SequenceStep) -> _Sequence:
+        with self._lock:
+            if (key := (name, step.sequence)) not in self._sequences and step.is_first:
+                if (count := len(self._sequences) + 1) > limits.OBJECTS_PER_CLIENT:
+                    raise past_limit("sequences", count, limits.OBJECTS_PER_CLIENT)
+                self._sequences[key] = _Sequence()
+            sequence = self._sequences.get(key) or _Sequence()
+            sequence.used_at = self._called_at = monotonic()
+            return sequence
+
+    def _new_slot(self, name: str, interface: Interface) -> InferenceSlot:
+        return InferenceSlot(interface, partial(self._prepare, name, None))
 
     def _prepare(
-        self, name: str, deadline: int | None, caller: ServicerContext
+        self, name: str, deadline: int | None, is_wanted: Callable[[], bool]
     ) -> PreparedModelHandle:
         source, model = self._models.served[name]
-        replica = self._models.acquire(model.key, source, deadline, caller.is_active)
-        return PreparedModelHandle(self._models, replica, Ranking())
+        replica = self._models.acquire(model.key, source, deadline, is_wanted)
+        return PreparedModelHandle(self._models, replica, SchedulingHints())
 
-    def _take_idle(self, name: str) -> Lane | None:
-        replica = self._models.served[name][1].replica
-        with self._lock:
-            for position in reversed(range(len(self._idle))):
-                if self._idle[position][0].replica is replica:
-                    return self._idle.pop(position)[0]
-        return None
+    def _unused_slots(self) -> list[InferenceSlot]:
+        every = self._slots.copy().values()
+        return [slot for slots in every for slot in (*slots.idle.copy(), *slots.abandoned)]
 
-    def _give_back(self, lane: Lane) -> None:
-        with self._lock:
-            self._idle.append((lane, monotonic()))
-            while sum(idle.own_bytes for idle, _ in self._idle) > _MOST_IDLE_BYTES:
-                self._idle.pop(0)[0].close()
+    def _limit_idle_memory(self) -> None:
+        unused = self._unused_slots()
+        excess, surplus = sum(slot.own_bytes for slot in unused) - _MOST_IDLE_BYTES, set()
+        for slot in sorted(unused, key=lambda slot: slot.used_at) if excess > 0 else ():
+            if excess > 0:
+                surplus.add(slot)
+                excess -= slot.own_bytes
+        for slots in self._slots.copy().values() if surplus else ():
+            slots.close_unused(surplus.__contains__)
 
-    def _drop_idle(self, is_stale: Callable[[Lane, float], bool]) -> None:
-        for entry in [entry for entry in self._idle if is_stale(*entry)]:
-            self._idle.remove(entry)
-            entry[0].close()
+
+def _fingerprint(name: str, request: InferRequest) -> Hashable:
+    return hash((name, *request.inputs.items()))

@@ -44,7 +44,7 @@ class _NotFoundError(Error):
 
 
 class InferenceService:
-    """Unless `is_local`, it has no shared memory, and its messages name no path."""
+    """Over TCP, where `is_local` is false, it offers no shared memory and reveals no path."""
 
     def __init__(self, driver: Driver, runner: InferenceRunner, is_local: bool) -> None:
         self._driver = driver
@@ -69,9 +69,9 @@ class InferenceService:
         return handle
 
     def is_ready(self, name: str | None = None) -> bool:
-        """One served model, or all of them."""
+        """Whether the named model is ready, or without a name, whether all are."""
         served = self._driver.models.served
-        states = [model.state for n, (_, model) in served.copy().items() if name in (None, n)]
+        states = [model.shown_state for n, (_, model) in served.copy().items() if name in (None, n)]
         is_there = (name is None or name in served) and not self._driver.stop_requested.is_set()
         return is_there and all(state == "ready" for state in states)
 
@@ -127,7 +127,7 @@ class InferenceService:
     ) -> pb.RepositoryIndexResponse:
         response = pb.RepositoryIndexResponse()
         for name, (_, model) in self._driver.models.served.copy().items():
-            if (state := model.state) == "ready" or not request.ready:
+            if (state := model.shown_state) == "ready" or not request.ready:
                 reason = self._text(model.error or "") if state == "failed" else ""
                 response.models.add(
                     name=wire.encode_text(name),

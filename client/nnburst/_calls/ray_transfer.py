@@ -3,13 +3,13 @@
 import os
 import sys
 import tempfile
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnburst_shared.contract.errors import GeneralFailureError, MissedDeadlineError
+from nnburst_shared.system.finalizers import Finalizer
 
 _posted: dict[tuple[bytes, str, str], tuple[bytes, object]] = {}
 """Keeps each reference, since a copy of its Model may need it at any later time."""
@@ -18,12 +18,12 @@ _folders: dict[bytes, "tempfile.TemporaryDirectory[str]"] = {}
 
 class Origin(NamedTuple):
     node: str
-    parcel: bytes
+    reference: bytes
     """A pickled reference to the model's files in the object store, or b""."""
 
 
 def current_node() -> str | None:
-    """None unless this process is part of a Ray cluster. Ray is never imported for the asking."""
+    """Returns None unless this process is part of a Ray cluster. It never imports Ray."""
     ray = sys.modules.get("ray")
     if not ray or not getattr(ray, "is_initialized", bool)():
         return None
@@ -36,26 +36,26 @@ def is_in_worker() -> bool:
     return bool(current_node() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
-class Files:
-    """A model's files. If Ray is about, they are held open, so that they can be sent once gone."""
+class ModelFiles:
+    """A model's files. If Ray is imported they are held open, so a deleted one can be sent."""
 
     def __init__(self, paths: Sequence[str] = ()) -> None:
         self._readable = {os.path.relpath(path, os.path.dirname(paths[0])): path for path in paths}
         for name, path in self._readable.items() if "ray" in sys.modules else ():
             with suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY)
-                weakref.finalize(self, os.close, descriptor)
+                Finalizer(self, os.close, descriptor, in_children=True)
                 self._readable[name] = f"/proc/self/fd/{descriptor}"
 
     def read(self) -> dict[str, bytes]:
-        """Nothing if they cannot be read: nodes that have the model, or its file, still run it."""
+        """Returns nothing if a file is unreadable. A node that has the model can still run it."""
         try:
             return {name: Path(path).read_bytes() for name, path in self._readable.items()}
         except OSError:
             return {}
 
 
-def origin_of(digest: bytes, files: Files) -> Origin | None:
+def origin_of(digest: bytes, files: ModelFiles) -> Origin | None:
     if not (node := current_node()):
         return None
     ray: Any = sys.modules["ray"]
@@ -70,15 +70,15 @@ def fetch(origin: Origin, timeout: float) -> str | bytes:
     """The model's bytes or, if it has external weights, its path in a folder of this process."""
     ray: Any = sys.modules["ray"]
     try:
-        files: dict[str, bytes] = ray.get(ray.cloudpickle.loads(origin.parcel), timeout=timeout)
+        files: dict[str, bytes] = ray.get(ray.cloudpickle.loads(origin.reference), timeout=timeout)
     except ray.exceptions.RayError as error:
         kind = MissedDeadlineError if isinstance(error, TimeoutError) else GeneralFailureError
         raise kind(f"Ray could not bring the model to this node: {error}") from None
     if len(files) == 1:
         return next(iter(files.values()))
-    folder = _folders[origin.parcel] = _folders.get(origin.parcel) or tempfile.TemporaryDirectory(
-        prefix="nnburst-"
-    )
+    folder = _folders[origin.reference] = _folders.get(
+        origin.reference
+    ) or tempfile.TemporaryDirectory(prefix="nnburst-")
     for name, content in files.items():
         if not (path := Path(folder.name, name)).exists():
             path.parent.mkdir(parents=True, exist_ok=True)

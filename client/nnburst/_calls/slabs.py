@@ -1,18 +1,14 @@
-"""Arrays in shared memory, which a model reads where they lie."""
+"""The shared memory behind `nnburst.empty`, and finding an array's place in it."""
 
-import math
-import operator
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from nnburst_shared.contract.elements import ALIGNMENT
-from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Array
+from nnburst_shared.system.finalizers import Finalizer
 
 from .. import hal
 
@@ -41,23 +37,13 @@ _slabs: defaultdict[int, list[weakref.ref[_Slab]]] = defaultdict(list)
 os.register_at_fork(after_in_child=_slabs.clear)
 
 
-def empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
-    """An uninitialised array in shared memory. `Model.run` passes it, or a slice, uncopied."""
-    try:
-        extents = tuple(
-            map(operator.index, shape if isinstance(shape, Sequence) else np.ravel(shape))
-        )
-        element = np.dtype(dtype)
-    except TypeError as error:
-        raise InvalidArgumentError(f"no array has shape {shape!r} of {dtype!r}: {error}") from None
-    if element.hasobject or min(extents, default=0) < 0:
-        raise InvalidArgumentError(f"no shared array can have shape {extents} of {element}")
-    size = math.prod(extents) * element.itemsize
-    slab, offset = _allocate(size)
+def allocate(size: int) -> Array:
+    """Returns `size` bytes, which are freed with the last view of them."""
+    slab, offset = _take_block(size)
     block = _Block(size, np.uint8, buffer=slab.memory.buf, offset=offset)
     block.slab = slab
-    weakref.finalize(block, slab.free.append, offset)
-    return np.ndarray(extents, element, buffer=block)
+    Finalizer(block, slab.free.append, offset)
+    return block
 
 
 def locate(array: Array) -> tuple[hal.Memory, int] | None:
@@ -74,7 +60,7 @@ def locate(array: Array) -> tuple[hal.Memory, int] | None:
     return slab.memory, array.ctypes.data - slab.address
 
 
-def _allocate(size: int) -> tuple[_Slab, int]:
+def _take_block(size: int) -> tuple[_Slab, int]:
     if size > _LARGEST_BLOCK:
         return _Slab(size, 1), 0
     block_size = max(ALIGNMENT, 1 << (size - 1).bit_length())

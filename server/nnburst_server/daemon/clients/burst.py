@@ -1,54 +1,19 @@
-"""What a session can own: prepared models and bursts."""
+"""The daemon's side of a burst."""
 
-import itertools
 import os
 import threading
 from typing import Self
 
 from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.caller import Caller
-from nnburst_shared.contract.errors import (
-    GeneralFailureError,
-    InvalidArgumentError,
-    MissedDeadlineError,
-)
+from nnburst_shared.contract.errors import BusyError, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.contract.types import ExecutionResult
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
-from ..catalogue.loaded_model import Replica
-from ..catalogue.models import Catalogue
-from ..rpc.preparation import Ranking
+from .prepared_model import PreparedModelHandle
 
 _RELEASE_SECONDS = 1.0
-_numbers = itertools.count(1)
-
-
-class PreparedModelHandle:
-    """Takes over a hold on the model. That and its state last until its bursts close too."""
-
-    def __init__(self, models: Catalogue, replica: Replica, ranking: Ranking) -> None:
-        self.replica = replica
-        self.ranking = ranking
-        self.number = next(_numbers)
-        self._models = models
-        self._users = 1
-
-    def retain(self) -> None:
-        with self._models.changed:
-            if not self._users:
-                raise InvalidArgumentError("the prepared model has been released")
-            self._users += 1
-
-    def reset(self, deadline: int | None) -> None:
-        self.replica.worker.call(control.ResetState(self.number), deadline)
-
-    def close(self) -> None:
-        with self._models.changed:
-            self._users -= 1
-            if not self._users:
-                self.replica.worker.post(control.ForgetState(self.number))
-                self._models.release(self.replica.model)
 
 
 class BurstHandle:
@@ -60,6 +25,7 @@ class BurstHandle:
         self._prepared = prepared
         self._caller: Caller | None = None
         self._in_flight = threading.Lock()
+        self._holds_model = threading.Lock()
         self._running = 0
         self._cancelled = 0
         prepared.retain()
@@ -81,7 +47,7 @@ class BurstHandle:
             prepared.number,
             client,
             takes_hints,
-            *prepared.ranking,
+            *prepared.scheduling,
         )
         try:
             worker.call(command, deadline)
@@ -103,9 +69,12 @@ class BurstHandle:
         if not self._caller:
             raise InvalidArgumentError("this burst executes through its channel")
         if not self._in_flight.acquire(blocking=False):
-            raise GeneralFailureError("the burst already has an execution in flight")
+            if not self._cancelled or self._running > self._cancelled:
+                raise BusyError("the burst already has an execution in flight")
+            self._wait_for_cancelled_call(deadline)
         try:
             self._running = sequence
+            self._caller.wait_until_released(deadline)
             if 0 < sequence <= self._cancelled:
                 raise MissedDeadlineError("the execution was cancelled")
             return self._caller.execute(invocation, deadline, mode)
@@ -120,15 +89,18 @@ class BurstHandle:
         self._cancelled = max(self._cancelled, sequence)
         posted = self._caller.sequence  # Read first, so that it cannot be a later call's.
         if self._running <= sequence and self._in_flight.locked():
-            self.worker.post(control.Cancel(self.ticket, posted))
+            self._caller.cancel(posted)
 
-    def settle(self, deadline: int | None) -> None:
+    @property
+    def is_released(self) -> bool:
+        return not self._in_flight.locked() and (not self._caller or self._caller.is_released)
+
+    def wait_until_released(self, deadline: int | None) -> None:
         """Waits until the worker has let go of the last execution."""
-        if not self._in_flight.acquire(timeout=seconds_left(deadline)):
-            raise MissedDeadlineError("the cancelled execution was still running at the deadline")
+        self._wait_for_cancelled_call(deadline)
         try:
             if self._caller:
-                self._caller.settle(deadline)
+                self._caller.wait_until_released(deadline)
         finally:
             self._in_flight.release()
 
@@ -150,4 +122,9 @@ class BurstHandle:
         self.abandon()
         if self._caller:
             self._caller.close()
-        self._prepared.close()
+        if self._holds_model.acquire(blocking=False):  # Two threads may close it at once.
+            self._prepared.close()
+
+    def _wait_for_cancelled_call(self, deadline: int | None) -> None:
+        if not self._in_flight.acquire(timeout=seconds_left(deadline)):
+            raise MissedDeadlineError("the cancelled execution was still running at the deadline")

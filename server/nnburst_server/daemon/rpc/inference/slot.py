@@ -1,0 +1,241 @@
+"""A call slot in the daemon, which runs the protocol's requests through a burst of its own."""
+
+import itertools
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import cast
+
+from grpc import ServicerContext
+
+from nnburst_shared.calls import retry
+from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region, pool_size
+from nnburst_shared.calls.slots import (
+    CLOSE,
+    CLOSED,
+    FINISH,
+    GIVE_UP,
+    RECLAIMING,
+    START,
+    WORKER_LET_GO,
+    BaseCallSlot,
+)
+from nnburst_shared.contract import limits, wire
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    Error,
+    MissedDeadlineError,
+    OutputInsufficientSizeError,
+    StateLostError,
+    past_limit,
+)
+from nnburst_shared.contract.types import ExecutionResult, Interface, Invocation, OutputShape, Pool
+from nnburst_shared.system.background import BackgroundJob
+from nnburst_shared.system.segments import Segment
+
+from ...clients.burst import BurstHandle
+from ...clients.prepared_model import PreparedModelHandle
+from . import regions
+from .messages import InferRequest, InferResult, RegionSlice
+
+DAEMON_CLIENT = 0
+"""The daemon's number as a client of its workers. Sessions count from 1."""
+Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
+"""Waits for the model for as long as its argument returns True."""
+
+
+class InferenceSlot(BaseCallSlot):
+    def __init__(self, interface: Interface, prepare: Prepare) -> None:
+        super().__init__()
+        self.used_at = monotonic()
+        self.has_started_a_run = False
+        self._interface = interface
+        self._prepare = prepare
+        self._burst: BurstHandle | None = None
+        self._opening: BackgroundJob | None = None
+        self._has_state = False
+        self._pools: dict[Hashable, tuple[Segment, int]] = {}
+        """The slot's own pools, each with its token."""
+        self._capacities: dict[str, int] = {}
+        self._region_tokens: set[int] = set()
+        self._sequences = itertools.count(1)
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(segment.size for segment, _ in self._pools.copy().values())
+
+    @property
+    def is_opening(self) -> bool:
+        return bool(self._opening and not self._opening.is_done)
+
+    @property
+    def is_released(self) -> bool:
+        return not self.is_opening and (not (burst := self._burst) or burst.is_released)
+
+    @property
+    def has_lost_worker(self) -> bool:
+        return bool((burst := self._burst) and burst.worker.exit_reason)
+
+    def run(
+        self, request: InferRequest, deadline: int | None, caller: ServicerContext
+    ) -> dict[str, InferResult]:
+        state = self.move(START)
+        try:
+            if state is RECLAIMING:
+                self.wait_until_released(deadline)
+                self.move(WORKER_LET_GO)
+            layout = self._copy_in(request)
+            attempt = partial(self._attempt, layout, deadline, caller)
+            try:
+                result = attempt(retry.RUN)
+            except (DeadObjectError, OutputInsufficientSizeError) as error:
+                result = retry.retry(
+                    error,
+                    attempt=attempt,
+                    make_room=partial(self._make_room, layout),
+                    reconnect=partial(self._reconnect, deadline, caller),
+                )
+            self._has_state = self._interface.is_stateful
+            results = self._copy_out(layout, result)
+        except BaseException:
+            self.move(GIVE_UP)
+            raise
+        finally:
+            self.used_at = monotonic()
+        self.move(FINISH)
+        return results
+
+    def wait_until_released(self, deadline: int | None) -> None:
+        if self._opening and not self._opening.wait(deadline):
+            raise _not_ready()
+        if burst := self._burst:
+            with suppress(DeadObjectError):  # A dead worker holds nothing.
+                burst.wait_until_released(deadline)
+
+    def keep_only(self, registered: Collection[int]) -> None:
+        """Has the worker unmap the regions whose tokens are not among these."""
+        for token in self._region_tokens.copy().difference(registered):
+            self._region_tokens.discard(token)
+            self._release_token(token)
+
+    def close(self) -> None:
+        self.move(CLOSE)
+        self._drop_burst()
+        for segment, _ in self._pools.copy().values():
+            segment.unlink()
+
+    def _copy_in(self, request: InferRequest) -> CallLayout:
+        inputs = [
+            InputTensor(name, shape, len(data))
+            if isinstance(data, bytes)
+            else InputTensor(name, shape, data.length, _region_of(data))
+            for name, (shape, data) in request.inputs.items()
+        ]
+        outputs = {name: part and _region_of(part) for name, part in request.outputs.items()}
+        layout = CallLayout(self._interface, inputs, outputs)
+        self._ensure_pool(FIXED, layout.fixed_size)
+        for name, (_, data) in request.inputs.items():
+            if isinstance(data, bytes):
+                self._pools[FIXED][0].buf[layout.inputs[name].offset :][: len(data)] = data
+        return layout
+
+    def _attempt(
+        self, layout: CallLayout, deadline: int | None, caller: ServicerContext, mode: int
+    ) -> ExecutionResult:
+        if not self._burst:
+            self._open(deadline, caller, is_after_crash=False)
+        burst = self._burst
+        assert burst, "only its own caller closes a slot that is running"
+        try:
+            self._ensure_pool(GROWABLE, layout.place_growable(self._capacities))
+        except Error:
+            self._capacities = {}  # Or one result too large for /dev/shm would fail all others.
+            raise
+        inputs, outputs, pools = layout.arguments()
+        named = [self._name_pool(pool) for pool in pools]
+        tokens = tuple(token for _, token in named)
+        invocation = Invocation(
+            inputs, outputs, tuple(pool for pool, _ in named), tokens, growable_outputs=True
+        )
+        sequence = next(self._sequences)
+        if not caller.add_callback(partial(burst.cancel, sequence)):
+            raise MissedDeadlineError("the execution was cancelled")
+        self.has_started_a_run = True
+        return burst.execute(wire.encode_invocation(invocation), deadline, sequence, mode)
+
+    def _make_room(self, layout: CallLayout, shapes: tuple[OutputShape, ...]) -> None:
+        results = zip(self._interface.outputs, shapes, strict=True)
+        inline = sum(shape.length for spec, shape in results if not layout.wanted.get(spec.name))
+        if inline > limits.INLINE_TENSOR_BYTES:
+            raise past_limit("bytes in a response", inline, limits.INLINE_TENSOR_BYTES)
+        self._capacities = layout.grown(self._capacities, shapes)
+
+    def _reconnect(self, deadline: int | None, caller: ServicerContext) -> None:
+        self._drop_burst()
+        if self._has_state:
+            raise StateLostError("the worker died with the sequence's state; start anew")
+        self._open(deadline, caller, is_after_crash=True)
+
+    def _copy_out(self, layout: CallLayout, result: ExecutionResult) -> dict[str, InferResult]:
+        names = (spec.name for spec in self._interface.outputs)
+        shapes, results = dict(zip(names, result.output_shapes, strict=True)), {}
+        for name, own_region in layout.wanted.items():
+            pool, start, _ = layout.outputs[name]
+            end = start + shapes[name].length
+            content = b"" if own_region else self._pools[pool][0].mapping[start:end]
+            results[name] = InferResult(shapes[name], content)
+        return results
+
+    def _open(self, deadline: int | None, caller: ServicerContext, is_after_crash: bool) -> None:
+        if deadline is None:
+            return self._open_burst(caller.is_active, is_after_crash)
+        # In the background, so that the next call finds it done if this one runs out of time.
+        work = partial(self._open_burst, lambda: self.state is not CLOSED, is_after_crash)
+        self._opening = job = BackgroundJob(work)
+        if not job.wait(deadline):
+            raise _not_ready()
+        return job.raise_error()
+
+    def _open_burst(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> None:
+        prepared = self._prepare(is_wanted)
+        try:
+            self._burst = BurstHandle.open(prepared, DAEMON_CLIENT, False, True, None)
+        except DeadObjectError:
+            if not is_after_crash:  # Otherwise the call meets this again, as a crash of its own.
+                raise
+        finally:
+            prepared.close()
+        if self.state is CLOSED:
+            self._drop_burst()
+
+    def _drop_burst(self) -> None:
+        burst, self._burst = self._burst, None
+        if burst:
+            burst.close()
+
+    def _ensure_pool(self, kind: str, size: int) -> None:
+        if size and (kind not in self._pools or self._pools[kind][0].size < size):
+            if old := self._pools.pop(kind, None):
+                self._release_token(old[1])
+                old[0].unlink()
+            self._pools[kind] = Segment.create(pool_size(size)), next(regions.tokens)
+
+    def _name_pool(self, pool: Hashable) -> tuple[Pool, int]:
+        if own := self._pools.get(pool):
+            return Pool(own[0].name, own[0].size), own[1]
+        region = cast(regions.RegisteredRegion, pool)
+        self._region_tokens.add(region.token)
+        return region.pool, region.token
+
+    def _release_token(self, token: int) -> None:
+        if burst := self._burst:
+            burst.release_memory(token, wait=False)
+
+
+def _region_of(part: RegionSlice) -> Region:
+    return Region(part.region, part.offset, part.length)
+
+
+def _not_ready() -> MissedDeadlineError:
+    return MissedDeadlineError("the model was not ready by the deadline")

@@ -1,0 +1,104 @@
+"""IPreparedModel."""
+
+import secrets
+from contextlib import closing
+
+from grpc import ServicerContext
+
+from nnburst_shared.contract import wire
+from nnburst_shared.contract.types import CONFIG_LEVEL, NO_TOKEN
+from nnburst_shared.proto import hal_pb2 as pb
+
+from ..clients.burst import BurstHandle
+from ..clients.executions import StoredExecution
+from ..clients.fences import FenceState
+from ..clients.prepared_model import PreparedModelHandle
+from ..clients.sessions import Session
+from .fields import config_of, deadline_of
+from .object_service import ExecutingService
+
+
+class PreparedModelService(ExecutingService):
+    def executeSynchronously(
+        self, request: pb.ExecuteRequest, context: ServicerContext
+    ) -> pb.ExecutionReply:
+        return self._execute(request, config_of(request), context)
+
+    def executeSynchronouslyWithConfig(
+        self, request: pb.ExecuteWithConfigRequest, context: ServicerContext
+    ) -> pb.ExecutionReply:
+        return self._execute(request, request.config, context)
+
+    def executeFenced(
+        self, request: pb.ExecuteFencedRequest, context: ServicerContext
+    ) -> pb.FenceReply:
+        return self._execute_fenced(request, config_of(request))
+
+    def executeFencedWithConfig(
+        self, request: pb.ExecuteFencedWithConfigRequest, context: ServicerContext
+    ) -> pb.FenceReply:
+        return self._execute_fenced(request, request.config)
+
+    def createReusableExecution(
+        self, request: pb.CreateExecutionRequest, context: ServicerContext
+    ) -> pb.StatusReply:
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            burst = self._open_burst(session, request.prepared_model, None)
+            session.add(request.id, StoredExecution(burst, request.request, request.config, None))
+        return pb.StatusReply()
+
+    def configureExecutionBurst(
+        self, request: pb.ConfigureBurstRequest, context: ServicerContext
+    ) -> pb.ConfigureBurstReply:
+        model = request.prepared_model
+        with self._driver.sessions.get(model.session) as session:
+            burst = self._open_burst(session, model, deadline_of(request), not request.channel)
+            session.add(request.id, burst)
+        if not request.channel:
+            return pb.ConfigureBurstReply()
+        return pb.ConfigureBurstReply(
+            channel_socket=burst.worker.socket_path, channel_ticket=burst.ticket
+        )
+
+    def _execute(
+        self,
+        request: pb.ExecuteRequest | pb.ExecuteWithConfigRequest,
+        config: pb.ExecutionConfig,
+        context: ServicerContext,
+    ) -> pb.ExecutionReply:
+        """Runs the request through a burst of its own, so that workers know only bursts."""
+        invocation = pb.Invocation(
+            request=request.request,
+            memory_identifier_tokens=[NO_TOKEN] * len(request.request.pools),
+            config=config,
+        )
+        burst_id, deadline = secrets.randbits(64), deadline_of(request)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            session.add(burst_id, burst)
+            # Also when the caller gives up, which cancels the execution.
+            if not context.add_callback(lambda: session.release(burst_id)):
+                session.release(burst_id)
+            return wire.encode_result(burst.execute(invocation.SerializeToString(), deadline))
+
+    def _execute_fenced(
+        self,
+        request: pb.ExecuteFencedRequest | pb.ExecuteFencedWithConfigRequest,
+        config: pb.ExecutionConfig,
+    ) -> pb.FenceReply:
+        deadline = deadline_of(request.fencing)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            if repeated := session.find(request.fencing.id, FenceState):
+                return pb.FenceReply(name=repeated.name)
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            with closing(StoredExecution(burst, request.request, config, deadline)) as execution:
+                return self._run_fenced(session, execution, request.fencing)
+
+    def _open_burst(
+        self, session: Session, model: pb.ObjectRef, deadline: int | None, relay: bool = True
+    ) -> BurstHandle:
+        prepared, takes_hints = (
+            session.get(model.id, PreparedModelHandle),
+            self._driver.feature_level >= CONFIG_LEVEL,
+        )
+        return BurstHandle.open(prepared, session.number, takes_hints, relay, deadline)

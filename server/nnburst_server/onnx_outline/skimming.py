@@ -1,0 +1,68 @@
+"""Reads the declared fields of a large protobuf message, and seeks past the others.
+
+protobuf parses only what is wholly in memory, and nearly all of a model's file is its weights.
+"""
+
+from typing import Any, BinaryIO
+
+from google.protobuf.message import DecodeError, Message
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_PIECE_BYTES = 1 << 20
+_MOST_DEPTH = 100
+
+
+def skim(file: BinaryIO, end: int, message: Message, depth: int = 0) -> None:
+    """Merges the bytes from the file's position to `end` into `message`."""
+    if depth > _MOST_DEPTH:
+        raise DecodeError("the message is nested too deeply")
+    pending = file.tell()  # Small fields are left to protobuf, many at a time.
+    while end - pending > _PIECE_BYTES and (start := file.tell()) < end:
+        number, length = _read_field_head(file)
+        if (field_end := file.tell() + length) > end:
+            raise DecodeError("a field runs past the end of its message")
+        if length > _PIECE_BYTES:
+            _merge(file, pending, start, message)
+            pending = field_end
+            field = message.DESCRIPTOR.fields_by_number.get(number)
+            if field and field.message_type:
+                file.seek(field_end - length)
+                value: Any = getattr(message, field.name)
+                skim(file, field_end, value.add() if hasattr(value, "add") else value, depth + 1)
+        elif field_end - pending > _PIECE_BYTES:
+            _merge(file, pending, field_end, message)
+            pending = field_end
+        file.seek(field_end)
+    _merge(file, pending, end, message)
+
+
+def _merge(file: BinaryIO, start: int, end: int, message: Message) -> None:
+    file.seek(start)
+    piece = type(message).FromString(file.read(end - start))
+    piece.DiscardUnknownFields()
+    message.MergeFromString(piece.SerializeToString())
+
+
+def _read_field_head(file: BinaryIO) -> tuple[int, int]:
+    """Returns a field's number, and how many of its bytes are still unread."""
+    number, wire_type = divmod(_read_varint(file), 8)
+    if wire_type == _LENGTH_DELIMITED:
+        return number, _read_varint(file)
+    if wire_type == _VARINT:
+        _read_varint(file)
+        return number, 0
+    if wire_type not in _FIXED_SIZES:
+        raise DecodeError(f"no field has the wire type {wire_type}")
+    return number, _FIXED_SIZES[wire_type]
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise DecodeError("a number has no end")
