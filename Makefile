@@ -2,8 +2,10 @@ PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 OLDEST := .venv-oldest
+RELEASE := .venv-release
+RELEASED := 04fe084
 
-.PHONY: setup demo test test-slow check-release lint bytecode bench bench-peers soak stubs check-stubs check-package
+.PHONY: setup demo test test-slow check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
@@ -31,8 +33,18 @@ lint: setup
 bytecode: setup
 	$(BIN)/python -m compileall -q client server shared
 
+$(RELEASE)/ready: tools/install_release.sh .venv/ready
+	tools/install_release.sh $(RELEASED) $(RELEASE)
+	touch $@
+
+check-release: bytecode $(RELEASE)/ready
+	$(BIN)/pytest tests/release $(ARGS)
+
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-release: bytecode $(RELEASE)/ready
+	$(BIN)/python -m benchmarks --only release
 
 # Triton needs NumPy 1, so it has an environment of its own.
 .venv-triton/ready:

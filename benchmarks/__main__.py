@@ -5,11 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cuda, failures, gpu, graphs, latency, startup, throughput
+from . import cuda, failures, gpu, graphs, latency, release, startup, throughput
 from .report import Report
 
 PARTS = {
     "latency": latency.channel,
+    "sizes": latency.sizes,
     "asyncio": latency.awaited,
     "startup": startup.importing_and_loading,
     "graphs": graphs.graph_models,
@@ -19,13 +20,17 @@ PARTS = {
     "batching": throughput.batched_policy,
     "litert": latency.litert,
 }
-GPU_PARTS = {"opencl": gpu.against_pytorch, "cuda": cuda.against_private_copies}
+OTHER_PARTS = {
+    "release": release.against_release,
+    "opencl": gpu.against_pytorch,
+    "cuda": cuda.against_private_copies,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", choices=PARTS | GPU_PARTS, nargs="+", default=PARTS)
+parser.add_argument("--only", choices=PARTS | OTHER_PARTS, nargs="+", default=PARTS)
 report = Report()
 for part in parser.parse_args().only:
     with tempfile.TemporaryDirectory() as folder:
-        (PARTS | GPU_PARTS)[part](report, Path(folder))
+        (PARTS | OTHER_PARTS)[part](report, Path(folder))
 print(f"\n{len(report.missed)} targets missed")
 sys.exit(bool(report.missed))

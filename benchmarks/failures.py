@@ -1,10 +1,12 @@
 """How quickly faults are overcome, and what an idle driver costs."""
 
+import os
 import statistics
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
+import numpy as np
 import psutil
 
 import nnburst
@@ -107,16 +109,20 @@ def idling(report, driver, path, feeds):
 def alternating(report, driver, folder):
     with ExitStack() as stack:
         calls = {}
-        for count in 10_000, 10_001, 10_002:
-            path = onnx_models.save(onnx_models.looping(), folder / "looping.onnx")
-            model = nnburst.load(path, address=driver.address, options={"logid": str(count)})
-            calls[count] = partial(stack.enter_context(model).run, count)
+        for width in 1000, 1001, 1002:  # Wide enough for each engine to use all its threads.
+            x, weights = np.ones((256, width), np.float32), np.ones((width, width), np.float32)
+            ends = [onnx_models.value("x", x.shape)], [onnx_models.value("y", x.shape)]
+            nodes = [onnx_models.node("MatMul", ["x", "w"], ["y"])]
+            path = onnx_models.save(onnx_models.build(nodes, *ends, w=weights), folder / str(width))
+            model = nnburst.load(path, address=driver.address, threads=os.cpu_count())
+            calls[width] = partial(stack.enter_context(model).run, x)
+            assert (calls[width]()["y"] == width).all()
         driver.await_spare()
         alone = list(calls.values())
         found = compare({**calls, "chain": lambda: [call() for call in alone]}, 1.0)
     chain, total = found.pop("chain").median_us, sum(f.median_us for f in found.values())
     report.heading("Three models in turn")
-    report.row("of the sum of their times alone", chain / total, f"{chain / 1000:.1f} ms")
+    report.row("of the sum of their times alone", chain / total, f"{chain / 1000:.1f} ms", 1.25)
 
 
 def faults(report, folder):

@@ -83,6 +83,27 @@ def channel(report, folder):
     measure(report, folder, "Relu over 6 MB", *relu(folder, LARGE), (1.25, None))
 
 
+def sizes(report, folder):
+    """The model reads one element, so all that could grow with the input is the transport."""
+    ends = [onnx_models.value("x", ["n"])], [onnx_models.value("y", [])]
+    nodes = [onnx_models.node("Gather", ["x", "first"], ["y"])]
+    path = onnx_models.save(onnx_models.build(nodes, *ends, first=np.int64(0)), folder / "first")
+    counts, calls = {"256 B": 64, "6 MB": LARGE, "96 MB": 16 * LARGE}, {}
+    with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
+        for size, count in counts.items():
+            feeds = {"x": nnburst.empty(count)}
+            feeds["x"][...] = count
+            calls |= {(size, way): call for way, call in calls_on(model, path, feeds).items()}
+        driver.await_spare()
+        found = compare(calls, SECONDS / 2)
+    report.heading("Inputs that are written in place: latency, of that with 256 B")
+    for size in list(counts)[1:]:
+        for way in "call.run()", "model.run()":
+            ours, small = found[size, way].median_us, found["256 B", way].median_us
+            added = ours - found[size, "in-process"].median_us
+            report.row(f"{way}, {size}", ours / small, f"{added:+.1f} µs on in-process", 1.25)
+
+
 def litert(report, folder):
     if not (path := real_models.MODELS / "kws_ref_model.tflite").exists():
         report.heading(f"Skipped: {path} is missing")

@@ -45,12 +45,14 @@ def lines():
     return graphs.vector_lines()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_vector_passes_through_a_burst(check, lines):
     counts, complaints = check(lines)
     assert counts == {"passed": len(lines), "failed": 0, "unsupported": 0}, complaints
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "options"),
     [

@@ -216,21 +216,29 @@ def test_second_signal_does_not_wait(load, start_driver, puppet):
     assert isinstance(running.exception(), nnburst.DeadObjectError)
 
 
-def test_idle_processes_block_instead_of_polling(load, saved, driver):
-    path = saved(models.add(1))
-    model = load(path)
+def test_idle_processes_block_instead_of_polling(load, driver):
+    """The product is large enough for the engine to use its threads, which like to spin."""
+    ends = [models.value("x", [64, 512])], [models.value("y", [64, 512])]
+    weights, x = np.ones((512, 512), np.float32), np.ones((64, 512), np.float32)
+    threaded = load(
+        models.build([models.node("MatMul", ["x", "w"], ["y"])], *ends, w=weights), threads=2
+    )
+    model = load(models.add(1))
     for _ in range(1000):
         model.run([1])
+    threaded.run(x)
     driver.await_spare()
     processes = [psutil.Process(), *driver.processes()]
 
     def used():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
+    threaded.run(x)
     before = used()
     time.sleep(1)  # Idleness is what is measured.
-    assert used() - before < 0.3
+    assert used() - before < 0.03
     assert model.run([2])["y"] == 3
+    assert (threaded.run(x)["y"] == 512).all()
 
 
 def test_a_call_that_is_held_among_quick_ones_holds_up_no_other(load, saved, start_driver):

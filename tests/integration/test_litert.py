@@ -102,6 +102,13 @@ def test_batch_that_the_model_cannot_take(load):
     assert len(model.run(noise(model, 0))) == 1
 
 
+def test_several_outputs_are_keyed_by_the_signatures_names(load):
+    model = load(tflite_models.three_outputs())
+    results = {name: array.item() for name, array in model.run([-3]).items()}
+    assert results == {"negated": 3, "size": 3, "squared": 9}
+    assert model.run([2], outputs=["squared", "negated"]) == {"squared": 4, "negated": -2}
+
+
 def test_several_signatures(load):
     content = tflite_models.two_signatures()
     assert load(content, signature="negate").run([1, -2])["negated"].tolist() == [-1, 2]

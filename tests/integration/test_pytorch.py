@@ -12,7 +12,10 @@ from nnburst import hal
 from tests.support.drivers import cli, kill
 from tests.support.needs import need_module
 
-pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::torch", "ignore::FutureWarning"),
+]
 
 
 @pytest.fixture(scope="module")

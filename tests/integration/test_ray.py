@@ -3,7 +3,7 @@ import pytest
 from tests.support.drivers import ROOT
 from tests.support.ray_cluster import run_with_ray
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 def test_two_nodes_load_once_each_and_outlive_a_killed_driver(folder, monkeypatch):

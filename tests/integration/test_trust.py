@@ -15,7 +15,7 @@ from nnburst_shared.contract import limits
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import address
 from tests.support import onnx_models as models
-from tests.support.bare import BareClient
+from tests.support.bare import BareClient, relu_request
 from tests.support.drivers import cli, run_client
 from tests.support.needs import need
 
@@ -28,10 +28,12 @@ def test_sockets_admit_only_the_drivers_user(start_driver, saved):
     own.log.parent.chmod(0o777)
     with BareClient(own.address) as bare:
         _, reply = bare.configure(bare.prepare(saved(models.relu())), channel=True)
-        paths = own.path, bare.opened.lifeline, reply.channel_socket
-        assert [stat.S_IMODE(os.stat(path).st_mode) for path in paths] == [0o600] * 3
+        paths = own.path, bare.opened.private_socket, bare.opened.lifeline, reply.channel_socket
+        assert [stat.S_IMODE(os.stat(path).st_mode) for path in paths] == [0o600] * 4
         script = f"""
             import socket, nnburst.hal
+            # The other user cannot import anything, as in a clone below a private folder.
+            sys.meta_path.clear()
             os.setuid({NOBODY})
             for path in sys.argv[1:]:
                 with socket.socket(socket.AF_UNIX) as peer:
@@ -41,7 +43,7 @@ def test_sockets_admit_only_the_drivers_user(start_driver, saved):
             except nnburst.DeviceUnavailableError as error:
                 print("only the user" in str(error))
         """
-        assert run_client(script, *paths) == "Permission denied\n" * 3 + "True\n"
+        assert run_client(script, *paths) == "Permission denied\n" * 4 + "True\n"
 
 
 def test_pools_are_private():
@@ -146,3 +148,30 @@ def test_bursts_of_one_client_are_limited(driver, saved):
         with pytest.raises(grpc.RpcError) as caught:
             bare.driver.renewSession(pb.SessionRef(session=bytes(limits.MESSAGE_BYTES)))
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_one_clients_clean_up_leaves_anothers_equal_labels_alone(driver, saved):
+    path, mine, theirs = saved(models.relu()), hal.Memory(512), hal.Memory(512)
+
+    def run(bare, burst, memory, value):
+        memory.array(64, "float32")[...] = value
+        request = pb.BurstExecuteRequest(
+            burst=burst, request=relu_request(memory), memory_identifier_tokens=[0]
+        )
+        assert bare.burst.executeSynchronously(request).status.code == pb.NONE
+        assert (memory.array(64, "float32", 256) == value).all()
+
+    with BareClient(driver.address) as staying:
+        kept, _ = staying.configure(staying.prepare(path))
+        run(staying, kept, mine, 1)
+        with BareClient(driver.address) as leaving:
+            burst, _ = leaving.configure(prepared := leaving.prepare(path))
+            assert burst.id == kept.id
+            run(leaving, burst, theirs, 2)
+            token = pb.ReleaseMemoryRequest(burst=burst, memory_identifier_token=0)
+            leaving.burst.releaseMemoryResource(token)
+            run(staying, kept, mine, 3)
+            leaving.burst.release(burst)
+            leaving.prepared_model.release(prepared)
+        theirs.close()
+        run(staying, kept, mine, 4)

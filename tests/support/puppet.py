@@ -1,4 +1,7 @@
-"""Models for the puppet backend: y = x + 1, unless x[0] is one of the commands below."""
+"""Models for the puppet backend: y = x + 1, unless x[0] is one of the commands below.
+
+With `sums`, y is the sum of all inputs so far, and each input is read only as its run ends.
+"""
 
 import json
 import socket
@@ -22,7 +25,16 @@ HOLD_UNCANCELLABLY = vector(backend.HOLD_UNCANCELLABLY)
 
 
 class Puppet:
-    def __init__(self, folder: Path, name, on_prepare=None, run_seconds=0, has_rows=False):
+    def __init__(
+        self,
+        folder: Path,
+        name,
+        on_prepare=None,
+        run_seconds=0,
+        bind_seconds=0,
+        has_rows=False,
+        sums=False,
+    ):
         self.name = name
         self.path = folder / f"{name}.puppet"
         self._loads = folder / f"{name}.loads"
@@ -30,11 +42,13 @@ class Puppet:
         self._gate = socket.create_server(str(folder / f"{name}.gate"), family=socket.AF_UNIX)
         self._gate.settimeout(PATIENCE)
         script = {
+            "bind_seconds": bind_seconds,
             "gate": self._gate.getsockname(),
             "has_rows": has_rows,
             "loads": str(self._loads),
             "on_prepare": on_prepare,
             "run_seconds": run_seconds,
+            "sums": sums,
         }
         self.path.write_bytes(backend.MARK + json.dumps(script).encode())
 

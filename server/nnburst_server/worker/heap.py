@@ -1,20 +1,32 @@
 """Tunes glibc's allocator. With another C library these do nothing."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _libc = ctypes.CDLL(None)
 
 
 def keep_freed_memory() -> None:
-    """Or each run of an engine without an arena faults its large tensors in again."""
+    """Without this, each run of an engine that has no arena faults its large tensors in again."""
+    _tune(most_mappings=0, trim_threshold=1 << 30, top_pad=64 << 20)
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For loading and unloading, in which an engine frees about a model's size."""
+    _tune(most_mappings=65536, trim_threshold=128 << 10, top_pad=128 << 10)  # glibc's defaults
+    try:
+        yield
+    finally:
+        keep_freed_memory()
+        if malloc_trim := getattr(_libc, "malloc_trim", None):
+            malloc_trim(0)
+
+
+def _tune(most_mappings: int, trim_threshold: int, top_pad: int) -> None:
     if mallopt := getattr(_libc, "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_TOP_PAD, 64 << 20)
-
-
-def trim() -> None:
-    """Returns what an engine freed after loading: about a model's size."""
-    if malloc_trim := getattr(_libc, "malloc_trim", None):
-        malloc_trim(0)
+        mallopt(_M_MMAP_MAX, most_mappings)
+        mallopt(_M_TRIM_THRESHOLD, trim_threshold)
+        mallopt(_M_TOP_PAD, top_pad)

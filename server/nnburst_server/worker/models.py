@@ -37,6 +37,7 @@ class WorkerModels:
         self._with_state: dict[int, WorkerModel] = {}
         self._channels: WeakBag[Channel] = WeakBag()
 
+    @heap.returning_freed_memory()
     def load(self, command: control.Load) -> Interface:
         number, budget = command.model, self._cpu.threads
         threads = min(command.options.threads, budget) or max(1, budget // command.models_on_cpu)
@@ -51,9 +52,9 @@ class WorkerModels:
             at_once = program.batches_at_once or budget // threads
             self._batchers[number] = Batcher(model, options.max_batch, at_once, self._gate)
         self._loaded[number] = model
-        heap.trim()
         return program.interface
 
+    @heap.returning_freed_memory()
     def unload(self, number: int) -> None:
         self._loaded.pop(number, None)
         self.finish_calls(number)
@@ -61,7 +62,6 @@ class WorkerModels:
             self._batchers.pop(number).stop()
         gc.collect()
         self._backends.release_caches()
-        heap.trim()
 
     def program(self, number: int) -> Program:
         return self._loaded[number].program

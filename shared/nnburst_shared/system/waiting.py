@@ -22,13 +22,13 @@ def green_library() -> str | None:
 
 def wait_for_descriptor(descriptor: int, seconds: float, writable: bool = False) -> bool:
     """Returns whether the descriptor became readable, or writable, in time."""
+    while seconds > _LONGEST_POLL_SECONDS:  # poll() takes only 32 bits of milliseconds.
+        if wait_for_descriptor(descriptor, _LONGEST_POLL_SECONDS, writable):
+            return True
+        seconds -= _LONGEST_POLL_SECONDS
     if not (library := green_library()):
         poll = select.poll()
         poll.register(descriptor, select.POLLOUT if writable else select.POLLIN)
-        while seconds > _LONGEST_POLL_SECONDS:  # poll() takes 32 bits of milliseconds.
-            if poll.poll(1000 * _LONGEST_POLL_SECONDS):
-                return True
-            seconds -= _LONGEST_POLL_SECONDS
         return bool(poll.poll(1000 * seconds))
     try:
         if library == "gevent":

@@ -59,11 +59,17 @@ class PuppetProgram(Program):
 
     def __init__(self, script, options):
         self.script, self.options = script, options
+        self.total = np.zeros(4, FLOAT)
+        self.interface = self.interface._replace(is_stateful=script["sums"])
         if script["has_rows"]:
             rows = [replace(spec, shape=(-1, -1)) for spec in self.interface.outputs[:1]]
             self.interface = Interface((replace(rows[0], name="x"),), tuple(rows))
 
+    def with_own_state(self):
+        return PuppetProgram(self.script, self.options)
+
     def bind(self, inputs, outputs, config):
+        time.sleep(self.script["bind_seconds"])
         seen = {
             "hints": [[token, value.decode()] for token, value in config.hints],
             "prefixes": config.extension_name_to_prefix,
@@ -71,16 +77,18 @@ class PuppetProgram(Program):
             "compilation_hints": [[token, value.decode()] for token, value in self.options.hints],
             "threads": self.options.threads,
         }
-        return PuppetBinding(self.script, inputs["x"].array, list(outputs), json.dumps(seen))
+        return PuppetBinding(self, inputs["x"].array, list(outputs), json.dumps(seen))
 
 
 class PuppetBinding(Binding):
-    def __init__(self, script, x, wanted, seen):
-        self.script, self.x, self.wanted = script, x, wanted
+    def __init__(self, program, x, wanted, seen):
+        self.script, self.total, self.x, self.wanted = program.script, program.total, x, wanted
+        self.was_cancelled = False
         self.seen = np.frombuffer(seen.encode(), np.uint8)
         self.cancellable = None
 
     def run(self):
+        assert not self.was_cancelled, "a cancelled binding ran again"
         x = self.x.copy()
         command = x[..., 0].min()
         if command == CRASH:
@@ -94,10 +102,12 @@ class PuppetBinding(Binding):
                 self.cancellable = peer if command == HOLD else None
                 wait_at(self.script["gate"], peer)
         time.sleep(self.script["run_seconds"])
-        results = {"y": x + 1, "seen": self.seen}
+        self.total += self.x if self.script["sums"] else 0
+        results = {"y": self.total.copy() if self.script["sums"] else x + 1, "seen": self.seen}
         return [results[name] for name in self.wanted]
 
     def cancel(self):
+        self.was_cancelled = True
         if self.cancellable:
             with suppress(OSError):
                 self.cancellable.shutdown(socket.SHUT_RDWR)
