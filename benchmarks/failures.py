@@ -110,7 +110,7 @@ def alternating(report, driver, folder):
     with ExitStack() as stack:
         calls = {}
         for width in 1000, 1001, 1002:  # Wide enough for each engine to use all its threads.
-            x, weights = np.ones((256, width), np.float32), np.ones((width, width), np.float32)
+            x, weights = np.ones((4096, width), np.float32), np.ones((width, width), np.float32)
             ends = [onnx_models.value("x", x.shape)], [onnx_models.value("y", x.shape)]
             nodes = [onnx_models.node("MatMul", ["x", "w"], ["y"])]
             path = onnx_models.save(onnx_models.build(nodes, *ends, w=weights), folder / str(width))

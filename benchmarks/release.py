@@ -14,7 +14,7 @@ from tests.support.drivers import ROOT
 from .latency import GAP, LARGE, one_core, relu
 
 PYTHONS = ROOT / ".venv-release/bin/python", sys.executable
-ROUNDS = 40
+ROUNDS = 60
 # Two runs of the same code differ by about this much.
 SAME = 1.05
 
@@ -40,7 +40,8 @@ def measure(report, folder, title, path, feeds):
             for way in "call.run()", "model.run()":
                 rounds = [[median_us(side, way, gap) for side in sides] for _ in range(ROUNDS)]
                 old, new = map(statistics.median, zip(*rounds, strict=True))
-                report.row(f"{way}, {pace}", new / old, f"{new:.1f} and {old:.1f} µs", SAME)
+                ratio = statistics.median(ours / theirs for theirs, ours in rounds)
+                report.row(f"{way}, {pace}", ratio, f"{new:.1f} and {old:.1f} µs", SAME)
 
 
 def against_release(report, folder):

@@ -24,7 +24,11 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
     np.testing.assert_equal(model.run(feeds), dict(call.outputs))
     time.sleep(2)  # The spare worker starts meanwhile.
     print(flush=True)
-    for line in sys.stdin:
+    cores = sorted(os.sched_getaffinity(0))
+    for number, line in enumerate(sys.stdin):
+        # Cores differ from moment to moment, so neither side keeps one to itself.
+        os.sched_setaffinity(0, [cores[number % len(cores)]])
+        os.sched_setaffinity(0, cores)
         way, gap = line.split()
         run, times = call.run if way == "call.run()" else partial(model.run, feeds), []
         end = time.perf_counter() + 0.05

@@ -6,7 +6,7 @@ import pytest
 import nnburst
 from nnburst import hal
 from tests.support import graphs, onnx_models
-from tests.support.drivers import shm_entries
+from tests.support.drivers import own_shm_entries
 from tests.support.graphs import floats, in_place
 from tests.support.needs import need_opencl
 from tests.support.puppet import FAIL, vector
@@ -107,12 +107,12 @@ def test_misuse_in_a_request(connect):
         buffer.copy_from(memory, [5])
 
 
-def test_a_released_buffer_is_gone(connect):
+def test_a_released_buffer_is_gone(connect, driver):
     device = connect().device()
     prepared = device.prepare_model(graphs.adding(1))
     burst, memory = prepared.configure_execution_burst(), hal.Memory(16)
     memory.keep(burst.cache_memory(memory))
-    before = shm_entries()
+    before = own_shm_entries(driver.process)
     buffer = device.allocate(output_roles=[(prepared, 0)])
     execution = burst.create_reusable_execution(in_place(memory, buffer))
     execution.compute()
@@ -125,7 +125,7 @@ def test_a_released_buffer_is_gone(connect):
             return "no driver buffer" in str(error)
 
     eventually(is_refused)
-    eventually(lambda: shm_entries() <= before)
+    eventually(lambda: own_shm_entries(driver.process) <= before)
 
 
 def test_bad_allocations(connect, puppet, saved):

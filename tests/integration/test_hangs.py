@@ -12,7 +12,15 @@ import pytest
 import nnburst
 from nnburst import hal
 from tests.support import onnx_models as models
-from tests.support.drivers import client, entries_of, finish, is_gone, shm_entries, suspended
+from tests.support.drivers import (
+    client,
+    entries_of,
+    finish,
+    is_gone,
+    own_shm_entries,
+    shm_entries,
+    suspended,
+)
 from tests.support.puppet import FREEZE, HOLD, HOLD_UNCANCELLABLY, vector
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
@@ -185,13 +193,13 @@ def test_closing_ends_a_running_call(load, puppet):
 
 
 def test_sigterm_lets_running_calls_finish_and_leaves_nothing(load, start_driver, puppet):
-    before = shm_entries()
+    before = own_shm_entries()
     own, slow = start_driver(), puppet()
     model = load(slow.path, on=own)
     running = in_thread(model.run, HOLD)
     with slow.held():
         processes = own.processes()
-        entries = entries_of(own.process) | entries_of(psutil.Process()) - before
+        entries = own_shm_entries(own.process) - before
         owners = tuple(name[: len("nnburst-") + 16] for name in entries_of(own.process))
         own.process.terminate()
         eventually(lambda: not os.path.exists(own.path))

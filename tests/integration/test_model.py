@@ -8,7 +8,7 @@ import pytest
 
 import nnburst
 from tests.support import onnx_models as models
-from tests.support.drivers import mapped_pools, run_client, shm_entries
+from tests.support.drivers import mapped_pools, own_shm_entries, run_client, shm_entries
 from tests.support.onnx_models import build, node, value
 from tests.support.puppet import HOLD
 from tests.support.waiting import eventually
@@ -214,9 +214,9 @@ def test_start_then_wait(load, puppet):
 
 def test_shared_array_and_its_slices_are_passed_uncopied(load, driver):
     source = models.relu(["n", 100_000])
-    model, before = load(source), shm_entries()
+    model, before = load(source), own_shm_entries()
     frames = nnburst.empty((4, 100_000), "float32")
-    [pool] = (name for name in shm_entries() - before if name.count("-") == 2)
+    [pool] = (name for name in own_shm_entries() - before if name.count("-") == 2)
     frames[...] = np.random.default_rng(0).normal(size=frames.shape)
     for part in frames, frames[1:3], frames[2][None], frames[::2], frames[:0]:
         np.testing.assert_array_equal(model.run(part)["y"], np.maximum(part, 0))
@@ -228,9 +228,9 @@ def test_shared_array_and_its_slices_are_passed_uncopied(load, driver):
 
 
 def test_small_shared_arrays_share_pools_but_not_bytes(load):
-    model, before = load(models.add(1)), shm_entries()
+    model, before = load(models.add(1)), own_shm_entries()
     arrays = [nnburst.empty(10) for _ in range(1000)]
-    assert len(shm_entries() - before) < 10
+    assert len(own_shm_entries() - before) < 10
     for number, array in enumerate(arrays):
         array[...] = number
     assert [model.run(array)["y"][9] for array in arrays[::3]] == list(range(1, 1001, 3))

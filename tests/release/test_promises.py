@@ -1,6 +1,7 @@
 """What a release offered still works. `make check-release` installs the release and runs these."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import nnburst
 from nnburst import hal
 from tests.support import onnx_models as models
+from tests.support import real_models
 from tests.support.drivers import ROOT, Driver
 from tests.support.needs import need
 
@@ -48,7 +50,10 @@ def test_names_arguments_flags_and_wire_fields_remain():
 
 def old_tests(python, *selection):
     paths = [f"tests/integration/{name}" for name in selection]
-    output_of(python, "-m", "pytest", "-q", "-n2", "-p", "no:cacheprovider", *paths, cwd=OLD_SOURCE)
+    # The one test that is left out expects client and driver to have one version.
+    command = python, "-m", "pytest", "-q", "-k", "not test_device_describes_itself", *paths
+    folders = {"NNBURST_TEST_MODELS": str(real_models.MODELS)}
+    output_of(*command, cwd=OLD_SOURCE, env=os.environ | folders)
 
 
 def test_its_examples_run_on_todays_code():

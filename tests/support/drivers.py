@@ -168,9 +168,14 @@ def mapped_pools(process):
 
 def entries_of(process):
     """What lies in /dev/shm under the lock that a process holds."""
-    [lock] = (
+    locks = tuple(
         os.path.basename(file.path)
         for file in psutil.Process(process.pid).open_files()
         if file.path.startswith("/dev/shm/nnburst-") and file.path.count("-") == 1
     )
-    return {name for name in shm_entries() if name.startswith(lock)}
+    return {name for name in shm_entries() if name.startswith(locks)}
+
+
+def own_shm_entries(*others):
+    """The entries of this process and of `others`, since tests run side by side."""
+    return set().union(*map(entries_of, (psutil.Process(), *others)))

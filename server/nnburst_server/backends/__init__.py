@@ -45,9 +45,9 @@ class DeviceInfo:
     is_numbered: bool = False
     """Whether "name:1" and so on are further devices of its kind."""
     runs_onnx: bool = False
-    """And so the HAL's graphs, which are lowered to ONNX."""
+    """Whether it runs ONNX models. If so it runs HAL graphs too, which are lowered to ONNX."""
     extensions: tuple[str, ...] = ()
-    """The names of those whose hints the backend obeys."""
+    """The names of the extensions whose hints the backend obeys."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class Program(ABC):
     """How many batches should overlap. 0: as many as the thread budget allows."""
 
     def with_own_state(self) -> "Program":
-        """If `interface.is_stateful`: a program for one client, which runs its calls in turn."""
+        """For a model with state, returns a program for one client. It runs one call at a time."""
         raise NotImplementedError
 
     def reset(self) -> None:  # noqa: B027 (optional)
-        """Returns such a program to its first state."""
+        """Returns a program from `with_own_state` to its first state."""
 
     def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
         """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
@@ -128,7 +128,7 @@ class Program(ABC):
 
 class Backend(ABC):
     last_resort = False
-    """Asked after the others: for a format that has no mark to tell it by."""
+    """Whether to ask this backend last, because its format has no mark to tell it by."""
 
     @abstractmethod
     def devices(self) -> Sequence[DeviceInfo]: ...

@@ -101,7 +101,7 @@ class _Interpreter:
 
 
 class _LiteRtProgram(Program):
-    """Without state it has an interpreter for each concurrent call. With state it has one."""
+    """Has an interpreter for each concurrent call, or just one if the model has state."""
 
     def __init__(self, interface: Interface, new_runner: Callable[[], _Interpreter]) -> None:
         self.interface = interface

@@ -13,7 +13,7 @@ from ..tensors import FactoryRegistry, TensorHandle, TensorHandleFactory, Tensor
 from .activations import Activation
 
 Capabilities = dict[str, Any]
-"""As JSON can hold them."""
+"""A device's capabilities. The values must be ones that JSON can hold."""
 _Made = TypeVar("_Made")
 
 
@@ -21,7 +21,7 @@ class Queue:
     """Work runs in the order of its submission."""
 
     def finish(self) -> None:
-        """Waits for all of it. On the CPU it is done as it is submitted."""
+        """Waits for all submitted work. On the CPU, work is done as it is submitted."""
 
 
 Operator = Callable[[Queue, TensorHandle, TensorHandle], None]
@@ -61,7 +61,7 @@ class Context(ABC):
         activation: Activation,
         validate_only: bool = False,
     ) -> Operator | None:
-        """Raises InvalidArgumentError unless the device can. `validate_only` builds nothing."""
+        """Raises InvalidArgumentError if the device lacks it. `validate_only` only checks."""
         if source != destination or source.dtype.type not in self.activation_dtypes:
             raise InvalidArgumentError(
                 f"{self.factory.target} has no activation from {source} to {destination}"
@@ -69,6 +69,7 @@ class Context(ABC):
         return None if validate_only else self._track(self._new_activation(activation))
 
     def close(self) -> None:
+        """Raises while any of the context's tensors, queues or operators is alive."""
         if any(self._made):
             raise GeneralFailureError("the context still has tensors, queues or operators")
         self._closed = True

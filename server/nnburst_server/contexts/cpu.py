@@ -38,7 +38,7 @@ _FORMULAS: dict[Function, Callable[[Array, float, float], Array]] = {
 
 
 class CpuContext(Context):
-    """Each argument replaces what would be detected."""
+    """Detects the machine's threads and instruction sets, unless they are given."""
 
     activation_dtypes = (np.float64, np.float32, np.float16)
 

@@ -32,7 +32,7 @@ class TensorInfo(NamedTuple):
 
 
 class TensorHandleFactory(ABC):
-    """Offsets count elements."""
+    """Creates and accesses one kind of memory. Offsets count elements, not bytes."""
 
     id: str
     target: str

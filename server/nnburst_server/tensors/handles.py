@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class TensorHandle:
-    """It has no storage until it allocates, imports or shares some, or its group is acquired.
+    """A tensor. It gets storage by allocating, importing or sharing, or from its memory group.
 
     A sub-tensor is a contiguous part of its parent, and follows the parent's storage.
     """
@@ -107,7 +107,7 @@ class TensorHandle:
         self._storage, self._offset = other.location
 
     def bind(self, storage: Storage) -> None:
-        """For its group, which lends a managed tensor storage and takes it back."""
+        """Called by the tensor's memory group, to lend it storage or take that back."""
         self._storage = storage
 
     def free(self) -> None:

@@ -33,7 +33,7 @@ class FactoryRegistry:
         self._factories.setdefault(factory.id, factory)
 
     def pair(self, copy_id: str, import_id: str) -> None:
-        """Says that whoever takes tensors of `copy_id` can also take those of `import_id`."""
+        """Declares that a consumer of `copy_id`'s tensors also accepts those of `import_id`."""
         self._importers[copy_id] = import_id
 
     def find(
@@ -76,7 +76,7 @@ class FactoryRegistry:
                 manager.acquire()
 
     def acquire_memory(self) -> None:
-        """Counted: the first call acquires the managers, and the last release frees their pools."""
+        """The first call acquires the memory managers. The last release frees their pools."""
         with self._lock:
             self._users += 1
             if self._users == 1:

@@ -6,7 +6,7 @@ _Member = TypeVar("_Member")
 
 
 class WeakBag(Generic[_Member]):
-    """Like WeakSet, whose iteration fails when another thread adds a member."""
+    """A WeakSet that can be iterated while another thread adds a member."""
 
     def __init__(self) -> None:
         self._members: weakref.WeakValueDictionary[int, _Member] = weakref.WeakValueDictionary()

@@ -124,7 +124,7 @@ def _with_open_outputs(graph: hal.Subgraph) -> hal.Subgraph:
 
 
 def _raw(array: Array) -> memoryview:
-    """As bytes, which have no shape of their own. An empty output has one."""
+    """Returns the array as plain bytes. An empty output gets one byte."""
     return array.reshape(-1).view(np.uint8).data if array.size else memoryview(bytearray(1))
 
 

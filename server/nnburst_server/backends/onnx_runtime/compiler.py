@@ -14,7 +14,7 @@ from .session import CPU_PROVIDER, create_session
 
 
 class Compiler:
-    """Only for the CPU: other providers fuse nodes into a form that cannot be saved."""
+    """Saves and opens optimised graphs. Only the CPU provider's can be saved."""
 
     def __init__(
         self, file: ModelFile, provider: str, options: PrepareOptions, cpu: CpuContext
@@ -43,7 +43,7 @@ class Compiler:
 def optimise(
     file: ModelFile, options: PrepareOptions, **overrides: str
 ) -> tuple[ort.InferenceSession, bytes]:
-    """A session that is only good for its interface, and the graph that it arrived at."""
+    """Returns the optimised graph, and a session that serves only to read its interface."""
     optimised = MemoryFile()
     settings = {
         "optimized_model_filepath": optimised.path,

@@ -145,7 +145,7 @@ class _OpenClStep(Step):
         return results
 
     def _import(self, tensor: TensorHandle, array: Array, imported: list[TensorHandle]) -> bool:
-        """Has `tensor` use the array in place if it can, and storage of its own if not."""
+        """Points `tensor` at the array if it can. Otherwise the tensor gets its own storage."""
         counters = self._owner.environment.counters
         if tensor.factory.import_sources:
             tensor.free()

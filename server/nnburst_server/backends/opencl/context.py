@@ -23,7 +23,7 @@ _HOW_TO_INSTALL = (
 
 
 class OpenClQueue(Queue):
-    """A device has one, which its tensors' transfers use too, so all work is in order."""
+    """A device's only queue. Kernels and transfers share it, so all work runs in order."""
 
     def __init__(self, commands: cl.CommandQueue, factory: OpenClFactory) -> None:
         self.commands = commands

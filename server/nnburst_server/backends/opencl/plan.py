@@ -59,7 +59,7 @@ class ExecutionPlan:
         ]
 
     def submit(self, queue: OpenClQueue) -> None:
-        """With its group acquired."""
+        """Submits the kernels. The memory group must be acquired."""
         is_current = self._generation == self._manager.generation
         for launch in self._on_edges if is_current else self._launches:
             launch.point_at_storage()

@@ -41,7 +41,7 @@ class DeviceValue:
 
     @property
     def is_movable(self) -> bool:
-        """Whether its storage is wholly its own, and has yet to be chosen."""
+        """Whether the value shares no storage, and its storage has yet to be chosen."""
         root = self.root
         return root.size == self.size and not root.handle and not root.is_output
 
@@ -50,7 +50,7 @@ class DeviceValue:
 
 
 class KernelCall(NamedTuple):
-    """A kernel, or with an Activation in its place, the context's operator for that."""
+    """A call of a kernel, or of the context's operator for an Activation."""
 
     kernel: KernelName | Activation
     threads: tuple[int, ...]

@@ -21,12 +21,12 @@ def _overlaps(box: Array, others: Array) -> Array:
 
 
 def _best_first(scores: Array, most: int = -1) -> Array:
-    """Their positions; all of them if `most` is negative."""
+    """Returns the positions of the `most` best scores, or of all if `most` is negative."""
     return np.argsort(-scores, kind="stable")[: most if most >= 0 else None]
 
 
 def _suppress(boxes: Array, scores: Array, left: Array, threshold: float, most: int) -> Array:
-    """Of the positions in `left`, best first, those that overlap no better one that much."""
+    """Goes through `left`, best first, and drops each box that overlaps a kept one too much."""
     left, kept = left[_best_first(scores[left])], list[int]()
     while left.size and len(kept) != most:
         kept.append(left[0])
@@ -37,7 +37,7 @@ def _suppress(boxes: Array, scores: Array, left: Array, threshold: float, most: 
 def _suppress_softly(
     boxes: Array, scores: Array, left: Array, decay: _Decay, least: float, most: int
 ) -> Array:
-    """The same, lowering `scores` in place and dropping only what falls below `least`."""
+    """Lowers the scores of overlapping boxes in place, and drops those below `least`."""
     kept = list[int]()
     while left.size and len(kept) != most:
         kept.append(best := left[scores[left].argmax()])
