@@ -4,12 +4,13 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 RELEASE := .venv-release
 RELEASED := 04fe084
+C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
 .PHONY: setup demo test test-slow check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
-.venv/ready: pyproject.toml setup.py shared/nnburst_shared/channel/_polling.c
+.venv/ready: pyproject.toml setup.py $(C_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[opencl,tflite,test,lint]'
 	touch $@

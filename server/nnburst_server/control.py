@@ -15,6 +15,8 @@ from .backends import DeviceInfo, ModelFile
 from .counters import Counters
 from .tensors import TensorInfo
 
+DEMAND_TABLE_BYTES = 16 << 10
+"""Of the memory in which the workers of a driver tell one another their load."""
 _LOG_LEVEL_VARIABLE = "_NNBURST_LOG_LEVEL"
 
 

@@ -39,30 +39,32 @@ print(json.dumps(sorted(min(ways[-50:], key=len))))
     assert len(json.loads(run_client(script, saved(models.relu()), driver.address))) <= 4
 
 
-def test_in_the_worker(start_driver, saved, folder):
+@pytest.mark.parametrize("engine", ["in C", "in Python"])
+def test_in_the_worker(start_driver, saved, puppet, folder, engine):
     need(polling.is_available(), "the polling extension")
     (folder / "sitecustomize.py").write_text(
         f"""
 import sys, threading
-files = set()
 def trace(frame, event, _):
-    if event == "call" and frame.f_globals.get("__name__", "").startswith("nnburst"):
-        if frame.f_code.co_name == "take":  # One call ends here, and the next begins.
-            print(*files, file=log, flush=True)
-            files.clear()
-        files.update([frame.f_globals["__name__"], frame.f_back.f_globals["__name__"]])
+    name = frame.f_globals.get("__name__", "")
+    if event == "call" and name.startswith("nnburst_s") and threading.current_thread().name == "executor":
+        print("|" if frame.f_code.co_name == "_work" else "", name, file=log, flush=True)
 if "nnburst_server.worker" in sys.orig_argv:
     log = open({str(folder / "ways")!r}, "a")
     threading.setprofile(trace)
 """
     )
     own = start_driver(prefix=["env", f"PYTHONPATH={folder}:{PLUGIN}"])
-    with nnburst.load(saved(models.relu()), address=own.address) as model, model.bind() as call:
+    path = saved(models.relu()) if engine == "in C" else puppet().path
+    with nnburst.load(path, address=own.address) as model, model.bind() as call:
 
         def has_a_short_way():
+            (folder / "ways").write_text("")
             for _ in range(200):
                 call.run()
-            ways = [line.split() for line in (folder / "ways").read_text().splitlines()]
-            return any(len(way) <= 4 and "execution" in str(way) for way in ways)
+            ways = [set(way.split()) for way in (folder / "ways").read_text().split("|")]
+            if engine == "in C":
+                return not any(ways)
+            return any(len(way) <= 4 and "nnburst_server.worker.burst" in way for way in ways[1:-1])
 
         eventually(has_a_short_way)

@@ -26,31 +26,20 @@ def test_decoder_gives_a_private_copy_or_refuses(slot, mode, length, deadline):
     memory = blank()
     mailbox.CALL.pack_into(memory, mailbox.CALL_AT, slot, mode, length, deadline)
     if slot < 256 and mode < 4 and length <= limits.MESSAGE_BYTES and deadline >= -1:
-        call = decode_call(memory)
+        call = decode_call(memory, True)
         memory[:8192] = b"\xff" * 8192
-        assert call == (slot, mode, deadline, bytes(length))
+        assert call == (slot, mode, False, deadline, bytes(length))
     else:
         with pytest.raises(InvalidArgumentError):
-            decode_call(memory)
+            decode_call(memory, True)
 
 
 def test_a_sleeper_is_rung_exactly_once():
     need(polling.is_available(), "the polling extension")
     word = polling.word_at(blank()[:64], True)
     assert not word.publish(1, b"")
-    assert word.wait(0, 0) == polling.CHANGED
-    assert word.wait(0, 10**9) == polling.CAUGHT
-    assert word.wait(1, 1000) == polling.ASLEEP
+    assert not word.mark_asleep(0)
+    assert word.mark_asleep(1)
     assert word.read() == 1
     assert [word.publish(2, b""), word.publish(mailbox.SEQUENCE_MASK, b"")] == [True, False]
     assert word.read() == mailbox.SEQUENCE_MASK
-
-
-def test_polling_stops_while_it_misses_and_resumes_when_it_pays():
-    backoff = polling.PollingBackoff(1000)
-    for pays, expected in (False, range(30)), (True, range(1700, 2001)):
-        polls = 0
-        for _ in range(2000):
-            polls += bool(backoff.window_ns)
-            backoff.record(polling.CAUGHT if backoff.window_ns and pays else polling.ASLEEP)
-        assert polls in expected

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from numpy import ndarray
-
 from nnburst_shared.calls.layout import InputTensor
 from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlots
 from nnburst_shared.contract import wire
@@ -110,11 +108,6 @@ class Model(Closing):
         """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns."""
         deadline = None if timeout is None else deadline_after(timeout)
         signature, slots = self._signature, self._slots
-        feeds = inputs if type(inputs) is dict else {signature.only_input: inputs}
-        for name, value in feeds.items():
-            if type(value) is not ndarray or value.dtype is not signature.numeric_dtypes.get(name):
-                feeds = signature.feeds(inputs)  # Converts the inputs, or says what is wrong.
-                break
         wanted = signature.all_outputs if outputs is None else signature.wanted(outputs)
         try:
             slot = slots.idle.pop()
@@ -123,11 +116,13 @@ class Model(Closing):
         try:
             if slot.state is ABANDONED:
                 slot.reclaim(deadline)
+            if results := slot.run_plain(inputs, wanted, deadline, signature.feeds):
+                return results
+            feeds = signature.feeds(inputs)  # Converts the inputs, or says what is wrong.
+            if feeds is not inputs and (results := slot.run_plain(feeds, wanted, deadline, dict)):
+                return results
             slot.run(call := slot.copy_in(feeds, wanted), deadline)
-            results = {}
-            for name, view in call.outputs.items():
-                results[name] = view.copy()
-            return results
+            return slot.copy_out(call)
         finally:
             if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
                 slots.idle.append(slot)
@@ -150,7 +145,7 @@ class Model(Closing):
             await make_ready(slot, deadline)
             call = slot.copy_in(feeds, wanted)
             await PendingCall(slot, call, deadline).wait_on_loop()
-            return {name: view.copy() for name, view in call.outputs.items()}
+            return slot.copy_out(call)
         finally:
             semaphore.release()
             self._give_back(slot)

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor
+from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region
 from nnburst_shared.contract.elements import decode_strings
 from nnburst_shared.contract.shapes import check_inputs
 from nnburst_shared.contract.types import Array, Interface, Shape
@@ -18,10 +18,15 @@ class PlacedCall:
     """An input in the caller's own shared memory has a weak reference as its region's pool."""
 
     def __init__(
-        self, interface: Interface, inputs: Sequence[InputTensor], wanted: Sequence[str]
+        self,
+        interface: Interface,
+        inputs: Sequence[InputTensor],
+        wanted: Sequence[str],
+        rooms: dict[Hashable, int] | None = None,
     ) -> None:
         check_inputs(interface.inputs, {tensor.name: tensor.shape for tensor in inputs})
-        self.layout = CallLayout(interface, inputs, dict.fromkeys(wanted))
+        self.layout = CallLayout(interface, inputs, dict.fromkeys(wanted), rooms)
+        self.is_reshapable = rooms is not None
         self.execution: hal.Execution | None = None
         self.inputs: dict[str, Array] = {}
         """The inputs that must be copied in. Strings are shown as their encoded bytes."""
@@ -35,7 +40,7 @@ class PlacedCall:
     def use_fixed_pool(self, pool: hal.Memory) -> None:
         self._pools[FIXED], layout = pool, self.layout
         dtypes = {spec.name: spec.dtype for spec in layout.interface.inputs}
-        for name, (place, offset, length) in layout.inputs.items():
+        for name, (place, offset, length, _) in layout.inputs.items():
             if place == FIXED:
                 self.inputs[name] = (
                     pool.array(length, np.uint8, offset)
@@ -54,7 +59,11 @@ class PlacedCall:
     def request(self) -> hal.Request:
         inputs, outputs, pools = self.layout.arguments()
         memories = [_find_pool(self._pools, pool) for pool in pools]
-        return hal.Request(inputs, outputs, memories, growable_outputs=True)
+        return hal.Request(inputs, outputs, memories, True, self.is_reshapable)
+
+    def memory_of(self, region: Region) -> memoryview:
+        """A region of one of the slot's pools, with its padding."""
+        return self._pools[region.pool].buf[region.offset :][: region.length + region.padding]
 
     def show_results(self, shapes: tuple[hal.OutputShape, ...]) -> None:
         """Points `outputs` at the results of a run."""
@@ -63,14 +72,13 @@ class PlacedCall:
             if not (region := self.layout.outputs.get(spec.name)):
                 continue
             if spec.dtype.hasobject:
-                encoded = self._pools[region.pool].buf[region.offset :][: region.length]
-                self.outputs[spec.name] = decode_strings(encoded, result.dimensions)
+                self.outputs[spec.name] = decode_strings(self.memory_of(region), result.dimensions)
                 self.shown_shapes = None
             else:
                 self._show_output(spec.name, result.dimensions)
 
     def _show_output(self, name: str, shape: Shape) -> None:
-        place, offset, _ = self.layout.outputs[name]
+        place, offset, _, _ = self.layout.outputs[name]
         pool = self._pools[place]
         if self._views.get(name) != (pool, offset, shape):
             self.outputs[name] = pool.array(shape, self._output_dtypes[name], offset)

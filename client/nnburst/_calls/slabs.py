@@ -27,7 +27,7 @@ class _Slab:
         self.free = list(range(0, block_size * count, block_size))
 
 
-class _Block(np.ndarray):
+class Block(np.ndarray):
     """The base of a shared array and of all its views, so it goes when the last of them does."""
 
     slab: _Slab
@@ -40,7 +40,7 @@ os.register_at_fork(after_in_child=_slabs.clear)
 def allocate(size: int) -> Array:
     """Returns `size` bytes, which are freed with the last view of them."""
     slab, offset = _take_block(size)
-    block = _Block(size, np.uint8, buffer=slab.memory.buf, offset=offset)
+    block = Block(size, np.uint8, buffer=slab.memory.buf, offset=offset)
     block.slab = slab
     Finalizer(block, slab.free.append, offset)
     return block
@@ -49,7 +49,7 @@ def allocate(size: int) -> Array:
 def locate(array: Array) -> tuple[hal.Memory, int] | None:
     """The pool and offset of an array that can be passed as it lies."""
     base = array.base
-    while type(base) is not _Block:
+    while type(base) is not Block:
         if not isinstance(base, np.ndarray):
             return None
         base = base.base

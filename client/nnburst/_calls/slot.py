@@ -1,8 +1,9 @@
 """A call slot in the client: it copies a call's inputs to its pools, and runs the call."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from nnburst_shared.contract.errors import (
     ClosedError,
     DeadObjectError,
     Error,
+    GeneralFailureError,
     MissedDeadlineError,
     OutputInsufficientSizeError,
 )
@@ -33,10 +35,15 @@ from nnburst_shared.contract.types import Array, ExecutionResult, Interface
 from nnburst_shared.system import forking
 
 from .. import hal
+from .copying import can_copy, copier_for
 from .placed_call import PlacedCall
 from .resilient_model import ResilientPreparedModel
+from .result_memory import ResultMemory
 from .slabs import locate
 from .slot_burst import SlotBurst
+
+if TYPE_CHECKING:
+    from ._copying import Copier
 
 _MOST_PLACED_CALLS = 256
 # `run` reads the table's rows itself, since `move` would cost it two function calls.
@@ -55,7 +62,45 @@ class CallSlot(BaseCallSlot):
         self._calls: dict[Hashable, PlacedCall] = {}
         self._pools: dict[str, hal.Memory] = {}
         self._capacities: dict[str, int] = {}
+        self._rooms: dict[Hashable, int] | None = {} if can_copy(interface) else None
+        self._templates: dict[tuple[str, ...], tuple[hal.Execution, Copier]] = {}
+        """For each choice of outputs, a call that has run, and that others can run as."""
+        self._results = ResultMemory(len(interface.outputs))
         forking.watch(self)
+
+    def run_plain(
+        self,
+        inputs: Any,
+        wanted: tuple[str, ...],
+        deadline: int | None,
+        convert: Callable[[Any], dict[str, Array]],
+    ) -> dict[str, Array] | None:
+        """The short way, for plain arrays of any shape that fit where an earlier call's lay.
+
+        For other inputs it returns None, and has run nothing. The slot must be IDLE.
+        """
+        if not (template := self._templates.get(wanted)):
+            return None
+        execution, copier = template
+        if (shapes := copier.copy_in(inputs)) is None:
+            return None
+        try:
+            self.state = _ON_START[self.state]
+        except KeyError:
+            self.move(START)  # Raises the reason.
+        try:
+            try:
+                results = copier.copy_out(execution.compute_reshaped(shapes, deadline))
+            except (DeadObjectError, OutputInsufficientSizeError) as error:
+                self.resume(call := self.copy_in(convert(inputs), wanted), deadline, error)
+                results = self.copy_out(call)
+            except BufferError:
+                raise GeneralFailureError("something overwrote the burst's mailbox") from None
+        except BaseException:
+            self.state = _ON_GIVE_UP[self.state]
+            raise
+        self.state = _ON_FINISH[self.state]
+        return results
 
     def copy_in(self, feeds: dict[str, Array], wanted: tuple[str, ...]) -> PlacedCall:
         """Writes a call's inputs to the pools. The slot must be IDLE."""
@@ -73,6 +118,16 @@ class CallSlot(BaseCallSlot):
         for name, view in call.inputs.items():
             view[...] = data[name]
         return call
+
+    def copy_out(self, call: PlacedCall) -> dict[str, Array]:
+        """Returns the results of a call that has run, as the caller's own."""
+        execution, burst, wanted = call.execution, self.connection.burst, tuple(call.layout.wanted)
+        is_template = execution and call.is_reshapable and burst and burst.can_reshape
+        if execution and is_template and self._templates.get(wanted, (None,))[0] is not execution:
+            if len(self._templates) >= _MOST_PLACED_CALLS:
+                self._templates.clear()
+            self._templates[wanted] = execution, copier_for(call, self._results)
+        return {name: self._results.copy(view) for name, view in call.outputs.items()}
 
     def run(self, call: PlacedCall, deadline: int | None) -> None:
         """Runs a call whose inputs are in place, and leaves the results in `call.outputs`."""
@@ -144,7 +199,13 @@ class CallSlot(BaseCallSlot):
     def place(self, key: Hashable, call: PlacedCall) -> None:
         if not self._has_room(FIXED, size := call.layout.fixed_size):
             self._calls.clear()
-            self._replace_pool(FIXED, size)
+            self._templates.clear()
+            try:
+                self._replace_pool(FIXED, size)
+            except Error:
+                if self._rooms:  # Or one input too large for /dev/shm would fail all others.
+                    self._rooms.clear()
+                raise
         elif len(self._calls) >= _MOST_PLACED_CALLS:
             # Copied, since a finaliser may remove a call at any moment.
             self._calls.pop(next(iter(self._calls.copy())), None)
@@ -179,6 +240,7 @@ class CallSlot(BaseCallSlot):
         self.connection.close()
         self._unbind()
         self._calls.clear()
+        self._results.close()
         for pool in self._pools.copy().values():
             pool.close()
 
@@ -212,7 +274,8 @@ class CallSlot(BaseCallSlot):
             region = Region(weakref.ref(shared[0], forget), shared[1], length) if shared else None
             inputs.append(InputTensor(name, array.shape, length, region))
         self.check_open()
-        self.place(key, call := PlacedCall(self._interface, inputs, wanted))
+        rooms = None if any(tensor.region for tensor in inputs) else self._rooms
+        self.place(key, call := PlacedCall(self._interface, inputs, wanted, rooms))
         return call
 
     def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
@@ -241,6 +304,7 @@ class CallSlot(BaseCallSlot):
         self._pools[kind] = hal.Memory(pool_size(size))
 
     def _unbind(self) -> None:
+        self._templates.clear()
         for call in self._calls.copy().values():
             call.execution = None
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from nnburst_shared.channel.caller import Caller
-from nnburst_shared.channel.mailbox import COLLECT, RUN, RUN_ALONE
+from nnburst_shared.channel.mailbox import COLLECT, HAND_OFF, RUN, RUN_ALONE
 from nnburst_shared.contract.errors import (
     BusyError,
     ClosedError,
@@ -45,6 +45,8 @@ class Burst(Closing):
         self._channel = self._transport if isinstance(self._transport, Caller) else None
         self.has_channel = bool(self._channel)
         """Whether its executions can `start` and `poll`. A burst over gRPC has no channel."""
+        self.can_reshape = bool(self._channel and self._channel.version == HAND_OFF)
+        """Whether its executions can `compute_reshaped`."""
         self._started: SharedRequest | None = None
         notify = session.lifeline.notify
         self._cache = MemoryCache(partial(notify, pb.Notice.RELEASE_MEMORY, reference.id))
@@ -178,6 +180,29 @@ class Execution:
             result = burst._transport.execute(request.encoded, deadline, self._mode)
             request.copy_out(result.output_shapes)
             return result
+        finally:
+            burst._idle = True
+
+    def compute_reshaped(self, shapes: bytes, deadline: int | None = None) -> bytes:
+        """Runs a request that has `reshapable_inputs`, with these shapes of its inputs.
+
+        Shapes are int64 words. Each input that has a value takes its rank and its extents. For each
+        wanted output, the result has its position, its bytes, its rank and its extents.
+        """
+        burst, request = self._burst, self._request
+        channel = burst._transport
+        if type(channel) is not Caller or not burst.can_reshape or not request.is_reshapable:
+            burst._get_channel()
+            raise InvalidArgumentError(
+                "compute_reshaped needs a burst with `can_reshape`, and an execution without "
+                "`measure`, whose request has `reshapable_inputs` and lies in cached pools"
+            )
+        try:
+            del burst._idle
+        except AttributeError:
+            raise _busy() from None
+        try:
+            return channel.execute_reshaped(request.encoded, shapes, deadline)
         finally:
             burst._idle = True
 

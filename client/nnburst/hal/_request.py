@@ -33,13 +33,15 @@ class Request:
     """An argument is a region of one of `pools`, an array or bytes, a driver buffer, or None.
 
     With `growable_outputs`, each output's length is only a capacity, and results that do not fit
-    wait in the burst for `Execution.collect`.
+    wait in the burst for `Execution.collect`. With `reshapable_inputs`, an input's padding is room
+    for the larger shapes that `Execution.compute_reshaped` may give it.
     """
 
     inputs: Sequence[RequestArgument | Buffer]
     outputs: Sequence[RequestArgument | Buffer]
     pools: Sequence[Memory | Buffer] = ()
     growable_outputs: bool = False
+    reshapable_inputs: bool = False
 
 
 def execution_config(
@@ -67,7 +69,7 @@ def execution_config(
 class SharedRequest:
     """A request with every argument in a pool, encoded. It keeps its pools and their tokens."""
 
-    __slots__ = ("_inputs", "_outputs", "_retained", "encoded", "relocates")
+    __slots__ = ("_inputs", "_outputs", "_retained", "encoded", "is_reshapable", "relocates")
 
     def __init__(
         self,
@@ -102,6 +104,9 @@ class SharedRequest:
         kept = [pool if isinstance(pool, Buffer) else pool._segment for pool in pools]
         entries = [cache.find(k) if cache and not isinstance(k, Buffer) else None for k in kept]
         self._retained = kept, entries
+        # The driver keeps a request only if all of its pools have tokens.
+        is_kept = all(entries) and not self.relocates
+        self.is_reshapable = request.reshapable_inputs and is_kept and not config.measure
         self.encoded = wire.encode_invocation(
             Invocation(
                 inputs,
@@ -113,6 +118,7 @@ class SharedRequest:
                 tuple(entry.token if entry else NO_TOKEN for entry in entries),
                 config,
                 request.growable_outputs,
+                request.reshapable_inputs,
             )
         )
 

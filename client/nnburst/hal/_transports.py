@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NoReturn, Protocol
 
+from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error
@@ -46,7 +47,8 @@ def open_transport(
     if not uses_channel:
         return _GrpcTransport(session, burst, feature_level)
     cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
-    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline)
+    version = mailbox.HAND_OFF if "hand_off" in session.features else mailbox.POLLING
+    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline, version)
 
 
 class EndedTransport:

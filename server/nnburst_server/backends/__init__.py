@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
 from nnburst_shared.contract.errors import DeviceUnavailableError
 from nnburst_shared.contract.types import (
@@ -23,6 +24,7 @@ from nnburst_shared.contract.types import (
 from ..contexts import Capabilities
 from ..contexts.cpu import CpuContext
 from ..counters import Counters
+from ..native import NativeCall
 from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
 
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "DeviceType",
     "Environment",
     "Interface",
+    "Load",
     "ModelFile",
     "Program",
     "TensorSpec",
@@ -64,12 +67,26 @@ class ModelFile:
 class Environment:
     """What the worker lends one model."""
 
-    def __init__(self, cpu: CpuContext) -> None:
+    def __init__(self, cpu: CpuContext, most_threads: int = 0) -> None:
         self.cpu = cpu
+        self.most_threads = most_threads
+        """If the user has left the threads open, the most that `follow_load` will give. Else 0."""
         self.counters = Counters()
         self.registry = FactoryRegistry()
         """Its memory managers are acquired while the model has a burst."""
         cpu.register_factories(self.registry)
+
+
+class Load(NamedTuple):
+    """How a model is being used at the moment."""
+
+    threads: int
+    """How many each run should take from now on."""
+    gains_from_threads: bool
+    """False if its runs are known to be as quick with one thread."""
+    callers: int
+    oldest_run_began: float
+    """By time.monotonic. Every run that began before this has ended."""
 
 
 class Binding(ABC):
@@ -81,6 +98,10 @@ class Binding(ABC):
 
     def cancel(self) -> None:  # noqa: B027 (optional)
         """Called from another thread to end a run early. The binding never runs again."""
+
+    def native_call(self) -> NativeCall | None:
+        """The same run as a function of nnburst's C library, for the backends that have one."""
+        return None
 
 
 class Program(ABC):
@@ -99,6 +120,9 @@ class Program(ABC):
 
     def reset(self) -> None:  # noqa: B027 (optional)
         """Returns a program from `with_own_state` to its first state."""
+
+    def follow_load(self, load: Load) -> None:  # noqa: B027 (optional)
+        """Called a few times a second while the model is in use, as its bindings go on running."""
 
     def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
         """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
@@ -148,7 +172,7 @@ class Backend(ABC):
     def prepare(
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
-        """`options.threads` is at least 1."""
+        """`options.threads` is at least 1. It is for a program that does not `follow_load`."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable, Sequence
 
+from nnburst_shared.channel import packed_shapes
 from nnburst_shared.channel.mailbox import CHECK, COLLECT, RUN
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.contract.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
-from nnburst_shared.contract.validation import check_invocation
+from nnburst_shared.contract.validation import check_invocation, reshape
 from nnburst_shared.system.clock import check_deadline, now
 from nnburst_shared.system.segments import Segment
 
@@ -16,7 +17,10 @@ from ..backends import Binding
 from .buffers import Buffers
 from .mappings import ClientMappings
 from .model import WorkerModel
+from .native_channel import NativeChannel
 from .request import BoundRequest
+
+_MOST_VARIANTS = 256
 
 
 class WorkerBurst:
@@ -32,6 +36,7 @@ class WorkerBurst:
         self.settings = settings
         self.model = model
         self.slots: dict[int, BoundRequest] = {}
+        self.native: NativeChannel | None = None
         self.sequence = 0
         """The sequence number of the call that is being served."""
         self.given_up = memoryview(bytes(4)).cast("I")
@@ -40,6 +45,8 @@ class WorkerBurst:
         self._buffers = buffers
         self._lock = threading.Lock()
         self._cached: dict[int, Segment] = {}
+        self._variants: dict[tuple[BoundRequest, bytes], BoundRequest] = {}
+        """Requests with the shapes that reshaped calls have brought."""
         self._kept: dict[str, Array] | None = None
         self._running: BoundRequest | None = None
         self._cancelled = -1
@@ -58,7 +65,7 @@ class WorkerBurst:
             invocation, buffers = self._buffers.resolve(invocation, self.settings.owner)
             request = check_invocation(self.model.program.interface, invocation)
             # A call that was given up must not cache tokens that have been released since.
-            self._check_wanted(deadline)
+            self.check_wanted(deadline)
             pairs = list(zip(invocation.pools, invocation.tokens, strict=True))
             pools = [buffers.get(at) or self._resolve(*pair) for at, pair in enumerate(pairs)]
             releases = self._releases
@@ -66,8 +73,52 @@ class WorkerBurst:
         bound = BoundRequest(self.model, encoded, invocation, request, pools)
         with self._lock:
             if releases == self._releases and all(p.buffer or t != NO_TOKEN for p, t in pairs):
-                self.slots[slot] = bound
+                self._set_slot(slot, bound)
         return bound
+
+    def reshape(self, template: BoundRequest, packed: bytes) -> BoundRequest:
+        """Validates and binds a request with other shapes."""
+        if variant := self._variants.get((template, packed)):
+            return variant
+        if template.uses_buffers:
+            raise InvalidArgumentError("a request with driver buffers cannot be reshaped")
+        try:
+            shapes = packed_shapes.unpack_inputs(packed)
+        except ValueError:
+            raise InvalidArgumentError("the shapes are not whole ranks and extents") from None
+        variant, interface = template, self.model.program.interface
+        if shapes != [tensor.shape for tensor in template.checked.inputs]:
+            invocation = reshape(interface, template.invocation, shapes)
+            request = check_invocation(interface, invocation)
+            variant = BoundRequest(self.model, b"", invocation, request, template.pools)
+        with self._lock:
+            if len(self._variants) >= _MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            if template in self.slots.values():
+                self._variants[template, packed] = variant
+        return variant
+
+    def offer_to_loop(
+        self, slot: int, ran: BoundRequest, result: ExecutionResult, is_reshaped: bool
+    ) -> None:
+        """After a run in Python. From a request's second run on, the C loop may answer it."""
+        bound, native = self.slots.get(slot), self.native
+        if not bound or not native or native.is_python_only:
+            return
+        bound.python_runs += 1
+        is_due = (
+            bound.native.has_failed and bound.native.has_rules
+            if bound.native
+            else bound.python_runs == 2
+        )
+        if is_due and (request := native.convert(bound, ran, result)):
+            request.note_reply(None if is_reshaped else result)
+            with self._lock:
+                bound.native = request
+                if self.slots.get(slot) is bound:
+                    native.set_request(slot, request)
+        elif is_due and bound.native:
+            bound.native.has_rules = False
 
     def execute(
         self, bound: BoundRequest, deadline: int, mode: int, arrays: Sequence[Array] | None
@@ -80,7 +131,7 @@ class WorkerBurst:
         if bound.staged_inputs and not arrays:
             bound.copy_inputs()  # Before the check: a call that is still wanted has its own inputs.
         if deadline != -1 or self._abandoned or self.given_up[0] == sequence + 1:
-            self._check_wanted(deadline)
+            self.check_wanted(deadline)
         self._running = bound
         try:
             if self._cancelled == sequence:
@@ -94,8 +145,7 @@ class WorkerBurst:
         finally:
             self._running = None
             if self._cancelled == sequence:
-                with self._lock:  # `cancel` must finish before the next call can start.
-                    pass
+                self.wait_for_cancellation()
         ran = entered and now()
 
         counters = self.model.counters
@@ -120,7 +170,7 @@ class WorkerBurst:
     def is_ready(self, bound: BoundRequest, deadline: int) -> bool:
         """Copies a request's inputs for a batch. After False, `execute` gives the error."""
         try:
-            self._check_wanted(deadline)
+            self.check_wanted(deadline)
             bound.copy_inputs()
         except Error:
             return False
@@ -138,27 +188,54 @@ class WorkerBurst:
     def cached_segments(self) -> list[Segment]:
         return list(self._cached.values())
 
+    def empty_slot(self, slot: int) -> None:
+        with self._lock:
+            if bound := self.slots.get(slot):
+                self._remove_slots(lambda other: other is bound)
+
     def cancel(self, sequence: int) -> None:
         """Ends the call `sequence` if it runs, and keeps it from starting if it waits."""
         with self._lock:
             self._cancelled = sequence
+            # The run may be just ending. Either way, what has been cancelled never runs again.
+            if self.native and (running := self.native.cancel(sequence)) and running.cancel:
+                self._remove_slots(lambda other: other.native is running)
+                running.cancel()
             bound = self._running
             if (
                 bound
                 and self.sequence == sequence
                 and type(bound.binding).cancel is not Binding.cancel
             ):
-                # The run may be just ending. Either way, a cancelled binding never runs again.
                 self._remove_slots(lambda other: other is bound)
                 bound.binding.cancel()
 
+    def wait_for_cancellation(self) -> None:
+        """A `cancel` that is under way must finish before the next call can start."""
+        with self._lock:
+            pass
+
     def forget_cancellations(self) -> None:
         """Called as the sequence number wraps, so that they cannot hit later calls."""
-        self._cancelled, self.given_up[0] = -1, 0
+        self.cancel(-1)
+        self.given_up[0] = 0
 
-    def abandon(self) -> None:
+    def abandon(self, posted: int) -> None:
         self._abandoned = True
-        self.cancel(self.sequence)
+        self.leave_to_python()
+        self.cancel(posted)
+
+    def leave_to_python(self) -> None:
+        with self._lock:
+            if self.native:
+                self.native.leave_to_python()
+
+    def add_native_counts(self, is_closing: bool = False) -> None:
+        with self._lock:
+            if self.native:
+                self.native.add_counts(self.model.counters)
+            if is_closing:
+                self.native = None
 
     def _unbind(self, is_affected: Callable[[Invocation], bool]) -> None:
         self._releases += 1
@@ -167,7 +244,20 @@ class WorkerBurst:
     def _remove_slots(self, is_affected: Callable[[BoundRequest], bool]) -> None:
         for slot, bound in list(self.slots.items()):
             if is_affected(bound):
-                self.slots.pop(slot, None)
+                self._set_slot(slot, None)
+        self._variants = {
+            key: variant
+            for key, variant in self._variants.items()
+            if not is_affected(key[0]) and not is_affected(variant)
+        }
+
+    def _set_slot(self, slot: int, bound: BoundRequest | None) -> None:
+        if bound:
+            self.slots[slot] = bound
+        else:
+            self.slots.pop(slot, None)
+        if self.native:
+            self.native.set_request(slot, bound.native if bound else None)
 
     def _move_to_slot(self, slot: int, encoded: bytes) -> BoundRequest | None:
         """Finds a request that the client sends again, as it does after a missed deadline.
@@ -177,9 +267,11 @@ class WorkerBurst:
         with self._lock:
             for other, bound in self.slots.copy().items():
                 if bound.encoded == encoded:
-                    self.slots[slot], bound.last_result = self.slots.pop(other), None
+                    self._set_slot(other, None)
+                    self._set_slot(slot, bound)
+                    bound.note_reply(None)
                     return bound
-            self.slots.pop(slot, None)
+            self._set_slot(slot, None)
         return None
 
     def _execute_in_mode(self, bound: BoundRequest, deadline: int, mode: int) -> ExecutionResult:
@@ -194,7 +286,7 @@ class WorkerBurst:
         finally:
             self.model.notify(control.RunningAlone(number, client, False))
 
-    def _check_wanted(self, deadline: int) -> None:
+    def check_wanted(self, deadline: int) -> None:
         if self._abandoned or self.sequence in (self._cancelled, self.given_up[0] - 1):
             raise _cancelled()
         try:

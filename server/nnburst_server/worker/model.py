@@ -17,3 +17,6 @@ class WorkerModel:
     counters: Counters
     notify: Callable[[control.FirstAnswer | control.RunningAlone], None]
     """Tells the daemon."""
+    batch_rows: int = 1
+    batches_at_once: int = 0
+    """0 for a model that does not batch."""

@@ -1,13 +1,12 @@
-"""A worker's models, and the threads that serve each one's channels."""
+"""A worker's models."""
 
 import gc
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from time import monotonic
 
 from nnburst_shared.contract.types import Interface
-from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import control
 from ..backends import Environment, Program
@@ -16,32 +15,36 @@ from . import heap
 from .channel import Channel
 from .discovery import Backends
 from .model import WorkerModel
-from .scheduling.batcher import Batcher
 from .scheduling.batching import check_batchable
-from .scheduling.exclusive_run_gate import ExclusiveRunGate
-from .scheduling.executors import Executors
-from .scheduling.idle_channels import IdleChannels
+from .scheduling.load_monitor import LoadMonitor
+from .scheduling.scheduler import Scheduler
 
 
 class WorkerModels:
     def __init__(
-        self, backends: Backends, cpu: CpuContext, notify: Callable[[object], None]
+        self,
+        backends: Backends,
+        cpu: CpuContext,
+        scheduler: Scheduler,
+        monitor: LoadMonitor,
+        notify: Callable[[object], None],
     ) -> None:
         self._backends = backends
         self._cpu = cpu
         self._notify = notify
-        self._gate = ExclusiveRunGate()
-        self._executors = Executors(cpu.threads, self._gate)
+        self._scheduler = scheduler
+        self._monitor = monitor
         self._loaded: dict[int, WorkerModel] = {}
-        self._batchers: dict[int, Batcher] = {}
         self._with_state: dict[int, WorkerModel] = {}
-        self._channels: WeakBag[Channel] = WeakBag()
 
     @heap.returning_freed_memory()
     def load(self, command: control.Load) -> Interface:
         number, budget = command.model, self._cpu.threads
         threads = min(command.options.threads, budget) or max(1, budget // command.models_on_cpu)
-        options, environment = replace(command.options, threads=threads), Environment(self._cpu)
+        options = replace(command.options, threads=threads)
+        # A model that batches keeps its share of the cores busy with a few large runs.
+        is_automatic = not command.options.threads and options.max_batch == 1 and budget > 1
+        environment = Environment(self._cpu, most_threads=budget if is_automatic else 0)
         program = self._backends.prepare(command.file, command.device, options, environment)
         environment.counters.placement = dict(program.placement)
         model = WorkerModel(
@@ -49,8 +52,9 @@ class WorkerModels:
         )
         if options.max_batch > 1:
             check_batchable(program.interface, command.file.label)
-            at_once = program.batches_at_once or budget // threads
-            self._batchers[number] = Batcher(model, options.max_batch, at_once, self._gate)
+            model.batch_rows = options.max_batch
+            model.batches_at_once = program.batches_at_once or budget // threads
+        self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model
         return program.interface
 
@@ -58,8 +62,8 @@ class WorkerModels:
     def unload(self, number: int) -> None:
         self._loaded.pop(number, None)
         self.finish_calls(number)
-        if number in self._batchers:
-            self._batchers.pop(number).stop()
+        self._monitor.forget(number)
+        self._scheduler.batches.forget(number)
         gc.collect()
         self._backends.release_caches()
 
@@ -80,20 +84,6 @@ class WorkerModels:
     def forget_state(self, owner: int) -> None:
         self._with_state.pop(owner, None)
 
-    def serve(self, channel: Channel) -> None:
-        idle_channels, settings = self._parking(channel), channel.burst.settings
-        for other in self._channels:
-            theirs = other.burst.settings
-            is_rival = theirs.client == settings.client and theirs.priority != settings.priority
-            if is_rival and self._parking(other) is idle_channels:
-                lower, higher = sorted((channel, other), key=lambda c: c.burst.settings.priority)
-                lower.higher_priority = [
-                    *(link for link in lower.higher_priority if link()),
-                    weakref.ref(higher),
-                ]
-        self._channels.add(channel)
-        idle_channels.add(channel)
-
     def release_buffer(self, token: int) -> None:
         for channel in self._channels:
             channel.burst.release_buffer(token)
@@ -107,7 +97,10 @@ class WorkerModels:
             channel.closed.wait()
 
     def report(self) -> control.Report:
-        bursts = [channel.burst for channel in self._channels if not channel.closed.is_set()]
+        bursts = [channel.burst for channel in self._channels]
+        for burst in bursts:
+            burst.add_native_counts()
+        began = self._scheduler.runs_began()
         shared_bytes: Counter[int] = Counter()
         mapped = {(b.model.number, s.inode, s.size) for b in bursts for s in b.cached_segments()}
         for number, _, size in mapped:
@@ -116,8 +109,9 @@ class WorkerModels:
             {number: model.counters for number, model in self._loaded.copy().items()},
             Counter(burst.model.number for burst in bursts),
             shared_bytes,
-            self._gate.longest_run_seconds(),
+            monotonic() - min(began) if began else 0.0,
         )
 
-    def _parking(self, channel: Channel) -> IdleChannels:
-        return (self._batchers.get(channel.burst.model.number) or self._executors).idle_channels
+    @property
+    def _channels(self) -> list[Channel]:
+        return list(self._scheduler.channels.values())

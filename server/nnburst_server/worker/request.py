@@ -22,6 +22,7 @@ from nnburst_shared.system.segments import Segment
 from ..tensors import HOST, TensorHandle, TensorInfo
 from .buffers import BufferBinding, DriverBuffer
 from .model import WorkerModel
+from .native_request import NativeRequest
 
 _OMITTED = OutputShape((), True, 0)
 
@@ -50,14 +51,18 @@ class BoundRequest:
         self.encoded = encoded
         self.invocation = invocation
         self.measure = invocation.config.measure
-        self.last_result: ExecutionResult | None = None
+        self.checked = request
+        self.pools = pools
+        self.native: NativeRequest | None = None
+        """The request as the C loop runs it."""
+        self.python_runs = 0
+        self._last_result: ExecutionResult | None = None
         self.staged_inputs: list[tuple[memoryview, TensorHandle]] = []
         self.input_bytes_imported = self.input_bytes_copied = 0
         self.output_bytes_imported = 0
         self.in_place_result: ExecutionResult | None = None
         """The result of a run that writes straight to every output's region, if one can."""
         self._model = model
-        self._pools = pools
 
         known = [(tensor, tensor.shape or ()) for tensor in request.inputs]
         self.inputs = {tensor.spec.name: self._take_input(tensor, shape) for tensor, shape in known}
@@ -95,6 +100,19 @@ class BoundRequest:
         self.binding = model.program.bind(self.inputs, outputs, invocation.config)
         if self.uses_buffers:
             self.binding = BufferBinding(self.binding, read, written)
+
+    def note_reply(self, result: ExecutionResult | None) -> bool:
+        """Records what the client is told, and returns whether it has been told so already."""
+        if self.native:
+            return self.native.note_reply(result)
+        earlier, self._last_result = self._last_result, result
+        return result is earlier or result == earlier
+
+    def regions(self) -> list[memoryview]:
+        """Of the inputs, then the outputs, with any room for other shapes."""
+        has_room = self.invocation.reshapable_inputs
+        inputs = [self._region(tensor, has_room) for tensor in self.checked.inputs]
+        return inputs + [output.region for output in self._outputs]
 
     def copy_inputs(self) -> None:
         for region, handle in self.staged_inputs:
@@ -144,15 +162,15 @@ class BoundRequest:
             described[output.position] = OutputShape(array.shape, fits, size)
         return ExecutionResult(tuple(described))
 
-    def _region(self, tensor: CheckedArgument) -> memoryview:
+    def _region(self, tensor: CheckedArgument, with_padding: bool = False) -> memoryview:
         """Empty for a driver buffer."""
         at = tensor.argument
-        if isinstance(pool := self._pools[at.pool_index], DriverBuffer):
+        if isinstance(pool := self.pools[at.pool_index], DriverBuffer):
             return memoryview(b"")
-        return pool.buf[at.offset : at.offset + at.length]
+        return pool.buf[at.offset : at.offset + at.length + at.padding * with_padding]
 
     def _buffer(self, tensor: CheckedArgument) -> DriverBuffer | None:
-        pool = self._pools[tensor.argument.pool_index]
+        pool = self.pools[tensor.argument.pool_index]
         return pool if isinstance(pool, DriverBuffer) else None
 
     def _handle(

@@ -1,4 +1,4 @@
-"""The worker's main thread: obeys the daemon, and hands new channels to the executors."""
+"""The worker's main thread: obeys the daemon, and hands new channels to the scheduler."""
 
 import gc
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from nnburst_shared.channel import mailbox, polling
-from nnburst_shared.contract import errors
+from nnburst_shared.contract import errors, limits
 from nnburst_shared.system import sockets
 
 from .. import control
@@ -22,6 +22,9 @@ from .channel import Channel
 from .discovery import Backends
 from .mappings import ClientMappings
 from .models import WorkerModels
+from .scheduling.demand_table import DemandTable
+from .scheduling.load_monitor import LoadMonitor
+from .scheduling.scheduler import Scheduler
 
 _SLOW_COMMANDS = (
     control.Load,
@@ -36,17 +39,23 @@ _SLOW_COMMANDS = (
 
 
 class Service:
-    def __init__(self, daemon: Connection, socket_path: str, cpu: CpuContext) -> None:
+    def __init__(
+        self, daemon: Connection, socket_path: str, cpu: CpuContext, demand: DemandTable
+    ) -> None:
         self._daemon = daemon
         self._send_lock = threading.Lock()
         self._cpu = cpu
         self._backends = Backends()
-        self._models = WorkerModels(self._backends, cpu, lambda event: self._send(0, event))
+        self._scheduler = scheduler = Scheduler(cpu.threads)
+        monitor = LoadMonitor(scheduler, cpu.threads, demand)
+        self._models = WorkerModels(
+            self._backends, cpu, scheduler, monitor, lambda event: self._send(0, event)
+        )
         self._buffers = Buffers()
         self._listener = sockets.listen(socket_path)
         self._selector = selectors.DefaultSelector()
         self._unclaimed: dict[bytes, WorkerBurst] = {}
-        # Weak, since the executors own a channel: it ends when its client hangs up.
+        # Weak, since the scheduler owns a channel: it ends when its client hangs up.
         self._channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
         self._mappings: weakref.WeakValueDictionary[int, ClientMappings]
         self._mappings = weakref.WeakValueDictionary()
@@ -92,12 +101,15 @@ class Service:
             case control.Unload(model):
                 self._models.unload(model)
             case control.OpenBurst(ticket, number, owner, client):
+                count = len(self._unclaimed) + len(self._scheduler.channels) + 1
+                if count > limits.BURSTS_PER_WORKER:
+                    raise errors.past_limit("bursts on a model", count, limits.BURSTS_PER_WORKER)
                 held, mappings = self._models.for_owner(number, owner), self._mappings_of(client)
                 self._unclaimed[ticket] = WorkerBurst(command, held, mappings, self._buffers)
             case control.CloseBurst(ticket):
                 self._unclaimed.pop(ticket, None)
                 if channel := self._channels.get(ticket):
-                    channel.burst.abandon()
+                    channel.abandon()
                     channel.finish()
             case control.ReleaseMemory(ticket, token) if channel := self._channels.get(ticket):
                 channel.burst.release_memory(token)
@@ -142,9 +154,7 @@ class Service:
         self._selector.unregister(peer)
         ticket = greeting[:-1]
         try:
-            channel = Channel.accept(peer, greeting[-1:] == b"\1", self._unclaimed.pop(ticket))
+            burst = self._unclaimed.pop(ticket)
+            self._channels[ticket] = self._scheduler.accept(peer, greeting[-1], burst)
         except (KeyError, OSError):
             peer.close()
-        else:
-            self._channels[ticket] = channel
-            self._models.serve(channel)

@@ -15,6 +15,7 @@ from ..contract.types import Argument, Interface, OutputShape, Shape
 
 FIXED, GROWABLE = "fixed", "growable"
 _PAGE = 4096
+_LARGEST_DOUBLING = 1 << 20
 # A declared shape can be wrong, so a huge output gets room only once the model has produced it.
 _LARGEST_GUESS = 1 << 30
 
@@ -24,6 +25,8 @@ class Region(NamedTuple):
     """FIXED, GROWABLE, or any value that stands for a pool of the caller's."""
     offset: int
     length: int
+    padding: int = 0
+    """Room for an input to grow into."""
 
 
 class InputTensor(NamedTuple):
@@ -49,6 +52,9 @@ class CallLayout:
     """The layout for one set of input shapes and wanted outputs.
 
     `outputs` maps each wanted output to its region in the caller's memory, or to None.
+
+    With `rooms`, each tensor gets at least the room that it had in earlier layouts, so that this
+    one also fits their shapes. The layout adds its own tensors to `rooms`.
     """
 
     def __init__(
@@ -56,12 +62,14 @@ class CallLayout:
         interface: Interface,
         inputs: Sequence[InputTensor],
         outputs: Mapping[str, Region | None],
+        rooms: dict[Hashable, int] | None = None,
     ) -> None:
+        self._rooms = {} if rooms is None else rooms
         self.interface = interface
         self.wanted = outputs
         self.fixed_size = 0
         self.input_shapes = {tensor.name: tensor.shape for tensor in inputs}
-        self.inputs = {t.name: t.region or self._reserve(t.length) for t in inputs}
+        self.inputs = {t.name: t.region or self._reserve(("in", t.name), t.length) for t in inputs}
         self.outputs = {name: region for name, region in outputs.items() if region}
         self.predicted_shapes: dict[str, Shape] = {}
 
@@ -74,7 +82,8 @@ class CallLayout:
                 continue
             shape = shapes.predict(spec, extents)
             if shape is not None and (size := byte_size(spec.dtype, shape)) <= _LARGEST_GUESS:
-                self.outputs[spec.name] = self._reserve(max(1, size))
+                _, offset, length, padding = self._reserve(("out", spec.name), max(1, size))
+                self.outputs[spec.name] = Region(FIXED, offset, length + padding)
                 self.predicted_shapes[spec.name] = shape
 
     def place_growable(self, capacities: Mapping[str, int]) -> int:
@@ -110,7 +119,7 @@ class CallLayout:
             if not region:
                 return None
             index = pools.setdefault(region.pool, len(pools))
-            return Argument(index, region.offset, region.length, shape)
+            return Argument(index, region.offset, region.length, shape, region.padding)
 
         inputs = tuple(
             argument(self.inputs.get(spec.name), self.input_shapes.get(spec.name))
@@ -119,7 +128,11 @@ class CallLayout:
         outputs = tuple(argument(self.outputs.get(spec.name)) for spec in self.interface.outputs)
         return RequestArguments(inputs, outputs, tuple(pools))
 
-    def _reserve(self, length: int) -> Region:
-        region = Region(FIXED, self.fixed_size, length)
-        self.fixed_size += round_up(max(1, length))
+    def _reserve(self, key: Hashable, length: int) -> Region:
+        room = self._rooms.get(key, length)
+        if room < length:  # A tensor that has grown once is likely to grow again.
+            room = max(pool_size(length), min(2 * length, _LARGEST_DOUBLING))
+        self._rooms[key] = room
+        region = Region(FIXED, self.fixed_size, length, room - length)
+        self.fixed_size += round_up(max(1, room))
         return region

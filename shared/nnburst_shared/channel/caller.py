@@ -3,7 +3,7 @@
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -21,33 +21,40 @@ from ..proto import hal_pb2 as pb
 from ..system import forking, sockets, waiting
 from ..system.clock import check_deadline, now, seconds_left
 from ..system.finalizers import Finalizer
-from . import mailbox, polling
+from . import mailbox, packed_shapes, polling
 from .end import ChannelEnd
-from .mailbox import CALL, REPEATED, REPLY, REPLY_AT, RUN, SEQUENCE_MASK
-from .polling import ASLEEP, CAUGHT
+from .mailbox import HAND_OFF, REPLY, REPLY_AT, RESHAPED, RUN, SEQUENCE_MASK, SOCKET_ONLY
 
-# Past this, the wake-up that polling saves is a small part of the run.
-_POLL_NS = 1_000_000
-# Less than a sleep and a wake-up cost, and enough for a quick model that is not kept waiting.
-_SHORT_POLL_NS = 20_000
 # A sleeping caller rings again this often, so that a damaged mailbox cannot strand it.
 RECHECK_SECONDS = 0.25
-_pack_call, _unpack_reply = CALL.pack, REPLY.unpack_from
+_RUN_RESHAPED = RUN + RESHAPED
 
 
 class Caller(ChannelEnd):
     """Carries one call at a time. `cancel` is told the sequence of a call that was given up."""
 
     def __init__(
-        self, peer: sockets.RawSocket, descriptor: int, polls: bool, cancel: Callable[[int], None]
+        self,
+        peer: sockets.RawSocket,
+        answer: bytes,
+        descriptors: Sequence[int],
+        cancel: Callable[[int], None],
     ) -> None:
-        super().__init__(peer, descriptor, polls)
+        """`answer` and `descriptors` are what the worker sent when it accepted the channel."""
+        super().__init__(peer, descriptors[0], version=answer[0])
+        self._sender: polling.Sender = polling.PlainSender(self._mailbox, peer)
+        if self.version == HAND_OFF:
+            (number,) = mailbox.CHANNEL_NUMBER.unpack(answer[1:])
+            self._sender = polling.native_sender(
+                self._mailbox, peer.fileno(), descriptors[1], number
+            )
+        elif self.version != SOCKET_ONLY:
+            self._sender = polling.native_sender(self._mailbox, peer.fileno(), -1, 0)
         peer.setblocking(True)  # So that a wait without a deadline is one system call.
         recheck = struct.pack("ll", 0, int(RECHECK_SECONDS * 1e6))
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
         self._cancel = cancel
-        self._backoff = polling.PollingBackoff(_POLL_NS, _SHORT_POLL_NS)
         self._is_unanswered = False
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
         """For each request that the worker has kept: its slot, and its latest result."""
@@ -60,20 +67,29 @@ class Caller(ChannelEnd):
 
     @classmethod
     def connect(
-        cls, path: str, ticket: bytes, cancel: Callable[[int], None], deadline: int | None
+        cls,
+        path: str,
+        ticket: bytes,
+        cancel: Callable[[int], None],
+        deadline: int | None,
+        version: int = HAND_OFF,
     ) -> Self:
+        """`version` is the highest that the driver knows."""
         with (
             os_errors("cannot reach the model's worker", DeadObjectError),
             sockets.connecting(path, deadline) as peer,
         ):
-            peer.send(ticket + bytes((polling.is_available(),)), sockets.NO_WAIT)
-            answer, descriptor = sockets.receive_descriptor(peer, deadline)
-            if descriptor is None:
-                raise DeadObjectError("the model's worker did not accept the burst")
+            version = version if polling.is_available() else SOCKET_ONLY
+            peer.send(ticket + bytes((version,)), sockets.NO_WAIT)
+            size = 1 + mailbox.CHANNEL_NUMBER.size
+            answer, descriptors = sockets.receive_descriptors(peer, deadline, size, most=2)
             try:
-                return cls(peer, descriptor, answer == b"\1", cancel)
+                if not answer or len(descriptors) != 1 + (answer[0] == HAND_OFF):
+                    raise DeadObjectError("the model's worker did not accept the burst")
+                return cls(peer, answer, descriptors, cancel)
             finally:
-                os.close(descriptor)
+                for descriptor in descriptors:
+                    os.close(descriptor)
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
         """Runs an encoded Invocation. If the wait ends early, the run is cancelled."""
@@ -83,27 +99,46 @@ class Caller(ChannelEnd):
             self.wait_until_released(deadline)
         if bound := self._bound.get(invocation):
             slot, result = bound
-            kind, length = self._exchange(slot, mode, 0, deadline)
-            if kind == REPEATED:
+            if (shapes := self._exchange(slot, mode, b"", deadline)) is not None:
+                if shapes:
+                    result = self._with_shapes(invocation, shapes)
                 self._is_unanswered = False
                 return result
-            if kind != mailbox.UNBOUND:
-                return self._read_reply(invocation, slot, kind, length)
+            if self._reply_kind() != mailbox.UNBOUND:
+                return self._read_reply(invocation, slot)
         else:
             slot = self._next_slot
-        length = self._write(invocation)
-        return self._read_reply(invocation, slot, *self._exchange(slot, mode, length, deadline))
+        self._exchange(slot, mode, _checked(invocation), deadline)
+        return self._read_reply(invocation, slot)
+
+    def execute_reshaped(self, invocation: bytes, shapes: bytes, deadline: int | None) -> bytes:
+        """Runs an Invocation with other shapes of its inputs, and returns those of its outputs."""
+        if deadline is not None:
+            deadline = check_deadline(deadline)
+        if self._is_unanswered:
+            self.wait_until_released(deadline)
+        while True:
+            if not (bound := self._bound.get(invocation)):
+                self.execute(invocation, deadline, mailbox.CHECK)
+            elif results := self._exchange(bound[0], _RUN_RESHAPED, shapes, deadline):
+                self._is_unanswered = False
+                return results
+            elif self._reply_kind() == mailbox.UNBOUND:
+                del self._bound[invocation]
+                self._is_unanswered = False
+            else:
+                self._read_reply(invocation, bound[0])  # Raises the call's error.
+                raise _damaged()
 
     def post(self, invocation: bytes, deadline: int | None) -> None:
         """Starts a call without waiting. The worker must have let go of the last one."""
         deadline = check_deadline(deadline)
         slot, result = self._bound.get(invocation) or (self._next_slot, None)
-        fields = _pack_call(slot, RUN, 0 if result else self._write(invocation), deadline or -1)
+        body = b"" if result else _checked(invocation)
         self._posted, self._recheck_at = (invocation, slot, result, deadline), 0
         self._is_unanswered = True
         self.sequence = (self.sequence + 1) & SEQUENCE_MASK
-        if self._request_word.publish(self.sequence, fields):
-            self._ring(self.sequence)
+        self._sender.post(self.sequence, slot, RUN, body, deadline)
 
     def poll(self) -> ExecutionResult | None:
         """The posted call's result, or None.
@@ -118,14 +153,13 @@ class Caller(ChannelEnd):
         except Exception as error:
             self._after_failed_wait(error, self.sequence)
             raise
-        if self._reply_word.read() != self.sequence:
-            raise _damaged()
-        kind, length = _unpack_reply(self._mailbox, REPLY_AT)
-        if kind == REPEATED and result:
+        if (shapes := self._read_shapes()) is not None and result:
+            if shapes:
+                result = self._with_shapes(invocation, shapes)
             self._is_unanswered = False
             return result
-        if kind != mailbox.UNBOUND:
-            return self._read_reply(invocation, slot, kind, length)
+        if self._reply_kind() != mailbox.UNBOUND:
+            return self._read_reply(invocation, slot)
         self._bound.pop(invocation, None)
         self.post(invocation, deadline)
         return self.poll()
@@ -154,7 +188,7 @@ class Caller(ChannelEnd):
             if (seen := self._reply_word.read()) == self.sequence:
                 break
             self._ring(self.sequence)
-            if self._reply_word.wait(seen, 0) == ASLEEP:
+            if self._reply_word.mark_asleep(seen):
                 self._sleep(seen, deadline)
         self._bound.clear()
         self._is_unanswered = False
@@ -166,31 +200,46 @@ class Caller(ChannelEnd):
     def _after_fork(self) -> None:
         self._close_socket()
 
-    def _exchange(self, slot: int, mode: int, length: int, deadline: int | None) -> tuple[int, int]:
-        """Posts a call, waits, and returns the kind and the length of the reply."""
+    def _exchange(self, slot: int, mode: int, body: bytes, deadline: int | None) -> bytes | None:
+        """Posts a call, waits for the reply, and returns what `_read_shapes` does."""
         self._is_unanswered = True
-        previous, backoff = self.sequence, self._backoff
+        previous = self.sequence
         self.sequence = sequence = (previous + 1) & SEQUENCE_MASK
         try:
-            if self._request_word.publish(sequence, _pack_call(slot, mode, length, deadline or -1)):
-                self._ring(sequence)
-            outcome = self._reply_word.wait(previous, backoff.window_ns)
-            if outcome != CAUGHT or backoff.misses:
-                backoff.record(outcome)
-                if outcome == ASLEEP:
-                    self._sleep(previous, deadline)
+            if (shapes := self._sender.exchange(sequence, slot, mode, body, deadline)) is not None:
+                return shapes
+            if self._reply_word.mark_asleep(previous):
+                self._sleep(previous, deadline)
         except BaseException as error:
             self._after_failed_wait(error, sequence)
             raise
-        if self._reply_word.read() != sequence:
-            raise _damaged()
-        return _unpack_reply(self._mailbox, REPLY_AT)
+        return self._read_shapes()
 
-    def _write(self, invocation: bytes) -> int:
-        if (length := len(invocation)) > limits.MESSAGE_BYTES:
-            raise past_limit("bytes in a request", length, limits.MESSAGE_BYTES)
-        self._mailbox[mailbox.REQUEST_BODY_AT : mailbox.REQUEST_BODY_AT + length] = invocation
-        return length
+    def _read_shapes(self) -> bytes | None:
+        """The packed shapes of a success, which are b"" if they are as before. Else None."""
+        if self._reply_word.read() != self.sequence:
+            raise _damaged()
+        kind = self._reply_kind()
+        if kind not in (mailbox.REPEATED, mailbox.SHAPES):
+            return None
+        return self._reply_body() if kind == mailbox.SHAPES else b""
+
+    def _reply_kind(self) -> int:
+        kind: int = REPLY.unpack_from(self._mailbox, REPLY_AT)[0]
+        return kind
+
+    def _reply_body(self) -> bytes:
+        length = REPLY.unpack_from(self._mailbox, REPLY_AT)[1]
+        return bytes(self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + length])
+
+    def _with_shapes(self, invocation: bytes, shapes: bytes) -> ExecutionResult:
+        slot, earlier = self._bound[invocation]
+        try:
+            result = ExecutionResult(packed_shapes.unpack_outputs(shapes, earlier.output_shapes))
+        except (ValueError, IndexError):
+            raise _damaged() from None
+        self._bound[invocation] = slot, result
+        return result
 
     def _after_failed_wait(self, error: BaseException, sequence: int) -> None:
         if isinstance(error, DeadObjectError):
@@ -200,7 +249,7 @@ class Caller(ChannelEnd):
 
     def _has_replied(self, deadline: int | None) -> bool:
         seen = (self.sequence - 1) & SEQUENCE_MASK
-        if self._reply_word.wait(seen, 0) != ASLEEP:
+        if not self._reply_word.mark_asleep(seen):
             return True
         while (doorbell := sockets.receive(self._socket, 1)) is not None:
             if self._is_reply_ready(doorbell, seen, deadline):
@@ -243,12 +292,11 @@ class Caller(ChannelEnd):
             self._ring(self.sequence)
         return False
 
-    def _read_reply(self, invocation: bytes, slot: int, kind: int, length: int) -> ExecutionResult:
-        if kind not in (mailbox.KEPT, mailbox.NOT_KEPT):
+    def _read_reply(self, invocation: bytes, slot: int) -> ExecutionResult:
+        if (kind := self._reply_kind()) not in (mailbox.KEPT, mailbox.NOT_KEPT):
             raise _damaged()
-        body = self._mailbox[mailbox.REPLY_BODY_AT : mailbox.REPLY_BODY_AT + length]
         try:
-            reply = pb.ExecutionReply.FromString(bytes(body))
+            reply = pb.ExecutionReply.FromString(self._reply_body())
         except DecodeError:
             raise _damaged() from None
         replaced = self._request_in_slot[slot]
@@ -262,6 +310,12 @@ class Caller(ChannelEnd):
             if slot == self._next_slot:
                 self._next_slot = (slot + 1) % mailbox.SLOTS
         return result
+
+
+def _checked(invocation: bytes) -> bytes:
+    if len(invocation) > limits.MESSAGE_BYTES:
+        raise past_limit("bytes in a request", len(invocation), limits.MESSAGE_BYTES)
+    return invocation
 
 
 def _damaged() -> GeneralFailureError:

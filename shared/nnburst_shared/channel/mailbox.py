@@ -8,13 +8,15 @@ from ..proto import hal_pb2 as pb
 # Each has a pair of cache lines to itself, since processors fetch lines in pairs.
 REQUEST_HEAD = slice(0, 64)
 REPLY_HEAD = slice(128, 192)
+CLIENT_CPU = slice(4, 8)
+HANDS_OFF = slice(24, 28)
 POSTED = slice(56, 64)
 GIVEN_UP = slice(64, 68)
 STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
 CALL_AT = 8
-REPLY = struct.Struct("=II")  # kind, length
+REPLY = struct.Struct("=III")  # kind, length, whether the next call should hand off
 REPLY_AT = 136
 REQUEST_BODY_AT = 4096
 REPLY_BODY_AT = REQUEST_BODY_AT + MESSAGE_BYTES
@@ -25,7 +27,13 @@ SEQUENCE_MASK = (1 << 31) - 1
 TICKET_BYTES = 16
 DOORBELLS = [bytes((low_bits,)) for low_bits in range(256)]
 
-REPEATED, KEPT, NOT_KEPT, UNBOUND = range(1, 5)
+SOCKET_ONLY, POLLING, HAND_OFF = range(3)
+"""The versions of the channel."""
+CHANNEL_NUMBER = struct.Struct("=I")
+
+REPEATED, KEPT, NOT_KEPT, UNBOUND, SHAPES = range(1, 6)
+RESHAPED = 0x100
+"""Added to the mode of a call that brings its inputs' shapes."""
 RUN: int = pb.RUN
 RUN_ALONE: int = pb.RUN_ALONE
 COLLECT: int = pb.COLLECT

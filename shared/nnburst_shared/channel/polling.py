@@ -1,8 +1,11 @@
-"""Waiting on a mailbox word, and deciding when polling pays."""
+"""The parts of a channel that are written in C, and what stands in for them without a compiler."""
 
 import os
 import time
 from typing import Protocol
+
+from ..system.sockets import NO_WAIT, RawSocket
+from . import mailbox
 
 try:
     from . import _polling
@@ -11,14 +14,16 @@ except ImportError:
 else:
     _BUILT = True
 
-ASLEEP, CAUGHT, CHANGED = range(3)
-"""How a wait ends: marked asleep; the change came while polling; it was found without polling."""
-_FREE_MISSES = 2
-_LONGEST_PAUSE = 256
-
 
 def is_available() -> bool:
     return _BUILT and os.environ.get("NNBURST_POLLING") != "0"
+
+
+def ring(peer: RawSocket, sequence: int) -> None:
+    try:  # noqa: SIM105 (contextlib.suppress costs a microsecond)
+        peer.send(mailbox.DOORBELLS[sequence & 0xFF], NO_WAIT)
+    except OSError:
+        pass  # A full socket wakes the peer anyway, and a closed one is seen on reading.
 
 
 class Word(Protocol):
@@ -29,8 +34,24 @@ class Word(Protocol):
 
     def read(self) -> int: ...
 
-    def wait(self, seen: int, window_ns: int, /) -> int:
-        """Polls for a value other than `seen`, then marks the word asleep."""
+    def mark_asleep(self, seen: int, /) -> bool:
+        """Asks for a byte on the socket when the word changes. False if it has changed already."""
+
+
+class Sender(Protocol):
+    def post(
+        self, sequence: int, slot: int, mode: int, body: bytes, deadline: int | None, /
+    ) -> None:
+        """Writes a call to the mailbox, and wakes the worker."""
+
+    def exchange(
+        self, sequence: int, slot: int, mode: int, body: bytes, deadline: int | None, /
+    ) -> bytes | None:
+        """Posts a call, and may wait a moment for the reply.
+
+        Returns b"" for a REPEATED reply, and the body of a SHAPES reply. None means any other
+        reply, or none yet.
+        """
 
 
 class _PlainWord:
@@ -50,36 +71,30 @@ class _PlainWord:
     def read(self) -> int:
         return self._words[0] >> 1
 
-    def wait(self, seen: int, window_ns: int, /) -> int:
-        return ASLEEP
+    def mark_asleep(self, seen: int, /) -> bool:
+        return True
+
+
+class PlainSender:
+    def __init__(self, memory: memoryview, peer: RawSocket) -> None:
+        self._word = _PlainWord(memory[mailbox.REQUEST_HEAD])
+        self._body = memory[mailbox.REQUEST_BODY_AT :]
+        self._peer = peer
+
+    def post(
+        self, sequence: int, slot: int, mode: int, body: bytes, deadline: int | None, /
+    ) -> None:
+        self._body[: len(body)] = body
+        self._word.publish(sequence, mailbox.CALL.pack(slot, mode, len(body), deadline or -1))
+        ring(self._peer, sequence)
+
+    exchange = post
 
 
 def word_at(memory: memoryview, polling: bool) -> Word:
     return _polling.Word(memory) if polling else _PlainWord(memory)
 
 
-class PollingBackoff:
-    """Says how long the next wait should poll.
-
-    After repeated misses polling pauses, twice as long each time. During a pause a wait polls only
-    for `short_ns`, and a catch ends the pause. While `misses` is 0, a catch need not be recorded.
-    """
-
-    __slots__ = ("_full_ns", "_pause", "_short_ns", "misses", "window_ns")
-
-    def __init__(self, full_ns: int, short_ns: int = 0) -> None:
-        self.window_ns = self._full_ns = full_ns
-        self.misses = 0
-        self._short_ns = short_ns
-        self._pause = 0
-
-    def record(self, outcome: int) -> None:
-        if outcome == CAUGHT:
-            self.misses = 0 if self._pause else self.misses >> 1
-            self._pause = 0
-        elif self._pause:
-            self._pause -= 1
-        else:
-            self.misses = min(self.misses + 1, 16)
-            self._pause = min(1 << self.misses >> _FREE_MISSES + 1, _LONGEST_PAUSE)
-        self.window_ns = self._short_ns if self._pause else self._full_ns
+def native_sender(memory: memoryview, socket: int, board: int, channel: int) -> Sender:
+    """`board` is a descriptor, or -1."""
+    return _polling.Sender(memory, socket, board, channel)

@@ -137,6 +137,7 @@ class Invocation(NamedTuple):
     tokens: tuple[int, ...]
     config: ExecutionConfig = ExecutionConfig()
     growable_outputs: bool = False
+    reshapable_inputs: bool = False
 
 
 class OutputShape(NamedTuple):

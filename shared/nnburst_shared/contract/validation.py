@@ -46,8 +46,28 @@ def check_invocation(interface: Interface, invocation: Invocation) -> CheckedReq
     )
     if not request.outputs:
         raise InvalidArgumentError("the request asks for no output")
-    _check_overlap(request, invocation.pools)
+    _check_overlap(request, invocation)
     return request
+
+
+def reshape(interface: Interface, invocation: Invocation, given: Sequence[Shape]) -> Invocation:
+    """The invocation with these shapes for its inputs that have values. It is still unchecked."""
+    if not invocation.reshapable_inputs:
+        raise InvalidArgumentError("the request was not made with reshapable_inputs")
+    inputs = list(invocation.inputs)
+    present = [(at, argument) for at, argument in enumerate(inputs) if argument]
+    if len(given) != len(present):
+        raise InvalidArgumentError(f"expected {len(present)} shapes, got {len(given)}")
+    for (at, argument), shape in zip(present, given, strict=True):
+        spec, room = interface.inputs[at], argument.length + argument.padding
+        shapes.merge("input", spec, shape)
+        length = room if spec.dtype.hasobject else byte_size(spec.dtype, shape)
+        if length > room:
+            raise InvalidArgumentError(
+                f"input {spec.name!r} of shape {shape} takes {length} bytes, and has {room}"
+            )
+        inputs[at] = argument._replace(length=length, dimensions=shape, padding=room - length)
+    return invocation._replace(inputs=tuple(inputs))
 
 
 def check_feature_level(needed: int, offered: int) -> None:
@@ -162,13 +182,15 @@ def _check_length(label: str, spec: TensorSpec, shape: Shape, length: int) -> No
         )
 
 
-def _check_overlap(request: CheckedRequest, pools: Sequence[Pool]) -> None:
+def _check_overlap(request: CheckedRequest, invocation: Invocation) -> None:
     # By name, since a request may list one pool twice.
+    names = [pool.name.lstrip("/") for pool in invocation.pools]
+    sides = (False, invocation.reshapable_inputs, request.inputs), (True, False, request.outputs)
     regions = sorted(
-        (pools[a.pool_index].name.lstrip("/"), a.offset, a.offset + a.length, writes, spec.name)
-        for writes, arguments in ((False, request.inputs), (True, request.outputs))
+        (names[a.pool_index], a.offset, a.offset + length, writes, spec.name)
+        for writes, uses_padding, arguments in sides
         for spec, a, _ in arguments
-        if a.length
+        if (length := a.length + a.padding * uses_padding)
     )
     furthest: dict[tuple[str, bool], tuple[int, str]] = {}
     for pool, start, end, writes, name in regions:

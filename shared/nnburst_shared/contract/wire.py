@@ -112,6 +112,7 @@ def encode_invocation(invocation: Invocation) -> bytes:
                 outputs=map(_encode_argument, invocation.outputs),
                 pools=map(_encode_pool, invocation.pools),
                 growable_outputs=invocation.growable_outputs,
+                reshapable_inputs=invocation.reshapable_inputs,
             ),
             memory_identifier_tokens=invocation.tokens,
             config=pb.ExecutionConfig(
@@ -138,6 +139,7 @@ def decode_invocation(encoded: bytes) -> Invocation:
         tuple(message.memory_identifier_tokens),
         _decode_config(message.config),
         request.growable_outputs,
+        request.reshapable_inputs,
     )
 
 

@@ -398,6 +398,7 @@ class OpenSessionReply(google.protobuf.message.Message):
           "reset"        IPreparedModel.reset and IBurst.reset
           "channel"      ConfigureBurstRequest.channel
           "cancel_first" BurstExecuteRequest.cancel_first
+          "hand_off"     version 2 of the burst channel
         """
 
     @property
@@ -1967,10 +1968,13 @@ class Request(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     POOLS_FIELD_NUMBER: builtins.int
     GROWABLE_OUTPUTS_FIELD_NUMBER: builtins.int
+    RESHAPABLE_INPUTS_FIELD_NUMBER: builtins.int
     growable_outputs: builtins.bool
     """Makes every output's length a mere capacity, whatever shape the model declares. If one is too
     small, a burst keeps the results until its next execution: see COLLECT.
     """
+    reshapable_inputs: builtins.bool
+    """Makes each input's padding room for larger shapes, which a call on the channel may bring."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestArgument]: ...
     @property
@@ -1984,8 +1988,9 @@ class Request(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[global___RequestArgument] | None = ...,
         pools: collections.abc.Iterable[global___RequestMemoryPool] | None = ...,
         growable_outputs: builtins.bool = ...,
+        reshapable_inputs: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["growable_outputs", b"growable_outputs", "inputs", b"inputs", "outputs", b"outputs", "pools", b"pools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["growable_outputs", b"growable_outputs", "inputs", b"inputs", "outputs", b"outputs", "pools", b"pools", "reshapable_inputs", b"reshapable_inputs"]) -> None: ...
 
 global___Request = Request
 
@@ -2784,25 +2789,27 @@ class Invocation(google.protobuf.message.Message):
     The burst channel: an optional shortcut from the client straight to the worker
     ---------------------------------------------------------------------------------------------
 
-    Connect to channel_socket (SOCK_SEQPACKET). Send the ticket and one more byte, 1 if you can poll
-    with atomics. The answer is one byte, 1 if both sides poll, with the mailbox's descriptor
-    attached (SCM_RIGHTS). Map all of it. Its fields are in the host's byte order:
+    Connect to channel_socket (SOCK_SEQPACKET). Send the ticket and one more byte, the highest version
+    that you know: 0 without atomics, 1 if you can poll, 2 if you can also hand off. Send 2 only to a
+    driver with the feature "hand_off". The answer is one byte, the version to use, with the mailbox's
+    descriptor attached (SCM_RIGHTS). Map all of it. Its fields are in the host's byte order:
 
       offset     the client writes              offset     the worker writes
       0    u32   sequence << 1 | asleep         128  u32   sequence << 1 | asleep
       4    u32   the CPU it last ran on         132  u32   the CPU it last ran on
       8    u16   slot, below 256                136  u32   kind of reply
       10   u16   ExecutionMode                  140  u32   length of the reply
-      12   u32   length of the request          256  u32   the last sequence that it started
-      16   i64   deadline
+      12   u32   length of the request          144  u32   1 if the next call should hand off
+      16   i64   deadline                       184  i64   CLOCK_MONOTONIC now, or 0
+      24   u32   1 if this call hands off       256  u32   the last sequence that it started
       56   i64   CLOCK_MONOTONIC now, or 0
       64   u32   1 + a sequence that it has given up, or 0
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
 
     Write the fields, then exchange the first word for the next sequence (31 bits, from 1). If the
-    old word had `asleep` set, or if nobody polls, send one byte on the socket: the sequence's low
+    old word had `asleep` set, or in version 0, send one byte on the socket: the sequence's low
     8 bits. The worker replies in the same way. A waiter sets `asleep` in the word that it waits on,
-    by compare-and-swap, before it blocks on the socket; if nobody polls, it waits for the byte of
+    by compare-and-swap, before it blocks on the socket; in version 0, it waits for the byte of
     its sequence. Stray bytes are harmless. The socket closes when the burst or its worker ends.
 
     A call that is marked as given up does not start. To end one that has started, cancel it too.
@@ -2812,6 +2819,34 @@ class Invocation(google.protobuf.message.Message):
       2  An ExecutionReply; the slot now holds the Invocation.
       3  An ExecutionReply; the slot is empty.
       4  Nothing ran, since the slot is empty. Send the Invocation.
+      5  Success, with the shapes of the wanted outputs. Only in version 2.
+
+    Version 2 adds reshaped calls and the board.
+
+    A reshaped call has the mode RUN + 256. It runs the Invocation in its slot, which must have
+    reshapable_inputs, with other shapes. Its request is i64 words: for each input that has a value,
+    the rank and the extents. A reply of kind 5 is i64 words too: for each wanted output, its position,
+    its bytes, its rank and its extents. After a call that was not reshaped, these replace the shapes
+    in the slot's last ExecutionReply.
+
+    The board lets a client wake one of the worker's executors itself. The worker's answer then has a
+    u32 after its byte, the channel's number, and a second descriptor, the board. All of a worker's
+    clients share it:
+
+      0                  u16[2048]   the executor of each CPU
+      4096               a queue     for whichever executor is free first
+      4096 + 2176 (n+1)  a queue     of executor n
+
+      in a queue:   0   u32       its executor is 0 absent, 1 asleep, 2 awake, 3 occupied
+                    4   u32       the futex on which its executor sleeps
+                    8   i64       CLOCK_MONOTONIC when its executor's run began, or 0
+                    16  u64[256]  a bit for each channel that has a call
+
+    Where version 1 sends a byte, set the channel's bit in a queue. To wake an executor, add 1 to its
+    futex and call FUTEX_WAKE. To hand off, use the queue of your CPU's executor, if that is asleep or
+    awake and has not run for 2 ms. Wake it if it is asleep, and yield until the reply comes. Otherwise
+    use the first queue, and wake any executor that is asleep. The board is only a hint. A byte on the
+    socket always works, and starts an executor that is absent.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

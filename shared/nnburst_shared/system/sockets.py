@@ -72,12 +72,14 @@ def wait_until_ready(peer: RawSocket, deadline: int | None, writable: bool = Fal
         raise _no_answer()
 
 
-def receive_descriptor(peer: RawSocket, deadline: int | None) -> tuple[bytes, int | None]:
-    """The next packet's first byte, and the descriptor that came with it."""
+def receive_descriptors(
+    peer: RawSocket, deadline: int | None, size: int = 1, most: int = 1
+) -> tuple[bytes, list[int]]:
+    """The next packet's first bytes, and the descriptors that came with it."""
     wait_until_ready(peer, deadline)
-    room = socket.CMSG_LEN(_DESCRIPTOR.size)
-    packet, attachments, _, _ = peer.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
-    return packet, _DESCRIPTOR.unpack(attachments[0][2])[0] if attachments else None
+    room = socket.CMSG_LEN(most * _DESCRIPTOR.size)
+    packet, attachments, _, _ = peer.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    return packet, [n for _, _, data in attachments for (n,) in _DESCRIPTOR.iter_unpack(data)]
 
 
 def hang_up(peer: RawSocket) -> None:

@@ -12,10 +12,13 @@ from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ... import onnx_outline
+from ...memory_file import MemoryFile
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program
-from .compiler import Compiler
+from .c_execution import COnnxProgram
+from .compiler import AS_IT_IS, Compiler
 from .execution import OnnxProgram
-from .session import create_session, read_interface
+from .opening import open_sessions
+from .session import CPU_PROVIDER, create_session, read_interface
 
 _TYPE_OF_DEVICE = {
     "cpu": DeviceType.CPU,
@@ -51,6 +54,14 @@ class OnnxRuntimeBackend(Backend):
     ) -> Program:
         provider, outline = self._providers[device], onnx_outline.read(file.path)
         compiler = Compiler(file, provider, options, environment.cpu)
-        session = compiler.open_compiled() or create_session(file, provider, options)
+        placement, source, overrides = {device: outline.nodes}, file, None
+        if compiled := compiler.compiled_content():
+            content = MemoryFile(compiled)
+            source, overrides = ModelFile(content.path, file.label), AS_IT_IS
+        is_cpu = provider == CPU_PROVIDER
+        if is_cpu and (sessions := open_sessions(source, options, overrides, environment)):
+            interface = read_interface(sessions.current, outline, file)
+            return COnnxProgram(sessions, interface, placement, compiler.compile)
+        session = create_session(source, provider, options, overrides)
         interface = read_interface(session, outline, file)
-        return OnnxProgram(session, interface, {device: outline.nodes}, compiler.compile)
+        return OnnxProgram(session, interface, placement, compiler.compile)

@@ -12,6 +12,8 @@ from ...memory_file import MemoryFile
 from .. import ModelFile
 from .session import CPU_PROVIDER, create_session
 
+AS_IT_IS = {"graph_optimization_level": "ORT_DISABLE_ALL"}
+
 
 class Compiler:
     """Saves and opens optimised graphs. Only the CPU provider's can be saved."""
@@ -30,14 +32,11 @@ class Compiler:
             return b""
         return self._stamp.digest() + optimise(self._file, self._options)[1]
 
-    def open_compiled(self) -> ort.InferenceSession | None:
+    def compiled_content(self) -> bytes:
+        """The optimised graph from the cache, to open with AS_IT_IS. Empty if there is none."""
         compiled, stamp = self._file.compiled, self._stamp.digest()
-        if not self._is_possible or not compiled.startswith(stamp):
-            return None
-        content = MemoryFile(compiled.removeprefix(stamp))
-        as_it_is = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-        file = ModelFile(content.path, self._file.label)
-        return create_session(file, CPU_PROVIDER, self._options, as_it_is)
+        is_usable = self._is_possible and compiled.startswith(stamp)
+        return compiled.removeprefix(stamp) if is_usable else b""
 
 
 def optimise(

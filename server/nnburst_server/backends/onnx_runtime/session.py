@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, Te
 
 from ...onnx_outline import Outline
 from .. import ModelFile
+from .c_api import EngineError
+from .c_session import CSession
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _ENUMS = {
@@ -48,7 +50,12 @@ _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
 
 def run_error(error: Exception, feeds: Mapping[str, Any]) -> Error:
     shapes = ", ".join(f"{name!r} {getattr(value, 'shape', '')}" for name, value in feeds.items())
-    kind = InvalidArgumentError if type(error) is InvalidArgument else GeneralFailureError
+    is_invalid = (
+        error.is_invalid_argument
+        if isinstance(error, EngineError)
+        else type(error) is InvalidArgument
+    )
+    kind = InvalidArgumentError if is_invalid else GeneralFailureError
     return _engine_error(f"the model failed on {shapes}: {error}", kind)
 
 
@@ -60,10 +67,30 @@ def _engine_error(message: str, otherwise: type[Error]) -> Error:
 def create_session(
     file: ModelFile, provider: str, options: PrepareOptions, overrides: dict[str, Any] | None = None
 ) -> ort.InferenceSession:
+    providers = [(provider, json.loads(options.options_json or "{}").get("provider_options", {}))]
+    with _opening(file, options, overrides) as (path, settings):
+        session = ort.InferenceSession(path, settings, providers=providers, enable_fallback=False)
+    if provider not in session.get_providers():
+        raise DeviceUnavailableError(f"{provider} did not start; the driver's log says why")
+    return session
+
+
+def create_c_session(
+    file: ModelFile, options: PrepareOptions, overrides: dict[str, Any] | None
+) -> CSession:
+    with _opening(file, options, overrides) as (path, settings):
+        return CSession(path, settings)
+
+
+@contextmanager
+def _opening(
+    file: ModelFile, options: PrepareOptions, overrides: dict[str, Any] | None
+) -> Iterator[tuple[str, ort.SessionOptions]]:
+    """Yields the path and the settings for a new session, and words the engine's errors."""
     if options.signature:
         raise InvalidArgumentError(f"{file.label} is ONNX, which has no signatures; leave it out")
     given = json.loads(options.options_json or "{}")
-    provider_options = given.pop("provider_options", {})
+    given.pop("provider_options", None)
     size = math.inf if file.external_files else os.path.getsize(file.path)
     settings = _session_options(options.threads, _defaults(size) | given | (overrides or {}))
     try:
@@ -81,16 +108,11 @@ def create_session(
             # The engine would go by the suffix, and takes only paths that are UTF-8.
             is_ort = content.read(8)[4:] == b"ORTM"
             settings.add_session_config_entry(_FORMAT_KEY, "ORT" if is_ort else "ONNX")
-            path = file.path if file.path.isprintable() else f"/proc/self/fd/{content.fileno()}"
-            session = ort.InferenceSession(
-                path, settings, providers=[(provider, provider_options)], enable_fallback=False
-            )
+            is_utf8 = file.path.isprintable()
+            yield file.path if is_utf8 else f"/proc/self/fd/{content.fileno()}", settings
     except Exception as error:
         message = f"cannot load {file.label} as an ONNX model: {error}"
         raise _engine_error(message, InvalidArgumentError) from None
-    if provider not in session.get_providers():
-        raise DeviceUnavailableError(f"{provider} did not start; the driver's log says why")
-    return session
 
 
 def create_partial_session(model: bytes, options: PrepareOptions) -> ort.InferenceSession:
@@ -104,7 +126,9 @@ def create_partial_session(model: bytes, options: PrepareOptions) -> ort.Inferen
     return ort.InferenceSession(model, settings, providers=[CPU_PROVIDER])
 
 
-def read_interface(session: ort.InferenceSession, outline: Outline, file: ModelFile) -> Interface:
+def read_interface(
+    session: ort.InferenceSession | CSession, outline: Outline, file: ModelFile
+) -> Interface:
     inputs, optional = session.get_inputs(), session.get_overridable_initializers()
     outputs = session.get_outputs()
 

@@ -1,6 +1,7 @@
 """Element types that NumPy lacks, which cross into the engine as raw OrtValues."""
 
 import ctypes
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from nnburst_shared.proto import hal_pb2 as pb
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 
 
+@functools.cache
 def onnx_type(dtype: np.dtype[Any]) -> int:
     return pb.ElementType.Value(name_of(dtype).upper())
 

@@ -7,20 +7,28 @@ import torch
 from nnburst_shared.contract.types import Array, ExecutionConfig
 
 from ...tensors import TensorHandle
-from .. import Binding, Program
+from .. import Binding, Load, Program
 from .arrays import as_array, as_tensor
 from .exported import Exported, engine_errors
 
 
 class CpuProgram(Program):
-    def __init__(self, function: Exported, threads: int) -> None:
+    """A program with its own state has the `origin` that it came from, and takes its threads."""
+
+    def __init__(
+        self, function: Exported, threads: int, origin: "CpuProgram | None" = None
+    ) -> None:
         self.interface = function.interface
         self.placement = {"cpu": function.operators}
         self.function = function
         self.threads = threads
+        self.origin = origin
 
     def with_own_state(self) -> Program:
-        return CpuProgram(self.function.with_own_state(), self.threads)
+        return CpuProgram(self.function.with_own_state(), self.threads, self)
+
+    def follow_load(self, load: Load) -> None:
+        self.threads = load.threads
 
     def reset(self) -> None:
         self.function.reset()
@@ -46,9 +54,9 @@ class _CpuBinding(Binding):
         ]
 
     def run(self) -> Sequence[Array] | None:
-        function = self._program.function
-        if torch.get_num_threads() != self._program.threads:  # Each thread has its own setting.
-            torch.set_num_threads(self._program.threads)
+        function, threads = self._program.function, (self._program.origin or self._program).threads
+        if torch.get_num_threads() != threads:  # Each thread has its own setting.
+            torch.set_num_threads(threads)
         with function.in_order, engine_errors("the model failed"):
             results = function(self._inputs)
         return [as_array(results[position]) for position in self._wanted]

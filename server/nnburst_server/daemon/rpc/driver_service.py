@@ -27,7 +27,7 @@ class DriverService:
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
             devices=[device.name for device in self._driver.devices.all],
-            features=["model_files", "reset", "channel", "cancel_first"],
+            features=["model_files", "reset", "channel", "cancel_first", "hand_off"],
             lifeline=self._driver.lifelines.path,
             private_socket=self._driver.private_socket,
             lowered_limits=self._driver.lowered_limits,

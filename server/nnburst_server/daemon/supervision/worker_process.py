@@ -29,7 +29,9 @@ _log = logging.getLogger(__name__)
 class WorkerProcess:
     """Its own threads read and write the pipe, so a stuck worker blocks only callers of `call`."""
 
-    def __init__(self, socket_path: str, threads: int, on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, socket_path: str, threads: int, demand_table: int, on_exit: Callable[[], None]
+    ) -> None:
         self.socket_path = socket_path
         self.pid = 0
         self.started: Future[control.Started] = Future()
@@ -42,6 +44,7 @@ class WorkerProcess:
         self.running_alone: control.RunningAlone | None = None
         self.loads_under_way = 0
         self._threads = threads
+        self._demand_table = demand_table
         self._on_exit = on_exit
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
@@ -137,11 +140,11 @@ class WorkerProcess:
     def _spawn(self) -> subprocess.Popen[bytes]:
         with self._far_end:
             descriptor = self._far_end.fileno()
-            arguments = [str(self._threads), str(descriptor), self.socket_path, str(os.getpid())]
+            given = self._demand_table, self._threads, descriptor, self.socket_path, os.getpid()
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nnburst_server.worker", *arguments],
+                [sys.executable, "-P", "-m", "nnburst_server.worker", *map(str, given)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor],
+                pass_fds=[descriptor, self._demand_table],
                 start_new_session=True,  # A terminal's Ctrl-C is for the daemon to handle.
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )

@@ -10,6 +10,7 @@ from typing import Any
 
 from nnburst_shared.contract.errors import DeadObjectError, Error
 from nnburst_shared.contract.types import DeviceType
+from nnburst_shared.system import memfd
 from nnburst_shared.system.clock import deadline_after
 
 from ... import control
@@ -27,6 +28,8 @@ class Workers:
     def __init__(self, socket_prefix: str, threads: int, on_exit: Callable[[], None]) -> None:
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
         self._threads = threads
+        self._demand_table = memfd.create("nnburst-demand")
+        memfd.fix_size(self._demand_table, control.DEMAND_TABLE_BYTES)
         self._on_exit = on_exit
         self._lock = threading.Lock()
         self._all: list[WorkerProcess] = []
@@ -133,5 +136,6 @@ class Workers:
         return [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
 
     def _start(self) -> WorkerProcess:
-        self._all.append(WorkerProcess(next(self._socket_paths), self._threads, self._on_exit))
+        path = next(self._socket_paths)
+        self._all.append(WorkerProcess(path, self._threads, self._demand_table, self._on_exit))
         return self._all[-1]

@@ -1,16 +1,20 @@
-"""Which requests can run as one batch, and how. No I/O."""
+"""Which requests can run as one batch, and how."""
 
+import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from nnburst_shared.channel.mailbox import RUN
 from nnburst_shared.contract import shapes
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import UNKNOWN, Array, Interface
 
 from ...backends import Binding
 from ...tensors import HOST, TensorHandle, TensorInfo
+from ..channel import Call
 from ..model import WorkerModel
 from ..request import BoundRequest
 
@@ -50,8 +54,61 @@ def batch_key(request: BoundRequest, interface: Interface) -> BatchKey | None:
     )
 
 
+class Batches:
+    """Prepares and answers the calls of models that batch."""
+
+    def __init__(self) -> None:
+        self._keys: weakref.WeakKeyDictionary[BoundRequest, BatchKey | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._idle_runners: dict[int, list[BatchRunner]] = {}
+
+    def prepare(self, call: Call) -> bool:
+        """Finds which batches a call fits. Returns False if the call has been answered instead."""
+        channel = call.channel
+        if call.mode != RUN:
+            return True
+        if not channel.bind(call) or not (request := call.request):
+            return False
+        channel.mark_started(False)
+        if request not in self._keys:
+            self._keys[request] = batch_key(request, channel.burst.model.program.interface)
+        call.batch_kind, call.rows = self._keys[request] or (None, 0)
+        return True
+
+    def answer(self, batch: Sequence[Call], began: float) -> None:
+        model = batch[0].channel.burst.model
+        for call in batch:
+            call.channel.mark_started(True)
+        ready = {
+            call: request
+            for call in batch
+            if (request := call.request) and call.channel.burst.is_ready(request, call.deadline)
+        }
+        results = {}
+        if len(ready) > 1:
+            idle = self._idle_runners.setdefault(model.number, [])
+            try:
+                runner = idle.pop()
+            except IndexError:
+                runner = BatchRunner(model)
+            # If the batch fails, each call runs by itself, so that only a bad one gets an error.
+            with suppress(Exception):
+                keys = [BatchKey(call.batch_kind, call.rows) for call in ready]
+                results = dict(zip(ready, runner.run(list(ready.values()), keys), strict=True))
+            idle.append(runner)
+        sizes = model.counters.batch_sizes
+        for size in [len(results)] if results else [1] * len(batch):
+            sizes[size] = sizes.get(size, 0) + 1
+        for call in batch:
+            call.channel.answer(call, began, results.get(call))
+
+    def forget(self, model: int) -> None:
+        self._idle_runners.pop(model, None)
+
+
 class BatchRunner:
-    """Runs requests as one. Each thread has its own."""
+    """Runs requests as one, for one batch at a time."""
 
     def __init__(self, model: WorkerModel) -> None:
         self._model = model

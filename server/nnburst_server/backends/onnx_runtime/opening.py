@@ -1,0 +1,61 @@
+"""Decides whether a model runs through the C API, and which sessions it may have there."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nnburst_shared.contract.types import PrepareOptions
+
+from ... import native
+from ...memory_file import MemoryFile
+from .. import Environment, ModelFile
+from .c_session import CSession
+from .session import create_c_session
+from .sessions import Sessions
+
+_SMALL_MODEL_BYTES = 8 << 20
+# Each session has its own generator, so a second one would repeat the first one's numbers.
+_RANDOM_OPERATORS = re.compile(rb"Random|Bernoulli|Multinomial|Dropout")
+_OPTIONS_FOR_ONE_SESSION = re.compile("file|path|profil")
+_OPTIONS_OF_THREADS = re.compile("intra_op_num_threads|execution_mode|affinit|per_session_threads")
+
+
+def open_sessions(
+    file: ModelFile,
+    options: PrepareOptions,
+    overrides: dict[str, Any] | None,
+    environment: Environment,
+) -> Sessions | None:
+    """For the CPU provider. None if the model needs the engine's Python module."""
+    given = json.loads(options.options_json or "{}")
+    if not native.path() or given.get("provider_options"):
+        return None
+    size, names = os.path.getsize(file.path), " ".join(given)
+    sets_threads = bool(_OPTIONS_OF_THREADS.search(names))
+    most_threads = 0 if sets_threads else environment.most_threads
+    is_single = sets_threads or file.external_files or _OPTIONS_FOR_ONE_SESSION.search(names)
+    can_change = not is_single and (most_threads or options.threads == 1)
+    # Kept, since the file may have changed by the time that another session is needed.
+    content = Path(file.path).read_bytes() if can_change and size <= _SMALL_MODEL_BYTES else b""
+    copy = MemoryFile(content) if content and not _RANDOM_OPERATORS.search(content) else None
+
+    def open_another(threads: int) -> CSession:
+        assert copy
+        threaded = replace(options, threads=threads)
+        return create_c_session(ModelFile(copy.path, file.label), threaded, overrides)
+
+    # Beside many other models, a small one starts without threads, which it may never need.
+    threads = 1 if copy and options.threads == 1 else most_threads or options.threads
+    first = create_c_session(file, replace(options, threads=threads), overrides)
+    if not first.is_plain:
+        return None
+    if sets_threads:
+        is_serial = (
+            given.get("intra_op_num_threads", threads) == 1 and "execution_mode" not in given
+        )
+        threads = 1 if is_serial else max(2, threads)
+    executors = environment.cpu.threads
+    return Sessions(first, threads, most_threads, executors, open_another if copy else None, size)

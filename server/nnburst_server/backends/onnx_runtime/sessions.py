@@ -1,0 +1,79 @@
+"""A model's sessions, whose threads follow the load.
+
+A session with threads serves a lone caller. For many callers, or for runs too small to gain from
+threads, a small model gets a second session without any. A large one has its threads paused.
+Runs of microseconds queue for a session's locks, so a tiny model gets a session for each executor.
+"""
+
+from collections.abc import Callable
+from ctypes import c_int64, c_void_p
+from time import monotonic, thread_time
+
+from .. import Load
+from .c_session import CSession
+
+_TINY_MODEL_BYTES = 128 << 10
+# A model that takes longer to open has computed large constants, which every session would hold.
+_TINY_OPENING_SECONDS = 0.02
+
+
+class Sessions:
+    """`open_another` takes a number of threads. It is None if one session must serve all."""
+
+    def __init__(
+        self,
+        first: CSession,
+        threads: int,
+        most_threads: int,
+        executors: int,
+        open_another: Callable[[int], CSession] | None,
+        model_bytes: int,
+    ) -> None:
+        self.current = first
+        """For runs in Python."""
+        self.of_executor = (c_void_p * executors)(*[first.address] * executors)
+        """For runs in C."""
+        self.uses_threads = c_int64(threads > 1)
+        self._most_threads = most_threads
+        self._open_another = open_another
+        self._is_tiny = model_bytes <= _TINY_MODEL_BYTES
+        self._with_threads = first if threads > 1 else None
+        self._without = [] if threads > 1 else [first]
+        self._retired: list[tuple[float, object]] = []
+
+    def follow_load(self, load: Load) -> None:
+        self._retired = [entry for entry in self._retired if entry[0] >= load.oldest_run_began]
+        earlier = self._with_threads, *self._without
+        if self._most_threads or not self._with_threads:
+            self._choose(load)
+        if gone := [s for s in earlier if s and s not in (self._with_threads, *self._without)]:
+            self._retired.append((monotonic(), gone))  # A run in C may still be using them.
+
+    def _choose(self, load: Load) -> None:
+        if not self._open_another:
+            if self._with_threads:
+                pool = self._with_threads.pool
+                pool.resume() if load.threads > 1 else pool.pause()
+                self.uses_threads.value = load.threads > 1
+        elif load.threads > 1:
+            self._with_threads = self._with_threads or self._open_another(self._most_threads)
+            self._use([self._with_threads], uses_threads=True)
+        else:
+            self._use(self._enough_without(load.callers, self._open_another), uses_threads=False)
+            if not load.gains_from_threads:
+                self._with_threads = None
+
+    def _enough_without(
+        self, callers: int, open_another: Callable[[int], CSession]
+    ) -> list[CSession]:
+        wanted = min(len(self.of_executor), 2 * callers) if callers > 1 else 1
+        while len(self._without) < (wanted if self._is_tiny else 1):
+            began = thread_time()
+            self._without.append(open_another(1))
+            self._is_tiny &= thread_time() - began < _TINY_OPENING_SECONDS
+        return self._without
+
+    def _use(self, sessions: list[CSession], uses_threads: bool) -> None:
+        self.current, self.uses_threads.value = sessions[0], uses_threads
+        for executor in range(len(self.of_executor)):
+            self.of_executor[executor] = sessions[executor % len(sessions)].address

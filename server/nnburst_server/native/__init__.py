@@ -1,0 +1,112 @@
+"""The worker's C library, which answers repeated calls. It is optional, and loaded with ctypes."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import POINTER, Structure, c_int, c_int64, c_void_p
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from nnburst_shared.channel import polling
+from nnburst_shared.contract.limits import RANK
+from nnburst_shared.contract.types import Interface
+
+_LOOP = c_void_p
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "board_bytes": (c_int64, c_int),
+    "create_loop": (_LOOP, c_void_p, c_int, c_int, c_int),
+    "open_channel": (None, _LOOP, c_int, c_void_p, c_int, c_int, c_int64),
+    "close_channel": (None, _LOOP, c_int),
+    "claim_channel": (c_int, _LOOP, c_int),
+    "release_from_python": (c_int, _LOOP, c_int),
+    "take_waiting_channel": (c_int, _LOOP, c_int),
+    "set_python_only": (None, _LOOP, c_int),
+    "set_request": (c_void_p, _LOOP, c_int, c_int, c_void_p),
+    "cancel_call": (c_void_p, _LOOP, c_int, c_int64),
+    "read_counts": (None, _LOOP, c_int, c_void_p),
+    "summon_executor": (c_int, _LOOP),
+    "reserve_executor": (c_int, _LOOP, c_int),
+    "retire_executors": (None, _LOOP, c_int64),
+    "set_exclusive": (None, _LOOP, c_int),
+    "set_monitor_asleep": (None, _LOOP),
+    "read_running_since": (None, _LOOP, c_void_p),
+    "last_registration": (POINTER(c_void_p),),
+}
+
+
+class Tensor(Structure):
+    """As in request.h."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("capacity", c_int64),
+        ("item_size", c_int64),
+        ("position", c_int64),
+        ("bytes", c_int64),
+        ("rank", c_int64),
+        ("extents", c_int64 * RANK),
+        ("rule_rank", c_int64),
+        ("rule", c_int64 * RANK),
+    )
+
+
+class RequestFields(Structure):
+    """`Request` in request.h."""
+
+    _fields_ = (
+        ("engine", c_void_p),
+        ("argument", c_void_p),
+        ("uses_threads", POINTER(c_int64)),
+        ("tensors", POINTER(Tensor)),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("is_reshapable", c_int64),
+        ("own_shapes", ctypes.c_char_p),
+        ("own_words", c_int64),
+        ("reply", POINTER(c_int64)),
+        ("last_reply", POINTER(c_int64)),
+        ("last_words", c_int64),
+        ("has_new_shapes", c_int64),
+        ("has_failed", c_int64),
+        ("usual_ns", c_int64),
+    )
+
+
+class NativeCall(NamedTuple):
+    """What a binding offers to the loop. The binding must keep it valid."""
+
+    engine: str
+    """The name of an `Engine` function in the library."""
+    argument: Structure
+    uses_threads: c_int64
+    """Not 0 while a run takes more than one core. The backend may change it at any time."""
+    interface: Interface
+    """The shapes that the function takes. An output without a shape is not written in place."""
+    cancel: Callable[[], None] | None = None
+    """Ends a run early, from another thread. The call never runs again."""
+
+
+@functools.cache
+def path() -> str | None:
+    """None if the library was not built, or NNBURST_POLLING=0 turns it off."""
+    spec = find_spec(f"{__name__}._library") if polling.is_available() else None
+    return spec.origin if spec else None
+
+
+@functools.cache
+def library() -> ctypes.PyDLL:
+    """Its functions keep the GIL, since they return at once. `serve` is the exception."""
+    loaded = ctypes.PyDLL(path())
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def blocking_serve() -> Callable[[int, int, int], int]:
+    """The library's `serve`, which lets go of the GIL."""
+    return ctypes.CFUNCTYPE(c_int, _LOOP, c_int, c_int)(address_of("serve"))
+
+
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(library(), function), c_void_p).value or 0

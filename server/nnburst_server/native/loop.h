@@ -1,0 +1,66 @@
+/* A worker's executors and channels. This memory is the worker's own, except where it says so. */
+#pragma once
+
+#define _GNU_SOURCE
+#include "layout.h"
+#include "request.h"
+
+/* One thread at a time holds a channel. Others may mark it meanwhile: as RUNG, to go into a queue
+ * again, or as WANTED, to go to Python. */
+enum { CLOSED, FREE, HELD, RUNG, WANTED };
+enum { CALLS, QUEUE_NS, COMPUTE_NS, BYTES_IMPORTED, BYTES_COPIED, COUNTS };
+/* What a channel's client can do. */
+enum { SOCKET_ONLY, POLLS, HANDS_OFF };
+enum { UNPINNED = -1, BESIDE_CALLER = -2 };
+
+typedef struct {
+    _Alignas(128) _Atomic int claim;
+    Mailbox *mailbox; /* Shared with the client. */
+    int socket, version;
+    int64_t poll_ns, answered_at, eager_calls;
+    _Atomic int is_python_only;
+    _Atomic int64_t sequence, cancelled;
+    _Atomic(Request *) running;
+    _Atomic int64_t counts[COUNTS];
+    _Atomic(Request *) requests[SLOTS];
+} Channel;
+
+typedef struct {
+    _Alignas(128) _Atomic int state, must_retire;
+    _Atomic int64_t running_since, active_at;
+    int number, cpu, cursor;
+    Queue *queue; /* On the board, which all clients share. */
+    int64_t polling_since, yielded_at, checked_at, switches;
+} Executor;
+
+typedef struct {
+    Board *board;
+    int count, dispatcher_alarm, monitor_alarm;
+    cpu_set_t cores;
+    uint16_t executor_of_cpu[MOST_CPUS];
+    _Atomic int words_in_use, has_python_work, is_exclusive, is_monitor_asleep;
+    _Atomic(Executor *) poller;
+    _Atomic int64_t no_polling_until, polling_pause;
+    Executor *executors;
+    Channel channels[MOST_CHANNELS];
+} Loop;
+
+static inline int has_call(Channel *channel) {
+    return sequence_in(&channel->mailbox->request_word) != sequence_in(&channel->mailbox->reply_word);
+}
+
+/* queues.c */
+int has_other_work(Loop *loop, Executor *executor);
+int take_channel(Loop *loop, Executor *executor);
+int release_channel(Loop *loop, Queue *queue, int index);
+int sleep_until_needed(Loop *loop, Executor *executor);
+void set_state(Executor *executor, int state);
+void become_occupied(Loop *loop, Executor *executor);
+void call_for_help(Loop *loop);
+
+/* cores.c */
+int is_own_core(Loop *loop, Executor *executor, uint32_t cpu);
+void pin(Loop *loop, Executor *executor, int cpu);
+int poll_beside_caller(Loop *loop, Executor *executor, Channel *channel, int64_t run_ns);
+int poll_in_place(Loop *loop, Executor *executor, Channel *channel);
+void stop_polling(Loop *loop, Executor *executor);

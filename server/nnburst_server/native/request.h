@@ -1,0 +1,55 @@
+/* A bound request, as the loop and an engine see it. native/__init__.py has the same structures. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { MOST_RANK = 32 };
+
+typedef struct {
+    char *data;
+    int64_t capacity, item_size, position;
+    int64_t bytes, rank, extents[MOST_RANK];
+    /* For an input, the declared shape, in which -1 is open. For an output, how its shape follows
+     * from the inputs': -1 - (input * MOST_RANK + axis) copies an extent. A rank of -1 is unknown. */
+    int64_t rule_rank, rule[MOST_RANK];
+} Tensor;
+
+typedef struct Request Request;
+
+/* DECLINED: nothing ran. After either of the two others, Python runs the call and words any error. */
+enum { RAN, DECLINED, FAILED };
+
+/* Runs the model. It writes each output to its `data`, and sets the shape of one that has no rule. */
+typedef int Engine(Request *request, int executor);
+
+struct Request {
+    Engine *engine;
+    void *argument;
+    const volatile int64_t *uses_threads;
+    Tensor *tensors;
+    int64_t inputs, outputs;
+    int64_t is_reshapable;
+    const int64_t *own_shapes; /* Those of the request itself, for a call that brings none. */
+    int64_t own_words;
+    int64_t *reply, *last_reply;
+    int64_t last_words;
+    int64_t has_new_shapes; /* Since the engine last ran. The engine clears it. */
+    int64_t has_failed;
+    int64_t usual_ns;
+};
+
+/* Returns 0 if a size is negative, or is more than the tensor has room for. */
+static inline int measure(Tensor *tensor) {
+    int64_t bytes = tensor->item_size;
+    for (int64_t axis = 0; axis < tensor->rank; axis++)
+        if (tensor->extents[axis] < 0 || __builtin_mul_overflow(bytes, tensor->extents[axis], &bytes))
+            return 0;
+    tensor->bytes = bytes;
+    return bytes <= tensor->capacity;
+}
+
+int set_shapes(Request *request, const volatile int64_t *words, size_t count);
+size_t describe_outputs(Request *request);

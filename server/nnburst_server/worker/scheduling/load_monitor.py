@@ -1,0 +1,134 @@
+"""The thread that measures the load, and tells each model how many threads its runs get.
+
+It sleeps while there are no calls. A call then sounds its alarm.
+"""
+
+import logging
+import os
+import select
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from time import monotonic, sleep
+
+from ...backends import Load
+from ..model import WorkerModel
+from . import rules
+from .demand_table import DemandTable
+from .queues import RETIRE_SECONDS
+from .scheduler import Scheduler
+from .thread_trial import ThreadTrial
+
+_SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.01, 0.2
+_QUIET_SECONDS = 2.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Followed:
+    model: WorkerModel
+    threads: int
+    trial: ThreadTrial | None
+    """None if the number of threads is fixed."""
+    calls: int = 0
+    seconds: float = 0.0
+    was_crowded: bool = False
+
+
+class LoadMonitor:
+    def __init__(self, scheduler: Scheduler, budget: int, table: DemandTable) -> None:
+        self._scheduler = scheduler
+        self._budget = budget
+        self._table = table
+        self._lock = threading.Lock()
+        self._followed: dict[int, _Followed] = {}
+        self._posted: dict[int, int] = {}
+        self._busy_seconds = 0.0
+        self._ticked_at = monotonic()
+        threading.Thread(target=self._run, name="load monitor", daemon=True).start()
+
+    def follow(self, model: WorkerModel, threads: int, is_automatic: bool) -> None:
+        trial = ThreadTrial(threads > 1) if is_automatic else None
+        with self._lock:
+            self._followed[model.number] = _Followed(model, threads, trial)
+
+    def forget(self, number: int) -> None:
+        with self._lock:
+            self._followed.pop(number, None)
+
+    def _run(self) -> None:
+        alarm = select.poll()
+        alarm.register(self._scheduler.monitor_alarm, select.POLLIN)
+        while True:
+            self._scheduler.sound_alarm_on_call()
+            if not self._scheduler.runs_began():
+                if not alarm.poll(RETIRE_SECONDS * 1000):
+                    self._scheduler.retire_executors()
+                os.eventfd_read(self._scheduler.monitor_alarm)
+            self._watch()
+
+    def _watch(self) -> None:
+        """Ticks until the worker has been quiet for a while. It ticks faster after a change."""
+        pause = _SHORTEST_TICK_SECONDS
+        self._ticked_at = called_at = monotonic()
+        while monotonic() - called_at < _QUIET_SECONDS:
+            sleep(pause)
+            with self._lock:
+                callers = self._count_callers()
+                has_changed = self._tick(callers)
+            called_at = monotonic() if callers else called_at
+            pause = _SHORTEST_TICK_SECONDS if has_changed else min(2 * pause, _LONGEST_TICK_SECONDS)
+            self._scheduler.retire_executors()
+
+    def _count_callers(self) -> Counter[int]:
+        """For each model, its channels that have had a call since the last tick."""
+        earlier, self._posted, callers = self._posted, {}, Counter[int]()
+        for number, channel in self._scheduler.channels.copy().items():
+            self._posted[number] = posted = channel.posted
+            if posted != earlier.get(number, 0) or channel.has_call():
+                callers[channel.burst.model.number] += 1
+                channel.burst.add_native_counts()
+        return callers
+
+    def _tick(self, callers: Counter[int]) -> bool:
+        """Returns whether a model's threads have changed."""
+        now = monotonic()
+        began = self._scheduler.runs_began()
+        # The time of runs that are under way counts now, and is taken back when they have ended.
+        under_way = sum(now - time for time in began)
+        busy, self._busy_seconds = under_way - self._busy_seconds, under_way
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        ended = {number: _advance(followed) for number, followed in self._followed.items()}
+        for number, (_, seconds) in ended.items():
+            at_once = self._followed[number].model.batches_at_once
+            busy += min(seconds, at_once * elapsed) if at_once else seconds
+        runs = self._table.exchange(min(max(0.0, busy / elapsed), callers.total()))
+        share = rules.threads_for_each(self._budget, runs)
+
+        has_changed = False
+        for number, followed in self._followed.items():
+            threads, gains = followed.threads, followed.threads > 1
+            if trial := followed.trial:
+                if share < self._budget or followed.was_crowded:
+                    trial.interrupt(*ended[number])
+                else:
+                    trial.observe(*ended[number])
+                followed.was_crowded = share < self._budget
+                threads = share if trial.uses_threads else 1
+                gains = trial.uses_threads or not trial.is_decided
+            has_changed |= threads != followed.threads
+            followed.threads = threads
+            try:
+                load = Load(threads, gains, callers[number], min(began, default=now))
+                followed.model.program.follow_load(load)
+            except Exception:  # The model goes on with the threads that it has.
+                _log.exception("a model could not change its threads")
+                followed.trial = None
+        return has_changed
+
+
+def _advance(followed: _Followed) -> tuple[int, float]:
+    """Returns the number of runs that have ended since the last time, and their seconds."""
+    counters, calls, seconds = followed.model.counters, followed.calls, followed.seconds
+    followed.calls, followed.seconds = counters.executions, counters.compute_seconds
+    return followed.calls - calls, followed.seconds - seconds

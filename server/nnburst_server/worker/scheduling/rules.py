@@ -1,0 +1,74 @@
+"""The scheduler's rules: which calls start next, and how many threads a run gets. No I/O.
+
+1. Calls start in the order in which they came. Each takes one executor, of which there are as many
+   as the thread budget has cores.
+2. A client's call of a higher priority takes the place of the same client's oldest call. Priorities
+   never rank one client against another.
+3. A call that must run alone starts when nothing else runs. Later calls wait until it has ended.
+4. A model that batches runs a few batches at once. A batch is the call whose turn it is, with the
+   waiting calls that fit it. It never waits for more.
+5. The thread budget is shared equally between the runs that are under way, in all workers.
+
+The C loop answers a call only while rules 2 to 4 cannot apply to it.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+from nnburst_shared.channel.mailbox import RUN_ALONE
+
+from ..channel import Call
+from ..model import WorkerModel
+
+Batch = list[Call]
+# A stray call now and then must not take a lone caller's threads away.
+_IGNORED_RUNS = 0.3
+
+
+def next_batch(waiting: Sequence[Call], running: Collection[Batch], is_loop_busy: bool) -> Batch:
+    """The calls that a free executor runs now, if any. `is_loop_busy` tells of runs in C."""
+    if any(batch[0].mode == RUN_ALONE for batch in running):
+        return []
+    for oldest in waiting:
+        call = _most_urgent(oldest, waiting, running)
+        if call.mode == RUN_ALONE:
+            return [] if running or is_loop_busy else [call]
+        if not is_full(call.channel.burst.model, running):
+            return _batch_around(call, waiting)
+    return []
+
+
+def is_full(model: WorkerModel, running: Collection[Batch]) -> bool:
+    """Whether the model runs as many batches as it may."""
+    at_once = model.batches_at_once
+    return 0 < at_once <= sum(batch[0].channel.burst.model is model for batch in running)
+
+
+def needs_quiet(waiting: Sequence[Call], running: Collection[Batch]) -> bool:
+    """Whether the C loop must start no run."""
+    return any(call.mode == RUN_ALONE for calls in (waiting, *running) for call in calls)
+
+
+def threads_for_each(budget: int, runs: float) -> int:
+    """`runs` is how many were under way at a time, on average."""
+    return max(1, budget // max(1, math.ceil(runs - _IGNORED_RUNS)))
+
+
+def _most_urgent(oldest: Call, waiting: Sequence[Call], running: Collection[Batch]) -> Call:
+    if not oldest.channel.has_rivals:
+        return oldest
+    client = oldest.channel.burst.settings.client
+    own = [call for call in waiting if call.channel.burst.settings.client == client]
+    own = [call for call in own if not is_full(call.channel.burst.model, running)]
+    return max((oldest, *own), key=lambda call: call.channel.burst.settings.priority)
+
+
+def _batch_around(first: Call, waiting: Sequence[Call]) -> Batch:
+    batch, model = [first], first.channel.burst.model
+    room = model.batch_rows - first.rows
+    for call in waiting if first.batch_kind else ():
+        fits = call.channel.burst.model is model and call.batch_kind == first.batch_kind
+        if fits and call is not first and call.rows <= room:
+            batch.append(call)
+            room -= call.rows
+    return batch

@@ -1,0 +1,239 @@
+"""The one scheduler of a worker: its executors, and the calls that wait for Python.
+
+An executor spends its time in `Queues.serve`, which answers repeated calls in C. It comes back here
+with any other call, which then waits its turn by the rules in rules.py.
+"""
+
+import itertools
+import os
+import socket
+import threading
+import weakref
+from collections import deque
+from functools import partial
+from time import monotonic, monotonic_ns
+
+from nnburst_shared.channel import mailbox
+from nnburst_shared.channel.mailbox import HAND_OFF, RUN_ALONE, SOCKET_ONLY
+from nnburst_shared.contract.types import ExecutionPreference
+from nnburst_shared.system import memfd
+
+from ... import native
+from ..burst import WorkerBurst
+from ..channel import Call, Channel
+from . import rules
+from .batching import Batches
+from .doorbells import Doorbells
+from .queues import ANY_CORE, NO_CHANNEL, RETIRE_SECONDS, RETIRED, NativeQueues, PlainQueues, Queues
+
+_WATCH_SECONDS = 0.003
+
+
+class Scheduler:
+    def __init__(self, executors: int) -> None:
+        self.channels: dict[int, Channel] = {}
+        self.batches = Batches()
+        self.monitor_alarm = os.eventfd(0)
+        self._doorbells = Doorbells(self._on_ring, self._start_executor)
+        self._queues: Queues = (
+            NativeQueues(executors, self._doorbells.alarm, self.monitor_alarm)
+            if native.path()
+            else PlainQueues(executors)
+        )
+        self._lock = threading.Lock()
+        self._arrived: deque[Channel] = deque()
+        """Held channels that no executor has looked at yet."""
+        self._waiting: list[Call] = []
+        self._running: dict[int, rules.Batch] = {}
+        self._began: dict[int, float] = {}
+        self._watched: list[tuple[Channel, float]] = []
+        """Answered channels whose next call could not start anyway, so it need wake nobody."""
+        self._is_quiet = False
+        self._is_monitor_asleep = False
+        self._start_executor()
+
+    def accept(self, peer: socket.socket, version: int, burst: WorkerBurst) -> Channel:
+        """Opens a channel for a client that knows at most `version`. For one thread only."""
+        board = self._queues.board
+        is_frugal = burst.settings.preference == ExecutionPreference.LOW_POWER
+        version = SOCKET_ONLY if board is None or is_frugal or version > HAND_OFF else version
+        number = next(number for number in itertools.count() if number not in self.channels)
+        descriptor = memfd.create("nnburst-mailbox")
+        try:
+            memfd.fix_size(descriptor, mailbox.SIZE)
+            channel = self.channels[number] = Channel(peer, descriptor, version, number, burst)
+            self._queues.open(channel, partial(self._recall, weakref.ref(channel)))
+            self._find_rivals(channel)
+            answer, descriptors = bytes((version,)), [descriptor]
+            if board is not None and version == HAND_OFF:
+                answer += mailbox.CHANNEL_NUMBER.pack(number)
+                descriptors.append(board)
+            try:
+                socket.send_fds(peer, [answer], descriptors)
+            except OSError:
+                channel.finish()
+        finally:
+            os.close(descriptor)
+        self._doorbells.add(channel)
+        return channel
+
+    def runs_began(self) -> list[float]:
+        """When each run that is under way began."""
+        return [*self._began.copy().values(), *self._queues.runs_began()]
+
+    def sound_alarm_on_call(self) -> None:
+        self._is_monitor_asleep = True
+        self._queues.sound_alarm_on_call()
+
+    def retire_executors(self) -> None:
+        self._queues.retire_executors(monotonic_ns() - int(RETIRE_SECONDS * 1e9))
+
+    def _execute(self, executor: int) -> None:
+        serve, answered = self._queues.serve, NO_CHANNEL
+        while (number := serve(executor, answered)) != RETIRED:
+            answered = self._work(executor, number)
+
+    def _work(self, executor: int, number: int) -> int:
+        """Runs calls while any may start. Returns a channel that it still holds, or NO_CHANNEL."""
+        if self._is_monitor_asleep:
+            self._is_monitor_asleep = False
+            os.eventfd_write(self.monitor_alarm, 1)
+        if number != NO_CHANNEL:
+            self._take(self.channels[number])
+        while batch := self._start_next(executor):
+            began, channel = self._began[executor], batch[0].channel
+            if channel.burst.model.batches_at_once:
+                self.batches.answer(batch, began)
+            else:
+                channel.answer(batch[0], began)
+            with self._lock:
+                del self._running[executor], self._began[executor]
+                has_more = self._waiting or self._arrived or self._watched or self._is_quiet
+                if not has_more and len(batch) == 1 and not channel.closing:
+                    return channel.number
+                until = monotonic() + _WATCH_SECONDS
+                self._watched += [(call.channel, until) for call in batch]
+        return NO_CHANNEL
+
+    def _start_next(self, executor: int) -> rules.Batch:
+        with self._lock:
+            if len(waiting := self._waiting) == 1 and self._is_ordinary(waiting[0]):
+                self._running[executor], self._began[executor] = waiting, monotonic()
+                self._waiting = []
+                return waiting
+        self._gather(executor)
+        with self._lock:
+            running = self._running.values()
+            if self._is_quiet != rules.needs_quiet(self._waiting, running):
+                self._is_quiet = not self._is_quiet
+                self._queues.set_quiet(self._is_quiet)
+            is_loop_busy = self._is_quiet and bool(self._queues.runs_began())
+            if batch := rules.next_batch(self._waiting, running, is_loop_busy):
+                self._running[executor], self._began[executor] = batch, monotonic()
+                self._waiting = [call for call in self._waiting if call not in batch]
+            needs_help = batch and rules.next_batch(self._waiting, running, is_loop_busy)
+            unwatched = self._stop_watching()
+        for channel in unwatched:
+            if channel.closing or not self._queues.release(channel.number):
+                self._bring(channel)
+        if needs_help:
+            self._summon()
+        return batch
+
+    def _is_ordinary(self, call: Call) -> bool:
+        """Whether no rule applies to the only waiting call, and nothing else needs attention."""
+        channel = call.channel
+        has_rule = (
+            call.mode == RUN_ALONE or channel.has_rivals or channel.burst.model.batches_at_once
+        )
+        return not (has_rule or self._is_quiet or self._arrived or self._watched)
+
+    def _gather(self, executor: int) -> None:
+        """Takes all calls that have come, so that the rules can choose among them."""
+        with self._lock:
+            found = [channel for channel, _ in self._watched if channel.has_call()]
+            if found:
+                self._watched = [entry for entry in self._watched if entry[0] not in found]
+        while True:
+            for channel in found:
+                self._take(channel)
+            if any(call.channel.has_rivals for call in self._waiting):
+                self._doorbells.answer_now()
+            found = []
+            with self._lock:
+                while self._arrived:
+                    found.append(self._arrived.popleft())
+            while self._waiting and (number := self._queues.take_waiting(executor)) != NO_CHANNEL:
+                found.append(self.channels[number])
+            if not found:
+                return
+
+    def _stop_watching(self) -> list[Channel]:
+        """Returns the watched channels that no executor is sure to look at in time."""
+        now, running, unwatched, watched = monotonic(), self._running.values(), [], []
+        for channel, until in self._watched:
+            if now < until and not channel.closing and rules.is_full(channel.burst.model, running):
+                watched.append((channel, until))
+            else:
+                unwatched.append(channel)
+        self._watched = watched
+        return unwatched
+
+    def _take(self, channel: Channel) -> None:
+        """Makes a held channel's call wait its turn. If it has none, lets go of the channel."""
+        while True:
+            is_closing, call = channel.closing, channel.take()
+            if call and (not channel.burst.model.batches_at_once or self.batches.prepare(call)):
+                with self._lock:
+                    return self._waiting.append(call)
+            if is_closing:
+                return self._close(channel)
+            if self._queues.release(channel.number):
+                return None
+
+    def _close(self, channel: Channel) -> None:
+        channel.burst.add_native_counts(is_closing=True)
+        with self._lock:
+            self._queues.close(channel.number)
+            del self.channels[channel.number]
+        channel.close()
+
+    def _on_ring(self, channel: Channel) -> None:
+        if (core := channel.hand_off_core) is not None:
+            self._start_executor(core)
+        # Letting go of a channel that has a call puts it in the C loop's queue.
+        needs_python = channel.closing or channel.version == SOCKET_ONLY
+        if self._claim(channel) and (needs_python or not self._queues.release(channel.number)):
+            self._bring(channel)
+
+    def _recall(self, reference: weakref.ref[Channel]) -> None:
+        if (channel := reference()) and self._claim(channel):
+            self._bring(channel)
+
+    def _claim(self, channel: Channel) -> bool:
+        with self._lock:  # Its number may be another channel's by now.
+            is_open = self.channels.get(channel.number) is channel
+            return is_open and self._queues.claim(channel.number)
+
+    def _bring(self, channel: Channel) -> None:
+        self._arrived.append(channel)
+        self._summon()
+
+    def _summon(self) -> None:
+        if not self._queues.summon():
+            self._start_executor()
+
+    def _start_executor(self, core: int = ANY_CORE) -> None:
+        if (executor := self._queues.reserve_executor(core)) >= 0:
+            threading.Thread(
+                target=self._execute, args=[executor], name="executor", daemon=True
+            ).start()
+
+    def _find_rivals(self, channel: Channel) -> None:
+        settings = channel.burst.settings
+        for other in self.channels.copy().values():
+            theirs = other.burst.settings
+            if theirs.client == settings.client and theirs.priority != settings.priority:
+                lower = channel if settings.priority < theirs.priority else other
+                lower.has_rivals = True
+                lower.burst.leave_to_python()

@@ -1,0 +1,69 @@
+"""Finds out by trial whether a model's runs gain from several threads. No I/O.
+
+Small runs lose by them: waking the threads costs more than they save, and the run cannot stay on
+its caller's core.
+"""
+
+_SURELY_SMALL_SECONDS = 100e-6
+_SURELY_LARGE_SECONDS = 5e-3
+_LEAST_GAIN_SECONDS = 50e-6
+_LEAST_GAIN = 0.15
+_CALLS_TO_JUDGE = 8
+
+
+class ThreadTrial:
+    def __init__(self, starts_with_threads: bool) -> None:
+        self.uses_threads = starts_with_threads
+        """What the model should do while there are cores to spare."""
+        self.is_decided = False
+        self._run_seconds: dict[bool, float] = {}
+        """The mean of a run with threads, and of one without."""
+        self._calls, self._seconds = 0, 0.0
+        self._is_warm = False
+
+    def observe(self, calls: int, seconds: float) -> None:
+        """Takes the runs that ended since the last time, all of which followed `uses_threads`."""
+        self._calls += calls
+        self._seconds += seconds
+        if not self._calls:
+            return
+        mean = self._seconds / self._calls
+        if mean < _SURELY_SMALL_SECONDS and not self._run_seconds.get(False):
+            self._decide(False)
+        elif mean > _SURELY_LARGE_SECONDS and (self._is_warm or not self.uses_threads):
+            self._decide(True)
+        elif not self._is_warm:  # The first runs after a change are slower than the rest.
+            self._is_warm = True
+        elif self._calls >= _CALLS_TO_JUDGE:
+            self._compare(mean)
+        else:
+            return
+        self._calls, self._seconds = 0, 0.0
+
+    def interrupt(self, calls: int, seconds: float) -> None:
+        """Takes runs that had to share the cores. Their times say little, unless they are small."""
+        if calls and seconds / calls < _SURELY_SMALL_SECONDS and not self.is_decided:
+            self._decide(False)
+        self._calls, self._seconds, self._is_warm = 0, 0.0, False
+
+    def _compare(self, mean: float) -> None:
+        earlier = self._run_seconds.get(self.uses_threads)
+        if earlier and earlier / 2 < mean < 2 * earlier:
+            return
+        if earlier:  # The inputs have changed, so the other time is out of date too.
+            self._run_seconds.clear()
+        self._run_seconds[self.uses_threads] = mean
+        if len(self._run_seconds) == 1:
+            self._switch(not self.uses_threads, is_decided=False)
+            return
+        with_threads, without = self._run_seconds[True], self._run_seconds[False]
+        gains = without - with_threads > max(_LEAST_GAIN_SECONDS, _LEAST_GAIN * without)
+        self._switch(gains, is_decided=True)
+
+    def _decide(self, uses_threads: bool) -> None:
+        self._run_seconds.clear()
+        self._switch(uses_threads, is_decided=True)
+
+    def _switch(self, uses_threads: bool, is_decided: bool) -> None:
+        self._is_warm &= uses_threads == self.uses_threads
+        self.uses_threads, self.is_decided = uses_threads, is_decided
