@@ -5,22 +5,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cuda, failures, gpu, graphs, latency, release, startup, throughput
+from . import cuda, failures, gpu, graphs, latency, release, scaling, startup, throughput
 from .report import Report
 
 PARTS = {
     "latency": latency.channel,
+    "shapes": latency.new_shapes,
     "sizes": latency.sizes,
     "asyncio": latency.awaited,
     "startup": startup.importing_and_loading,
+    "first-calls": startup.first_calls,
     "graphs": graphs.graph_models,
     "grpc": latency.over_grpc,
+    "scaling": scaling.against_private_copies,
     "throughput": throughput.eight_clients,
     "faults": failures.faults,
     "batching": throughput.batched_policy,
     "litert": latency.litert,
 }
 OTHER_PARTS = {
+    "scaling-apart": scaling.from_another_session,
     "release": release.against_release,
     "opencl": gpu.against_pytorch,
     "cuda": cuda.against_private_copies,

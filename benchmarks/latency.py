@@ -1,6 +1,7 @@
 """One client's latency, beside the engine in its own process."""
 
 import asyncio
+import itertools
 import os
 import subprocess
 import sys
@@ -45,14 +46,14 @@ def calls_on(model, path, feeds):
     }
 
 
-def measure(report, folder, title, path, feeds, targets):
+def measure(report, folder, title, path, feeds, targets, paced_targets=(None, None)):
     with (
         Driver(folder, "--metrics=127.0.0.1:0") as driver,
         nnburst.load(path, address=driver.address, threads=1) as model,
     ):
         calls = calls_on(model, path, feeds)
         driver.await_spare()
-        for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, (None, None)):
+        for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, paced_targets):
             found = compare(calls, SECONDS, gap)
             base = found.pop("in-process")
             report.heading(f"{title}, {pace}: in-process {figures(base)}")
@@ -72,15 +73,36 @@ def one_core():
 
 
 def channel(report, folder):
-    measure(report, folder, "Relu over 64 floats", *relu(folder, 64), (1.0, 1.5))
+    measure(report, folder, "Relu over 64 floats", *relu(folder, 64), (0.7, 1.0), (2.5, None))
     with one_core():
         measure(report, folder, "The same on one core", *relu(folder, 64), (2.5, 3.5))
     if real_models.SILERO.exists():
         silero = real_models.SILERO, real_models.silero_feeds()
-        measure(report, folder, "silero VAD", *silero, (1.25, 1.3))
+        measure(report, folder, "silero VAD", *silero, (1.25, 1.3), (1.1, None))
     else:
         report.heading(f"Skipped: {real_models.SILERO} is missing")
-    measure(report, folder, "Relu over 6 MB", *relu(folder, LARGE), (1.25, None))
+    measure(report, folder, "Relu over 1 MB", *relu(folder, 2**18), (None, None), (1.1, None))
+    measure(report, folder, "Relu over 6 MB", *relu(folder, LARGE), (1.25, 3.5))
+
+
+def new_shapes(report, folder):
+    """No shape comes again within 4,096 calls, which is more than any cache of them holds."""
+    path = onnx_models.save(onnx_models.relu(["rows", "columns"]), folder / "open.onnx")
+    random, session = np.random.default_rng(0), onnx_models.in_process(path)
+    shapes = random.permutation(list(itertools.product(range(1, 65), repeat=2)))
+    feeds = [{"x": random.normal(size=shape).astype(np.float32)} for shape in shapes]
+    with Driver(folder) as driver, nnburst.load(path, address=driver.address) as model:
+        for given in feeds:
+            np.testing.assert_array_equal(model.run(given)["y"], session.run(None, given)[0])
+        ours, theirs = itertools.cycle(feeds), itertools.cycle(feeds)
+        calls = {
+            "own": lambda: session.run(None, next(theirs)),
+            "ours": lambda: model.run(next(ours)),
+        }
+        driver.await_spare()
+        own, found = compare(calls, SECONDS).values()
+    report.heading(f"Relu with a new shape in every call: in-process {figures(own)}")
+    report.row("model.run()", found.median_us / own.median_us, figures(found), 4)
 
 
 def sizes(report, folder):
@@ -105,10 +127,10 @@ def sizes(report, folder):
 
 
 def litert(report, folder):
-    if not (path := real_models.MODELS / "kws_ref_model.tflite").exists():
+    if not (path := real_models.KWS).exists():
         report.heading(f"Skipped: {path} is missing")
         return
-    feeds = {"input_1": np.random.default_rng(0).integers(-99, 99, (1, 49, 10, 1), np.int8)}
+    feeds = real_models.kws_feeds()
     with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
         calls = {"own": in_process(str(path), "cpu", 1, feeds), "ours": partial(model.run, feeds)}
         np.testing.assert_equal(list(calls["ours"]().values()), calls["own"]())

@@ -6,6 +6,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
+BIN_EDGES = np.geomspace(1e-7, 100, 600)
+"""For histograms of calls' seconds."""
+
 
 def serve_rounds(run, is_right):
     """In a client: calls until each time on stdin, checks the last answer, and prints the count."""

@@ -4,10 +4,14 @@ import os
 import statistics
 import subprocess
 import sys
+import time
+from functools import partial
+
+import numpy as np
 
 import nnburst
 from nnburst.cli.timing import compare
-from tests.support import real_models
+from tests.support import networks, onnx_models, real_models
 from tests.support.drivers import Driver
 
 from .latency import SECONDS, bare_echo, figures, relu
@@ -42,3 +46,34 @@ def importing_and_loading(report, folder):
     report.heading(f"Loading a model that the driver holds: a bare gRPC call takes {figures(base)}")
     for name, latency in found.items():
         report.row(name, latency.median_us / base.median_us, figures(latency), 20)
+
+
+def first_calls(report, folder):
+    """A load takes the spare worker, so another one starts during the first calls."""
+    mlp = onnx_models.save(networks.mlp(), folder / "mlp.onnx")
+    cases = {
+        "Relu": relu(folder, 64),
+        "MLP": (mlp, np.ones((1, 256), np.float32)),
+        "MLP, 4,096 rows": (mlp, np.ones((4096, 256), np.float32)),
+    }
+    report.heading("The calls in the first 0.2 s after a load, of those when the spare is ready")
+    for title, (path, feeds) in cases.items():
+        ratios = []
+        for _ in range(7):
+            with Driver(folder) as driver:
+                driver.await_spare()
+                with nnburst.load(path, address=driver.address) as model:
+                    model.run(feeds)
+                    first = mean_seconds(partial(model.run, feeds))
+                    driver.await_spare()
+                    ratios.append(first / mean_seconds(partial(model.run, feeds)))
+        spread = f"loads from {min(ratios):.2f} to {max(ratios):.2f}"
+        report.row(title, statistics.median(ratios), spread, at_most=1.25)
+
+
+def mean_seconds(call):
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.2:
+        call()
+        count += 1
+    return elapsed / count

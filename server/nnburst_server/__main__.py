@@ -1,5 +1,8 @@
+import fcntl
 import os
 import sys
+import termios
+from contextlib import suppress
 
 from .daemon import user_limits
 
@@ -9,6 +12,10 @@ if "--on-demand" in sys.argv:
     lowered_limits = user_limits.adopt()
     if os.fork():
         os._exit(0)
+    # It leaves the terminal but not the session. A new session would also be a new scheduling
+    # group, in which hand-offs cost twice as much.
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 from .daemon.main import main  # noqa: E402
 

@@ -1,4 +1,4 @@
-"""MobileNetV2 and ResNet-18, with random weights and batch norms still to be folded."""
+"""An MLP, MobileNetV2 and ResNet-18, with random weights and batch norms still to be folded."""
 
 import numpy as np
 
@@ -40,6 +40,17 @@ class _Builder:
         self.nodes.append(node("Gemm", [x, *terms], ["y"], transB=1))
         inputs, outputs = [value("x", shape)], [value("y", [shape[0], 1000])]
         return build(self.nodes, inputs, outputs, **self.constants)
+
+
+def mlp(width=256, layers=3):
+    net, x = _Builder(), "x"
+    net.constants.clear()
+    for _ in range(layers):
+        weights = net.constant(net.random.normal(0, width**-0.5, (width, width)))
+        x = net.add(
+            "Relu", net.add("Gemm", x, weights, net.constant(net.random.normal(size=width)))
+        )
+    return build(net.nodes, [value("x", ["n", width])], [value(x, ["n", width])], **net.constants)
 
 
 def mobilenet_v2(shape=(1, 3, 224, 224)):

@@ -7,6 +7,11 @@ import numpy as np
 
 MODELS = Path(os.environ.get("NNBURST_TEST_MODELS", Path(__file__).parents[3] / "shared/models"))
 SILERO = MODELS / "silero_vad_16k_op15.onnx"
+KWS = MODELS / "kws_ref_model.tflite"
+
+
+def kws_feeds():
+    return {"input_1": np.random.default_rng(0).integers(-99, 99, (1, 49, 10, 1), np.int8)}
 
 
 def silero_feeds():
@@ -19,6 +24,8 @@ def silero_feeds():
 
 def minilm(download=True):
     """The model's path, or None if it is not cached and may not be downloaded."""
+    if (local := MODELS / "minilm.onnx").exists():
+        return str(local)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     name = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"

@@ -93,7 +93,7 @@ def _start(path: str, deadline: int | None) -> None:
             stderr=output,
             cwd="/",
             env=_environment(),
-            start_new_session=True,
+            process_group=0,
         ) as launcher:
             assert launcher.stdout
             while not waiting.wait_for_descriptor(launcher.stdout.fileno(), seconds_left(deadline)):

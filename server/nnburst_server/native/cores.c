@@ -10,11 +10,9 @@
 /* Moving costs about as much as this many hand-offs. */
 #define EAGER_CALLS_TO_MOVE 64
 /* Past this, the hand-off is a small part of the run. */
-#define TINY_RUN_NS 30000
+#define TINY_RUN_NS 200000
 #define LONE_NS 2000000
-#define YIELD_EVERY_NS 100000
 #define CHECK_EVERY_NS 1000000
-#define CROWDED_NS 200000
 #define CROWDED_SWITCHES 4
 #define PAYING_STAY_NS 10000000
 #define LONGEST_PAUSE_NS 1000000000
@@ -55,33 +53,33 @@ static int is_lone(Loop *loop, Executor *executor, int64_t now) {
     return !has_other_work(loop, executor);
 }
 
+/* Whether another thread has had this core for long, or often. A yield would find out sooner, but
+ * would also give the core to threads that are meant to get only idle time. */
 static int is_crowded(Executor *executor, int64_t now) {
-    if (now - executor->yielded_at < YIELD_EVERY_NS) return 0;
-    sched_yield();
-    executor->yielded_at = now_ns();
-    if (executor->yielded_at - now > CROWDED_NS) return 1;
-    if (now - executor->checked_at < CHECK_EVERY_NS) return 0;
-    int64_t before = executor->switches, was_checked = executor->checked_at;
+    int64_t elapsed = now - executor->checked_at, before = executor->switches;
+    if (!executor->polling_since || elapsed < CHECK_EVERY_NS) return 0;
     executor->switches = preemptions();
     executor->checked_at = now;
-    return now - was_checked < 2 * CHECK_EVERY_NS && executor->switches - before >= CROWDED_SWITCHES;
+    return executor->switches - before >= (elapsed > 2 * CHECK_EVERY_NS ? 1 : CROWDED_SWITCHES);
 }
 
-/* Returns whether the channel's next call has come. */
+enum { WAS_NEEDED, TIMED_OUT, HAS_COME };
+
+/* Waits for the channel's next call. */
 static int spin(Loop *loop, Executor *executor, Channel *channel) {
     uint32_t seen = sequence_in(&channel->mailbox->reply_word);
     for (int64_t start = now_ns(), now = start; now - start < channel->poll_ns; now = now_ns()) {
         int is_needed = channel->claim == WANTED || has_other_work(loop, executor) ||
                         (executor->polling_since && loop->poller != executor) ||
                         is_crowded(executor, now);
-        if (is_needed) return 0;
+        if (is_needed) return WAS_NEEDED;
         for (int i = 0; i < 8; i++) {
-            if (sequence_in(&channel->mailbox->request_word) != seen) return 1;
+            if (sequence_in(&channel->mailbox->request_word) != seen) return HAS_COME;
             relax();
         }
         if (channel->mailbox->client_cpu == (uint32_t)sched_getcpu()) sched_yield();
     }
-    return 0;
+    return TIMED_OUT;
 }
 
 /* A stay that was too short to pay doubles the pause before the next. */
@@ -104,7 +102,7 @@ static int start_polling(Loop *loop, Executor *executor, Channel *channel, int64
     if (!is_due || now < loop->no_polling_until || !is_lone(loop, executor, now)) return 0;
     loop->poller = executor;
     move_away_from(loop, executor, channel->mailbox->client_cpu);
-    executor->polling_since = executor->yielded_at = executor->checked_at = now_ns();
+    executor->polling_since = executor->checked_at = now_ns();
     executor->switches = preemptions();
     return 1;
 }
@@ -113,7 +111,10 @@ static int start_polling(Loop *loop, Executor *executor, Channel *channel, int64
 int poll_beside_caller(Loop *loop, Executor *executor, Channel *channel, int64_t run_ns) {
     if (!channel->poll_ns || loop->count < 2) return 0;
     if (!executor->polling_since && !start_polling(loop, executor, channel, run_ns)) return 0;
-    if (spin(loop, executor, channel)) return 1;
+    int outcome = spin(loop, executor, channel);
+    if (outcome == HAS_COME) return 1;
+    /* The core was free all along, so the pause should not grow. */
+    if (outcome == TIMED_OUT) loop->polling_pause /= 4;
     stop_polling(loop, executor);
     channel->eager_calls = 0;
     return 0;
@@ -122,5 +123,5 @@ int poll_beside_caller(Loop *loop, Executor *executor, Channel *channel, int64_t
 /* After a call that no hand-off would have served. The executor is not pinned, and stays put. */
 int poll_in_place(Loop *loop, Executor *executor, Channel *channel) {
     if (!channel->eager_calls && channel->poll_ns <= USUAL_POLL_NS) return 0;
-    return is_lone(loop, executor, now_ns()) && spin(loop, executor, channel);
+    return is_lone(loop, executor, now_ns()) && spin(loop, executor, channel) == HAS_COME;
 }

@@ -34,6 +34,8 @@ static int run_on(LiteRtModel *model, LiteRtInstance *instance, Request *request
 
 EXPORT int run_litert(Request *request, int executor) {
     LiteRtModel *model = request->argument;
+    for (int64_t n = 0; n < request->outputs; n++)
+        if (request->tensors[request->inputs + n].rule_rank < 0) return DECLINED;
     for (int64_t step = 0, usable = model->usable; step < usable; step++) {
         LiteRtInstance *instance = &model->instances[(executor + step) % usable];
         if (atomic_load(&instance->is_taken) || atomic_exchange(&instance->is_taken, 1)) continue;

@@ -133,9 +133,13 @@ static int answer(Loop *loop, Executor *executor, Channel *channel) {
     mailbox->wants_hand_off = is_quick && cpu < CPU_SETSIZE && CPU_ISSET(cpu, &loop->cores);
     mailbox->replied_at = channel->answered_at;
     atomic_store_explicit(&mailbox->worker_cpu, (uint32_t)sched_getcpu(), memory_order_relaxed);
-    if (publish(&mailbox->reply_word, sequence)) ring_socket(channel->socket, sequence);
+    if (publish(&mailbox->reply_word, sequence)) {
+        if (mailbox->sleeps_on_word) wake_word(&mailbox->reply_word);
+        else ring_socket(channel->socket, sequence);
+    }
     int has_come = is_quick ? poll_beside_caller(loop, executor, channel, usual_ns)
                             : poll_in_place(loop, executor, channel);
+    executor->expects_call = is_quick && channel->eager_calls;
     /* After polling it goes home, since the next caller there will yield to it. */
     if (!has_come && executor->cpu == BESIDE_CALLER)
         pin(loop, executor, is_own_core(loop, executor, cpu) ? (int)cpu : UNPINNED);

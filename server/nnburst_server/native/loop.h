@@ -30,7 +30,9 @@ typedef struct {
     _Atomic int64_t running_since, active_at;
     int number, cpu, cursor;
     Queue *queue; /* On the board, which all clients share. */
-    int64_t polling_since, yielded_at, checked_at, switches;
+    int64_t polling_since, checked_at, switches;
+    int expects_call; /* Its last caller is eager, and shares its core. */
+    Yielding yielding;
 } Executor;
 
 typedef struct {

@@ -109,6 +109,12 @@ void become_occupied(Loop *loop, Executor *executor) {
 
 /* Returns 0 if the executor has been retired. */
 int sleep_until_needed(Loop *loop, Executor *executor) {
+    if (executor->expects_call) {
+        executor->expects_call = 0;
+        int64_t before = now_ns();
+        if (try_yield(&executor->yielding)) judge_yield(&executor->yielding, now_ns() - before);
+        if (has_other_work(loop, executor)) return 1;
+    }
     uint32_t bell = atomic_load(&executor->queue->bell);
     set_state(executor, ASLEEP);
     if (!has_other_work(loop, executor) && !executor->must_retire)

@@ -1,16 +1,15 @@
-"""Started by the daemon: DEMAND_DESCRIPTOR THREADS CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID."""
+"""Started by the daemon: ROLE DEMAND_DESCRIPTOR THREADS CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID.
+
+ROLE is "spare" if nobody is waiting for the worker, and otherwise "needed".
+"""
 
 import ctypes
 import os
 import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
-
-from ..contexts.cpu import CpuContext
-from ..control import start_logging
-from .scheduling.demand_table import DemandTable
-from .service import Service
+from contextlib import suppress
+from importlib import import_module
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,16 +20,40 @@ def _die(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+def _import_in_idle_time() -> None:
+    """A thread cannot leave the idle policy without privileges, so this one then ends."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    import_module("nnburst_server.worker.service")
+    import_module("nnburst_server.worker.discovery").import_built_in_backends()
+
+
+def _serve(demand: int, threads: int, control: int, socket_path: str) -> None:
+    from multiprocessing.connection import Connection
+
+    from ..contexts.cpu import CpuContext
+    from ..control import start_logging
+    from .scheduling.demand_table import DemandTable
+    from .service import Service
+
+    start_logging()
+    Service(Connection(control), socket_path, CpuContext(threads), DemandTable(demand)).run()
+
+
 threading.excepthook = _die
-demand, threads, descriptor, daemon = (int(sys.argv[position]) for position in (1, 2, 3, 5))
+demand, threads, control, daemon = (int(sys.argv[position]) for position in (2, 3, 4, 6))
 # The kernel's doing, so it also ends a worker that is stopped or stuck.
 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 if os.getppid() == daemon:
-    os.set_inheritable(descriptor, False)
+    os.set_inheritable(control, False)
     os.set_inheritable(demand, False)
-    start_logging()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It logs to a terminal from the background.
     if threads:
         # Every worker takes the same cores, so all of them together stay within the budget.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
-    Service(Connection(descriptor), sys.argv[4], CpuContext(threads), DemandTable(demand)).run()
+    # Otherwise importing NumPy starts threads, which would keep the idle policy.
+    if sys.argv[1] == "spare" and os.environ["OPENBLAS_NUM_THREADS"] == "1":
+        (importer := threading.Thread(target=_import_in_idle_time)).start()
+        importer.join()
+    _serve(demand, threads, control, sys.argv[5])
 os._exit(0)  # An engine's clean-up may wait for a run that never ends.

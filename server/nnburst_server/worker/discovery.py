@@ -13,14 +13,23 @@ from ..backends import Backend, DeviceInfo, Environment, ModelFile, Program
 from ..contexts import Capabilities
 from ..contexts.cpu import CpuContext
 
+_GROUP = "nnburst.backends"
 _HEAD_BYTES = 4096
 _log = logging.getLogger(__name__)
+
+
+def import_built_in_backends() -> None:
+    """Not those of other packages, which might start threads. `Backends` reports any failure."""
+    for entry in entry_points(group=_GROUP):
+        if entry.module.startswith("nnburst_server."):
+            with suppress(Exception):
+                entry.load()
 
 
 class Backends:
     def __init__(self) -> None:
         self._backends: list[tuple[Backend, dict[str, DeviceInfo]]] = []
-        for entry in entry_points(group="nnburst.backends"):
+        for entry in entry_points(group=_GROUP):
             try:
                 backend: Backend = entry.load()()
                 self._backends.append((backend, {info.name: info for info in backend.devices()}))

@@ -23,7 +23,8 @@ typedef struct {
     volatile uint32_t request_length;
     volatile int64_t deadline;
     volatile uint32_t hands_off;
-    char unused1[28];
+    _Atomic uint32_t sleeps_on_word;
+    char unused1[24];
     volatile int64_t posted_at;
     _Atomic uint32_t given_up;
     char unused2[60];
@@ -72,6 +73,31 @@ static inline int64_t since(int64_t then, int64_t now) {
     return then > 0 && then < now ? now - then : 0;
 }
 
+/* Two threads on one core pass it back and forth most cheaply by yielding. But if a third wants the
+ * core, a yield gives that one a whole time slice. So after such a yield, both sleep for a while. */
+typedef struct {
+    uint32_t pause, left;
+} Yielding;
+
+#define LATE_NS 1000000
+enum { LONGEST_PAUSE_OF_YIELDS = 8192 };
+
+static inline int try_yield(Yielding *yielding) {
+    if (yielding->left) return yielding->left--, 0;
+    sched_yield();
+    return 1;
+}
+
+static inline void judge_yield(Yielding *yielding, int64_t lost_ns) {
+    if (lost_ns > LATE_NS) {
+        uint32_t pause = 4 * yielding->pause + 8;
+        yielding->pause = pause < LONGEST_PAUSE_OF_YIELDS ? pause : LONGEST_PAUSE_OF_YIELDS;
+        yielding->left = yielding->pause / 2;
+    } else if (yielding->pause) {
+        yielding->pause -= 1 + yielding->pause / 64;
+    }
+}
+
 static inline void relax(void) {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
@@ -102,11 +128,15 @@ static inline void ring_socket(int socket, uint32_t sequence) {
     (void)send(socket, &low_bits, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
+static inline void wake_word(_Atomic uint32_t *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
 static inline void enqueue(Queue *queue, uint32_t channel) {
     atomic_fetch_or(&queue->calls[channel / 64], UINT64_C(1) << channel % 64);
 }
 
 static inline void wake(Queue *queue) {
     atomic_fetch_add(&queue->bell, 1);
-    syscall(SYS_futex, &queue->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    wake_word(&queue->bell);
 }

@@ -5,7 +5,6 @@
 
 #include "module.h"
 
-#include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -18,10 +17,10 @@
 #define SHORT_POLL_NS 20000
 /* A yield that took this long gave the core to someone who needs it. */
 #define CROWDED_NS 15000
-/* A reply that lay unread this long means that yielding gave another program a whole time slice. */
-#define LATE_NS 1000000
+/* A timer that ends after the kernel's next tick is much cheaper to set than an earlier one. */
+#define SLEEP_NS 5000000
 
-enum { FREE_MISSES = 2, LONGEST_PAUSE = 256, MOST_SLEEPS = 4096 };
+enum { FREE_MISSES = 2, LONGEST_PAUSE = 256, YIELD_AGAIN = 8 };
 
 typedef struct {
     PyObject_HEAD
@@ -31,8 +30,9 @@ typedef struct {
     Board *board; /* NULL if the driver has none. */
     size_t board_bytes;
     uint32_t executors, channel;
-    uint32_t misses, pause;         /* After missed polls, this many calls poll only briefly. */
-    uint32_t lateness, sleeps_left; /* After late replies, this many calls sleep and do not yield. */
+    uint32_t misses, pause; /* After missed polls, this many calls poll only briefly. */
+    Yielding yielding;
+    uint32_t vain_yields; /* In a row. */
 } Sender;
 
 static Queue *queue_of(Sender *self, int cpu) {
@@ -70,33 +70,22 @@ static int has_reply(Sender *self, uint32_t seen) {
     return sequence_in(&self->mailbox->reply_word) != seen;
 }
 
-static void sleep_briefly(Sender *self, uint32_t seen) {
-    struct pollfd doorbell = {self->socket, POLLIN, 0};
-    char byte;
-    while (mark_asleep(&self->mailbox->reply_word, seen) &&
-           poll(&doorbell, 1, LONG_RUN_NS / 1000000) > 0 &&
-           recv(self->socket, &byte, 1, MSG_DONTWAIT) > 0) {
-    }
-}
-
-/* Lets the executor on this core run. */
-static void wait_here(Sender *self, uint32_t seen, int64_t start) {
+/* Lets the executor on this core run. It yields only once: if the worker is in another scheduling
+ * group, the kernel may give the core straight back, until this process has had half of the time. */
+static void wait_here(Sender *self, uint32_t seen) {
+    Mailbox *mailbox = self->mailbox;
     if (has_reply(self, seen)) return;
-    if (self->sleeps_left) {
-        self->sleeps_left--;
-        return sleep_briefly(self, seen);
+    int is_worth_yielding = self->vain_yields < FREE_MISSES || self->vain_yields % YIELD_AGAIN == 0;
+    if (is_worth_yielding && try_yield(&self->yielding) && has_reply(self, seen)) {
+        self->vain_yields = 0;
+        return judge_yield(&self->yielding, since(mailbox->replied_at, now_ns()));
     }
-    int64_t now;
-    do {
-        sched_yield();
-        now = now_ns();
-    } while (!has_reply(self, seen) && now - start < LONG_RUN_NS);
-    if (has_reply(self, seen) && since(self->mailbox->replied_at, now) > LATE_NS) {
-        self->lateness = self->lateness < MOST_SLEEPS / 4 ? 4 * self->lateness + 4 : MOST_SLEEPS;
-        self->sleeps_left = self->lateness / 2;
-    } else if (self->lateness) {
-        self->lateness -= 1 + self->lateness / 16;
-    }
+    self->vain_yields++;
+    struct timespec patience = {0, SLEEP_NS};
+    mailbox->sleeps_on_word = 1;
+    if (mark_asleep(&mailbox->reply_word, seen))
+        syscall(SYS_futex, &mailbox->reply_word, FUTEX_WAIT, seen << 1 | 1, &patience, NULL, 0);
+    mailbox->sleeps_on_word = 0;
 }
 
 /* Returns whether the reply came within the window. Gives up early on a crowded core. */
@@ -144,10 +133,12 @@ static void post_and_wait(Sender *self, uint32_t sequence, int waits) {
         if (!self->board) ring_socket(self->socket, sequence);
         else if (is_quick && waits && hand_off(self, queue_of(self, cpu), sequence, now)) is_here = 1;
         else offer_to_all(self, is_quick ? queue_of(self, cpu) : NULL, sequence);
+    } else {
+        is_here = is_quick && mailbox->worker_cpu == (uint32_t)cpu;
     }
     if (!waits) return;
     if (!is_here) return wait_elsewhere(self, seen, now);
-    wait_here(self, seen, now);
+    wait_here(self, seen);
     /* The call before it has turned out to be a long one. */
     if (!has_reply(self, seen) && atomic_load(&mailbox->started) != sequence)
         offer_to_all(self, NULL, sequence);

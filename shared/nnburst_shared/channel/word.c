@@ -37,7 +37,9 @@ static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t 
     atomic_store_explicit(word + 1, (uint32_t)sched_getcpu(), memory_order_relaxed);
     memcpy(line + FIELDS_AT, fields, (size_t)size);
     memcpy(line + TIME_AT, &now, sizeof now);
-    return PyBool_FromLong(publish(word, sequence));
+    int is_asleep = publish(word, sequence);
+    if (is_asleep) wake_word(word);
+    return PyBool_FromLong(is_asleep);
 }
 
 static PyObject *Word_read(PyObject *self, PyObject *Py_UNUSED(ignored)) {

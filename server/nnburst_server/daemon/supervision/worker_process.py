@@ -30,9 +30,16 @@ class WorkerProcess:
     """Its own threads read and write the pipe, so a stuck worker blocks only callers of `call`."""
 
     def __init__(
-        self, socket_path: str, threads: int, demand_table: int, on_exit: Callable[[], None]
+        self,
+        socket_path: str,
+        threads: int,
+        demand_table: int,
+        on_exit: Callable[[], None],
+        is_spare: bool,
     ) -> None:
         self.socket_path = socket_path
+        self.created_at = monotonic()
+        self._is_spare = is_spare
         self.pid = 0
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
@@ -57,6 +64,11 @@ class WorkerProcess:
         self._cpu_seconds = 0.0
         self._connection, self._far_end = Pipe()
         threading.Thread(target=self._supervise, name="worker", daemon=True).start()
+
+    @property
+    def starts_in_idle_time(self) -> bool:
+        """Whether it is still starting, with only the processor time that nothing else wants."""
+        return self._is_spare and not self.started.done()
 
     def post(self, command: control.Command) -> None:
         self._outbox.put((0, command))
@@ -141,11 +153,14 @@ class WorkerProcess:
         with self._far_end:
             descriptor = self._far_end.fileno()
             given = self._demand_table, self._threads, descriptor, self.socket_path, os.getpid()
+            role = "spare" if self._is_spare else "needed"
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nnburst_server.worker", *map(str, given)],
+                [sys.executable, "-P", "-m", "nnburst_server.worker", role, *map(str, given)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor, self._demand_table],
-                start_new_session=True,  # A terminal's Ctrl-C is for the daemon to handle.
+                # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new
+                # scheduling group, in which hand-offs cost twice as much.
+                process_group=0,
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
         self.pid = process.pid

@@ -21,6 +21,7 @@ from .worker_process import WorkerProcess
 _UNLOAD_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
 _SURPLUS_SECONDS = 1.0
+_IDLE_START_SECONDS = 1.5
 _NOT_NEEDED = "the worker was no longer needed"
 
 
@@ -62,14 +63,15 @@ class Workers:
                 raise DeadObjectError("the driver is stopping")
             worker = self._of_gpu.get(device.name)
             if not worker or worker.exit_reason or not self._models[worker]:
-                worker = next(iter(self._spares()), None) or self._start()
+                prompt = (spare for spare in self._spares() if not spare.starts_in_idle_time)
+                worker = next(prompt, None) or self._start()
                 self._of_gpu = {name: w for name, w in self._of_gpu.items() if w is not worker}
                 if device.type == DeviceType.GPU:
                     self._of_gpu[device.name] = worker
             self._models[worker] += 1
             self._acquired_at = monotonic()
             if not self._spares():
-                self._start()
+                self._start(is_spare=True)
             return worker
 
     def consult(self, device: DeviceInfo, command: control.Command, deadline: int | None) -> Any:
@@ -102,7 +104,14 @@ class Workers:
             # While models come and go, a surplus worker is soon needed, and costly to start.
             for surplus in spares[1:] if monotonic() - self._acquired_at > _SURPLUS_SECONDS else ():
                 surplus.kill(_NOT_NEEDED)
-            if not spares and not self.closed:
+            for spare in spares:
+                # On a machine that has no idle time, the next crash must still find a spare.
+                if (
+                    spare.starts_in_idle_time
+                    and monotonic() - spare.created_at > _IDLE_START_SECONDS
+                ):
+                    spare.kill(_NOT_NEEDED)
+            if not self._spares() and not self.closed:
                 self._start()
             for worker in self._all:
                 worker.check_health(elapsed, hang_timeout)
@@ -132,10 +141,13 @@ class Workers:
                 worker.kill("the driver stopped")
 
     def _spares(self) -> list[WorkerProcess]:
-        """Oldest first, which is warmest first."""
-        return [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
+        """The warmest comes first."""
+        free = [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
+        return sorted(free, key=lambda worker: worker.starts_in_idle_time)
 
-    def _start(self) -> WorkerProcess:
+    def _start(self, is_spare: bool = False) -> WorkerProcess:
         path = next(self._socket_paths)
-        self._all.append(WorkerProcess(path, self._threads, self._demand_table, self._on_exit))
+        self._all.append(
+            WorkerProcess(path, self._threads, self._demand_table, self._on_exit, is_spare)
+        )
         return self._all[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnburst_shared.channel.mailbox import RUN
+from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
 from nnburst_shared.contract import shapes
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import UNKNOWN, Array, Interface
@@ -98,7 +98,9 @@ class Batches:
                 results = dict(zip(ready, runner.run(list(ready.values()), keys), strict=True))
             idle.append(runner)
         sizes = model.counters.batch_sizes
-        for size in [len(results)] if results else [1] * len(batch):
+        for size in (
+            [len(results)] if results else [1 for call in batch if call.mode in (RUN, RUN_ALONE)]
+        ):
             sizes[size] = sizes.get(size, 0) + 1
         for call in batch:
             call.channel.answer(call, began, results.get(call))

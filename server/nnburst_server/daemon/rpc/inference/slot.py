@@ -181,7 +181,7 @@ class InferenceSlot(BaseCallSlot):
         names = (spec.name for spec in self._interface.outputs)
         shapes, results = dict(zip(names, result.output_shapes, strict=True)), {}
         for name, own_region in layout.wanted.items():
-            pool, start, _ = layout.outputs[name]
+            pool, start, _, _ = layout.outputs[name]
             end = start + shapes[name].length
             content = b"" if own_region else self._pools[pool][0].mapping[start:end]
             results[name] = InferResult(shapes[name], content)
