@@ -6,7 +6,7 @@ RELEASE := .venv-release
 RELEASED := 04fe084
 C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
-.PHONY: setup demo test test-slow check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs check-package
+.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs check-package
 
 setup: .venv/ready
 
@@ -23,6 +23,9 @@ test: bytecode
 
 test-slow: bytecode
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow $(ARGS)
+
+test-sanitized: setup
+	tools/test_sanitized.sh $(BIN)/python $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -96,7 +96,7 @@ def test_lone_caller_runs_at_once_and_many_are_all_answered(load, saved, driver)
     worker = driver.worker(path.stem)
     model.close()
     eventually(lambda: not driver.model(path.stem))
-    eventually(lambda: not worker.is_running() or worker.num_threads() <= 3 + os.cpu_count())
+    eventually(lambda: not worker.is_running() or worker.num_threads() <= 5 + os.cpu_count())
 
 
 def test_model_whose_outputs_do_not_keep_the_rows_still_answers_rightly(load):

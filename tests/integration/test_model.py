@@ -249,6 +249,7 @@ def test_client_whose_extension_was_not_built(driver, saved):
         for name in [name for name in sys.modules if name.startswith("nnburst")]:
             del sys.modules[name]
         sys.modules["nnburst_shared.channel._polling"] = None
+        sys.modules["nnburst._calls._copying"] = None
         import nnburst, nnburst_shared.channel.polling as polling
         model = nnburst.load(sys.argv[1], address=sys.argv[2])
         print(polling.is_available(), [int(model.run([n])["y"][0]) for n in range(3)])

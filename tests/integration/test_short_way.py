@@ -47,7 +47,8 @@ def test_in_the_worker(start_driver, saved, puppet, folder, engine):
 import sys, threading
 def trace(frame, event, _):
     name = frame.f_globals.get("__name__", "")
-    if event == "call" and name.startswith("nnburst_s") and threading.current_thread().name == "executor":
+    is_executor = threading.current_thread().name == "executor"
+    if event == "call" and name.startswith("nnburst_s") and is_executor:
         print("|" if frame.f_code.co_name == "_work" else "", name, file=log, flush=True)
 if "nnburst_server.worker" in sys.orig_argv:
     log = open({str(folder / "ways")!r}, "a")

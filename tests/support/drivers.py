@@ -18,6 +18,8 @@ from .waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
 PLUGIN = Path(__file__).with_name("plugin")
+_INHERITED = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+SEARCH_PATH = os.pathsep.join([str(PLUGIN), *map(os.path.abspath, _INHERITED)])
 NNBURST = [sys.executable, "-m", "nnburst"]
 
 
@@ -36,7 +38,7 @@ class Driver:
     def start(self):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command, stderr=log, cwd="/", env={**os.environ, "PYTHONPATH": str(PLUGIN)}
+                self._command, stderr=log, cwd="/", env={**os.environ, "PYTHONPATH": SEARCH_PATH}
             )
         eventually(self._answers)
 

@@ -30,7 +30,10 @@ static PyObject *dtype_name, *base_name;
 static void copy(void *target, const void *source, Py_ssize_t bytes) {
     if (bytes < LARGE_BYTES) return (void)(bytes && memcpy(target, source, (size_t)bytes));
     Py_BEGIN_ALLOW_THREADS
-    memcpy(target, source, (size_t)bytes);
+    /* In one piece, the C library would bypass the cache, from which the next reader wants it. */
+    for (Py_ssize_t at = 0; at < bytes; at += LARGE_BYTES)
+        memcpy((char *)target + at, (const char *)source + at,
+               (size_t)(bytes - at < LARGE_BYTES ? bytes - at : LARGE_BYTES));
     Py_END_ALLOW_THREADS
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nnburst_shared.contract.elements import ALIGNMENT
 from nnburst_shared.contract.types import Array, Shape
 from nnburst_shared.system.finalizers import Finalizer
 
@@ -57,4 +58,6 @@ class ResultMemory:
             if size <= block.size <= 2 * size:
                 return block
             self._spare.append(block)
-        return np.empty(size, np.uint8)
+        # Copies are quickest between addresses that are aligned alike, and the pools' are aligned.
+        block = np.empty(size + ALIGNMENT, np.uint8)
+        return block[-block.ctypes.data % ALIGNMENT :]

@@ -22,6 +22,12 @@ static void note_call(Loop *loop, Executor *executor, Channel *channel, int64_t 
     int64_t posted_at = now - since(channel->mailbox->posted_at, now);
     channel->eager_calls = posted_at - channel->answered_at < EAGER_NS ? channel->eager_calls + 1 : 0;
     atomic_store_explicit(&executor->active_at, now, memory_order_relaxed);
+    if (now - executor->counting_since > LATELY_NS) {
+        executor->queue->callers = (uint32_t)__builtin_popcountll(executor->callers);
+        executor->callers = 0;
+        executor->counting_since = now;
+    }
+    executor->callers |= UINT64_C(1) << (channel - loop->channels) % 64;
     Executor *poller = loop->poller;
     if (poller && poller != executor) loop->poller = NULL; /* Its caller is not alone any more. */
     if (loop->is_monitor_asleep && atomic_exchange(&loop->is_monitor_asleep, 0))

@@ -33,6 +33,8 @@ typedef struct {
     int64_t polling_since, checked_at, switches;
     int expects_call; /* Its last caller is eager, and shares its core. */
     Yielding yielding;
+    uint64_t callers; /* A bit for each, by its number modulo 64. */
+    int64_t counting_since;
 } Executor;
 
 typedef struct {

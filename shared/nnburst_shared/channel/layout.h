@@ -46,7 +46,8 @@ typedef struct {
     _Atomic uint32_t state, bell;
     _Atomic int64_t running_since;
     _Atomic uint64_t calls[MOST_CHANNELS / 64];
-    char unused[112];
+    _Atomic uint32_t callers; /* How many channels its executor has served lately. */
+    char unused[108];
 } Queue;
 
 typedef struct {
@@ -57,6 +58,8 @@ typedef struct {
 
 _Static_assert(sizeof(Mailbox) == 4096 + 2 * BODY_BYTES && sizeof(Queue) == 2176, "see hal.proto");
 
+/* The time over which an executor counts its callers. */
+#define LATELY_NS 8000000
 /* A run that takes longer than this is not worth a caller's core. */
 #define LONG_RUN_NS 2000000
 

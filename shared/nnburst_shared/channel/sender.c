@@ -20,7 +20,7 @@
 /* A timer that ends after the kernel's next tick is much cheaper to set than an earlier one. */
 #define SLEEP_NS 5000000
 
-enum { FREE_MISSES = 2, LONGEST_PAUSE = 256, YIELD_AGAIN = 8 };
+enum { FREE_MISSES = 2, LONGEST_PAUSE = 256 };
 
 typedef struct {
     PyObject_HEAD
@@ -32,12 +32,31 @@ typedef struct {
     uint32_t executors, channel;
     uint32_t misses, pause; /* After missed polls, this many calls poll only briefly. */
     Yielding yielding;
-    uint32_t vain_yields; /* In a row. */
+    Queue *detour;        /* An executor that has fewer callers than this core's, or NULL. */
+    int64_t compared_at;
+    uint32_t comparisons;
 } Sender;
 
 static Queue *queue_of(Sender *self, int cpu) {
     return &self->board->executors[self->board->executor_of_cpu[(unsigned)cpu % MOST_CPUS] %
                                    self->executors];
+}
+
+/* The kernel spreads threads that want to run, but not those that wait for a reply. So callers can
+ * pile up on one core. Then some of them go to an executor that has fewer. */
+static Queue *choose_queue(Sender *self, int cpu, int64_t now) {
+    Queue *own = queue_of(self, cpu);
+    if (now - self->compared_at > 2 * LATELY_NS) {
+        /* Callers look at different times and places, or all would go to the same one. */
+        uint32_t place = self->channel * 7 + self->comparisons++;
+        self->compared_at = now + (int64_t)(place % 8) * LATELY_NS / 4;
+        Queue *other = &self->board->executors[place % self->executors];
+        uint32_t here = own->callers, there = other->callers;
+        if (self->detour) self->detour = here < self->detour->callers ? NULL : self->detour;
+        else if (other->state == AWAKE && here > 2 && here > there + there / 2) self->detour = other;
+    }
+    if (self->detour && self->detour->state != AWAKE) self->detour = NULL;
+    return self->detour ? self->detour : own;
 }
 
 /* Gives the call to this core's executor. Returns 0 if that one cannot take it soon. */
@@ -75,12 +94,8 @@ static int has_reply(Sender *self, uint32_t seen) {
 static void wait_here(Sender *self, uint32_t seen) {
     Mailbox *mailbox = self->mailbox;
     if (has_reply(self, seen)) return;
-    int is_worth_yielding = self->vain_yields < FREE_MISSES || self->vain_yields % YIELD_AGAIN == 0;
-    if (is_worth_yielding && try_yield(&self->yielding) && has_reply(self, seen)) {
-        self->vain_yields = 0;
+    if (try_yield(&self->yielding) && has_reply(self, seen))
         return judge_yield(&self->yielding, since(mailbox->replied_at, now_ns()));
-    }
-    self->vain_yields++;
     struct timespec patience = {0, SLEEP_NS};
     mailbox->sleeps_on_word = 1;
     if (mark_asleep(&mailbox->reply_word, seen))
@@ -131,7 +146,7 @@ static void post_and_wait(Sender *self, uint32_t sequence, int waits) {
     atomic_store_explicit(&mailbox->client_cpu, (uint32_t)cpu, memory_order_relaxed);
     if (publish(&mailbox->request_word, sequence)) {
         if (!self->board) ring_socket(self->socket, sequence);
-        else if (is_quick && waits && hand_off(self, queue_of(self, cpu), sequence, now)) is_here = 1;
+        else if (is_quick && waits && hand_off(self, choose_queue(self, cpu, now), sequence, now)) is_here = 1;
         else offer_to_all(self, is_quick ? queue_of(self, cpu) : NULL, sequence);
     } else {
         is_here = is_quick && mailbox->worker_cpu == (uint32_t)cpu;

@@ -19,8 +19,7 @@ from .queues import RETIRE_SECONDS
 from .scheduler import Scheduler
 from .thread_trial import ThreadTrial
 
-_SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.01, 0.2
-_QUIET_SECONDS = 2.0
+_SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.01, 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -32,7 +31,6 @@ class _Followed:
     """None if the number of threads is fixed."""
     calls: int = 0
     seconds: float = 0.0
-    was_crowded: bool = False
 
 
 class LoadMonitor:
@@ -68,17 +66,16 @@ class LoadMonitor:
             self._watch()
 
     def _watch(self) -> None:
-        """Ticks until the worker has been quiet for a while. It ticks faster after a change."""
-        pause = _SHORTEST_TICK_SECONDS
-        self._ticked_at = called_at = monotonic()
-        while monotonic() - called_at < _QUIET_SECONDS:
+        """Ticks until there are no calls. It ticks faster at first, and after a change."""
+        pause, self._ticked_at = _SHORTEST_TICK_SECONDS, monotonic()
+        while True:
             sleep(pause)
             with self._lock:
-                callers = self._count_callers()
-                has_changed = self._tick(callers)
-            called_at = monotonic() if callers else called_at
-            pause = _SHORTEST_TICK_SECONDS if has_changed else min(2 * pause, _LONGEST_TICK_SECONDS)
+                has_changed = self._tick(callers := self._count_callers())
             self._scheduler.retire_executors()
+            if not (callers or has_changed or pause < _LONGEST_TICK_SECONDS):
+                return
+            pause = _SHORTEST_TICK_SECONDS if has_changed else min(2 * pause, _LONGEST_TICK_SECONDS)
 
     def _count_callers(self) -> Counter[int]:
         """For each model, its channels that have had a call since the last tick."""
@@ -109,14 +106,11 @@ class LoadMonitor:
         for number, followed in self._followed.items():
             threads, gains = followed.threads, followed.threads > 1
             if trial := followed.trial:
-                if share < self._budget or followed.was_crowded:
-                    trial.interrupt(*ended[number])
-                else:
-                    trial.observe(*ended[number])
-                followed.was_crowded = share < self._budget
-                threads = share if trial.uses_threads else 1
+                threads = trial.choose(share, share < self._budget, *ended[number])
                 gains = trial.uses_threads or not trial.is_decided
-            has_changed |= threads != followed.threads
+            if threads != followed.threads:
+                _log.debug("%d threads for each run, with %.1f runs at a time", threads, runs)
+                has_changed = True
             followed.threads = threads
             try:
                 load = Load(threads, gains, callers[number], min(began, default=now))

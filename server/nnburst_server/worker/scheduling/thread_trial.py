@@ -6,6 +6,8 @@ its caller's core.
 
 _SURELY_SMALL_SECONDS = 100e-6
 _SURELY_LARGE_SECONDS = 5e-3
+# Shorter runs that overlap lose more by waiting for one another's threads than they gain.
+_LARGE_ENOUGH_TO_SHARE_SECONDS = 2e-3
 _LEAST_GAIN_SECONDS = 50e-6
 _LEAST_GAIN = 0.15
 _CALLS_TO_JUDGE = 8
@@ -19,10 +21,25 @@ class ThreadTrial:
         self._run_seconds: dict[bool, float] = {}
         """The mean of a run with threads, and of one without."""
         self._calls, self._seconds = 0, 0.0
-        self._is_warm = False
+        self._is_warm = self._was_crowded = False
+        self._crowded_seconds = 0.0
 
-    def observe(self, calls: int, seconds: float) -> None:
-        """Takes the runs that ended since the last time, all of which followed `uses_threads`."""
+    def choose(self, share: int, is_crowded: bool, calls: int, seconds: float) -> int:
+        """Takes the runs that have ended since the last time, and returns the threads for a run."""
+        if is_crowded or self._was_crowded:  # Their times say little about a lone run's.
+            self._calls, self._seconds, self._is_warm = 0, 0.0, False
+            self._crowded_seconds = seconds / calls if calls else self._crowded_seconds
+            if 0 < self._crowded_seconds < _SURELY_SMALL_SECONDS and not self.is_decided:
+                self._decide(False)
+            elif self._crowded_seconds > _SURELY_LARGE_SECONDS and not self.uses_threads:
+                self._decide(True)
+        else:
+            self._observe(calls, seconds)
+        self._was_crowded = is_crowded
+        is_too_short = is_crowded and 0 < self._crowded_seconds < _LARGE_ENOUGH_TO_SHARE_SECONDS
+        return share if self.uses_threads and not is_too_short else 1
+
+    def _observe(self, calls: int, seconds: float) -> None:
         self._calls += calls
         self._seconds += seconds
         if not self._calls:
@@ -39,12 +56,6 @@ class ThreadTrial:
         else:
             return
         self._calls, self._seconds = 0, 0.0
-
-    def interrupt(self, calls: int, seconds: float) -> None:
-        """Takes runs that had to share the cores. Their times say little, unless they are small."""
-        if calls and seconds / calls < _SURELY_SMALL_SECONDS and not self.is_decided:
-            self._decide(False)
-        self._calls, self._seconds, self._is_warm = 0, 0.0, False
 
     def _compare(self, mean: float) -> None:
         earlier = self._run_seconds.get(self.uses_threads)

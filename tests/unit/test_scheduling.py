@@ -1,0 +1,70 @@
+"""The scheduler's rules, and the trial of a model's threads."""
+
+from types import SimpleNamespace as Stub
+
+import pytest
+
+from nnburst_server.worker.channel import Call
+from nnburst_server.worker.scheduling import rules
+from nnburst_server.worker.scheduling.thread_trial import ThreadTrial
+from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
+
+PLAIN, BATCHING = Stub(batch_rows=1, batches_at_once=0), Stub(batch_rows=4, batches_at_once=1)
+
+
+def call(model=PLAIN, client=0, priority=1, mode=RUN, kind=None, rows=0):
+    burst = Stub(model=model, settings=Stub(client=client, priority=priority))
+    return Call(
+        Stub(burst=burst, has_rivals=priority < 2), 0, mode, False, -1, b"", None, kind, rows
+    )
+
+
+def test_priority_ranks_only_one_clients_calls():
+    low, other, high = call(priority=0), call(client=1, priority=2), call(priority=2)
+    assert rules.next_batch([low, other, high], [], False) == [high]
+    assert rules.next_batch([low, other], [], False) == [low]
+
+
+def test_a_call_runs_alone_in_its_turn():
+    before, alone, after = call(), call(client=1, mode=RUN_ALONE), call(client=2)
+    assert rules.next_batch([before, alone, after], [], False) == [before]
+    for running, is_loop_busy in ([[before]], False), ([], True):
+        assert rules.next_batch([alone, after], running, is_loop_busy) == []
+    assert rules.next_batch([alone, after], [], False) == [alone]
+    assert rules.next_batch([after], [[alone]], False) == []
+
+
+def test_a_batch_takes_what_fits_and_a_full_model_holds_up_no_other():
+    first, wide, unlike, fits = (
+        call(BATCHING, client=n, kind=kind, rows=rows)
+        for n, (kind, rows) in enumerate([("a", 2), ("a", 3), ("b", 1), ("a", 2)])
+    )
+    assert rules.next_batch([first, wide, unlike, fits], [], False) == [first, fits]
+    assert rules.next_batch([wide, other := call(client=9)], [[first]], False) == [other]
+
+
+def test_threads_are_shared_between_runs():
+    assert [rules.threads_for_each(16, runs) for runs in (0, 1.2, 2, 5, 16, 64)] == [
+        16,
+        16,
+        8,
+        3,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("starts_with_threads", [False, True])
+@pytest.mark.parametrize(
+    ("with_threads", "without", "lone", "shared"),
+    [(20, 30, 1, 1), (400, 300, 1, 1), (290, 300, 1, 1), (300, 900, 8, 1), (9000, 50000, 8, 4)],
+)
+def test_a_model_keeps_threads_only_if_they_help(
+    starts_with_threads, with_threads, without, lone, shared
+):
+    trial, threads = ThreadTrial(starts_with_threads), 1 + starts_with_threads
+    for share, expected in (8, lone), (4, shared), (1, 1), (8, lone):
+        for _ in range(10):
+            seconds = (with_threads if threads > 1 else without) * 1e-6
+            threads = trial.choose(share, share < 8, 10, 10 * seconds)
+        assert threads == expected
