@@ -7,14 +7,14 @@ copy=$PWD/build/sanitized
 export NNBURST_TEST_MODELS=${NNBURST_TEST_MODELS:-$PWD/../shared/models}
 rm -rf "$copy"
 mkdir -p "$copy"
-tar --create --exclude='*.so' client server shared tests pyproject.toml setup.py README.md |
+tar --create --exclude='*.so' client proto server shared tests LICENSE pyproject.toml setup.py README.md |
     tar --extract --directory="$copy"
 cd "$copy"
 
 flags="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g -O1 -Wall -Wextra -Werror"
 CFLAGS=$flags LDFLAGS=$flags "$python" -m pip install --quiet --no-deps --target site .
 [ "$(find site -name '*.so' | wc -l)" = 3 ] || { echo "the C code did not compile cleanly"; exit 1; }
-rm -r client server shared
+rm -r client proto server shared
 
 # Workers and clients report to files, since nobody reads the stderr of a process that a test ends.
 export ASAN_OPTIONS="detect_leaks=0:log_path=$copy/report:allocator_may_return_null=1:handle_segv=0"

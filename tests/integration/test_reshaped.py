@@ -58,6 +58,21 @@ def test_any_order_of_shapes_gives_the_engines_answers(driver, kind):
         check()
 
 
+def test_a_graph_is_repeated_and_reshaped_in_one_worker(start_driver):
+    b, own = hal.ModelBuilder(), start_driver()
+    x, y = b.input("x", (-1, 4)), b.input("y", (-1, 4))
+    with nnburst.load(
+        b.build({"less": b.sub(y, x), "sum": b.add(x, y)}), address=own.address
+    ) as model:
+        for step, rows in enumerate([3] * 5 + [1, 3, 2, 2, 2, 2, 7, 7, 7, 7, 3]):
+            feeds = {"x": np.ones((rows, 4), np.float32), "y": np.full((rows, 4), step, np.float32)}
+            np.testing.assert_equal(
+                model.run(feeds), {"less": feeds["y"] - 1, "sum": feeds["y"] + 1}
+            )
+        [row] = own.status()["models"]
+        assert (row["restarts"], row["executions"]) == (0, 16)
+
+
 def test_a_bound_calls_outputs_follow_their_values(driver):
     with nnburst.load(models.counting().SerializeToString(), address=driver.address) as model:
         call = model.bind()

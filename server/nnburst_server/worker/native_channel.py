@@ -4,7 +4,7 @@ from collections.abc import Callable
 from ctypes import c_int64
 
 from nnburst_shared.channel.mailbox import HAND_OFF
-from nnburst_shared.contract.types import ExecutionResult
+from nnburst_shared.contract.types import ExecutionResult, Interface
 
 from .. import native
 from ..counters import Counters
@@ -17,7 +17,10 @@ _COUNTS = 5
 class NativeChannel:
     """Its burst's lock guards it. `recall` has an executor bring the channel to Python."""
 
-    def __init__(self, loop: int, number: int, version: int, recall: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: int, number: int, version: int, interface: Interface, recall: Callable[[], None]
+    ) -> None:
+        self._interface = interface
         self.is_python_only = False
         self.withdrawn: NativeRequest | None = None
         """One that left its slot while it ran. Clear it when Python holds the channel."""
@@ -37,6 +40,8 @@ class NativeChannel:
         is_aligned = not any(argument.offset % spec.dtype.itemsize for spec, argument, _ in outputs)
         if not is_plain or not is_aligned or not (call := ran.binding.native_call()):
             return None
+        if _names(call.interface) != _names(self._interface):
+            return None  # The backend has handed on the binding of another one.
         rules = output_rules(call, ran.checked, result)
         if bound.native:  # It failed where Python did not, so a rule is false after all.
             rules = [None] * len(rules)
@@ -78,3 +83,7 @@ class NativeChannel:
             counters.compute_seconds += compute_ns * 1e-9
             counters.bytes_imported += imported
             counters.bytes_copied += copied
+
+
+def _names(interface: Interface) -> list[str]:
+    return [spec.name for spec in (*interface.inputs, *interface.outputs)]

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nnburst_shared.contract.errors import InvalidArgumentError
@@ -20,11 +21,13 @@ from nnburst_shared.contract.types import (
 from nnburst_shared.graph import wire
 from nnburst_shared.graph.types import DTYPES, QUANTISED_TYPES, declared_shape
 from nnburst_shared.graph.validation import MAIN, NEVER, check_model
+from nnburst_shared.system.weak_bag import WeakBag
 
 from ...counters import Counters
 from ...memory_file import MemoryFile
+from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
-from .. import Binding, Environment, ModelFile, Program
+from .. import Binding, Environment, Load, ModelFile, Program
 from .graph import LoweringGraph
 from .segment import GraphSegment, Lowered, cut, lower_declared, value_name
 from .steps import LoweredStep, Routine, RunState, Step, single_step
@@ -103,13 +106,36 @@ class GraphProgram(Program):
         variant = step.variant(
             {i: given[i].info.shape for i in step.segment.reads if i in given}, {}
         )
-        return variant.program.bind(
-            {value_name(index): given[index] for index in variant.inputs},
+        binding = variant.program.bind(
+            {
+                value_name(index): handle
+                for index, handle in given.items()
+                if index in variant.inputs
+            },
             {
                 value_name(i): handle if handle and handle.info.shape == variant.shapes[i] else None
                 for i, handle in wanted.items()
             },
             config,
+        )
+        if given.keys() != set(variant.inputs):
+            return _WholeBinding(binding, None)
+        return _WholeBinding(binding, partial(self._in_own_names, inputs))
+
+    def follow_load(self, load: Load) -> None:
+        self._engine.follow_load(load)
+
+    def _in_own_names(self, given: Mapping[str, TensorHandle], lowered: Interface) -> Interface:
+        """The graph's interface, with the shapes of one of its lowered variants."""
+        shapes = {spec.name: spec.shape for spec in lowered.outputs}
+        inputs, outputs, *_ = self.interface
+        return Interface(
+            tuple(
+                replace(s, shape=given[s.name].info.shape) if s.name in given else s for s in inputs
+            ),
+            tuple(
+                replace(s, shape=shapes.get(value_name(self._output_of[s.name]))) for s in outputs
+            ),
         )
 
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
@@ -134,17 +160,24 @@ class _Engine:
         # A program compiles from its file.
         self._files: weakref.WeakKeyDictionary[Program, MemoryFile] = weakref.WeakKeyDictionary()
         self._total: Counter[str] = Counter()
+        self._with_threads: WeakBag[Program] = WeakBag()
 
     def prepare(self, segment: GraphSegment, lowered: Lowered, compiled: bytes) -> Program:
         options = self._options
         sizes = map(math.prod, (*lowered.given.values(), *lowered.shapes.values()))
-        if len(lowered.onnx) + sum(sizes) < _LEAST_WORK_FOR_THREADS:
+        if is_small := len(lowered.onnx) + sum(sizes) < _LEAST_WORK_FOR_THREADS:
             options = replace(options, threads=1)  # Or each variant starts threads of its own.
         file = MemoryFile(lowered.onnx)
         program = self._prepare_onnx(ModelFile(file.path, self._label, compiled=compiled), options)
         self._files[program] = file
+        if not is_small:
+            self._with_threads.add(program)
         self.count(segment, program.placement)
         return program
+
+    def follow_load(self, load: Load) -> None:
+        for program in self._with_threads:
+            program.follow_load(load)
 
     def count(self, segment: GraphSegment, placement: Mapping[str, int]) -> None:
         """A segment counts as its latest variant does."""
@@ -152,6 +185,25 @@ class _Engine:
         self._total += Counter(placement)
         self._placements[id(segment)] = Counter(placement)
         self._counters.placement = dict(self._total)
+
+
+class _WholeBinding(Binding):
+    """Runs a graph that has been lowered whole. `rename` is None if that left out an input."""
+
+    def __init__(self, lowered: Binding, rename: Callable[[Interface], Interface] | None) -> None:
+        self._lowered = lowered
+        self._rename = rename
+
+    def run(self) -> Sequence[Array] | None:
+        return self._lowered.run()
+
+    def cancel(self) -> None:
+        self._lowered.cancel()
+
+    def native_call(self) -> NativeCall | None:
+        if not self._rename or not (call := self._lowered.native_call()):
+            return None
+        return call._replace(interface=self._rename(call.interface))
 
 
 class _StepwiseBinding(Binding):

@@ -40,15 +40,14 @@ def open_sessions(
     can_change = not is_single and (most_threads or options.threads == 1)
     # Kept, since the file may have changed by the time that another session is needed.
     content = Path(file.path).read_bytes() if can_change and size <= _SMALL_MODEL_BYTES else b""
-    copy = MemoryFile(content) if content and not _RANDOM_OPERATORS.search(content) else None
+    can_copy = bool(content) and not _RANDOM_OPERATORS.search(content)
 
     def open_another(threads: int) -> CSession:
-        assert copy
-        threaded = replace(options, threads=threads)
+        copy, threaded = MemoryFile(content), replace(options, threads=threads)
         return create_c_session(ModelFile(copy.path, file.label), threaded, overrides)
 
     # Beside many other models, a small one starts without threads, which it may never need.
-    threads = 1 if copy and options.threads == 1 else most_threads or options.threads
+    threads = 1 if can_copy and options.threads == 1 else most_threads or options.threads
     first = create_c_session(file, replace(options, threads=threads), overrides)
     if not first.is_plain:
         return None
@@ -58,4 +57,6 @@ def open_sessions(
         )
         threads = 1 if is_serial else max(2, threads)
     executors = environment.cpu.threads
-    return Sessions(first, threads, most_threads, executors, open_another if copy else None, size)
+    return Sessions(
+        first, threads, most_threads, executors, open_another if can_copy else None, size
+    )

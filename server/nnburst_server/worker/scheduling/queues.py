@@ -99,7 +99,8 @@ class NativeQueues:
             self._loop, number, channel.mailbox_address, channel.descriptor, version, poll_ns
         )
         if version and not burst.model.batches_at_once:
-            burst.native = NativeChannel(self._loop, number, version, recall)
+            interface = burst.model.program.interface
+            burst.native = NativeChannel(self._loop, number, version, interface, recall)
 
     def runs_began(self) -> list[float]:
         self._library.read_running_since(self._loop, times := self._times())
