@@ -1,6 +1,6 @@
 """Makes the C object that checks and copies the plain arrays of `Model.run`."""
 
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,8 +17,7 @@ except ImportError:
 else:
     _BUILT = True
 
-if TYPE_CHECKING:
-    from ._copying import Copier
+Copier: TypeAlias = "_copying.Copier"
 
 
 def can_copy(interface: Interface) -> bool:
@@ -32,7 +31,7 @@ def can_copy(interface: Interface) -> bool:
     )
 
 
-def copier_for(call: PlacedCall, results: ResultMemory) -> "Copier":
+def copier_for(call: PlacedCall, results: ResultMemory) -> Copier:
     layout = call.layout
     sides = (layout.interface.inputs, layout.inputs), (layout.interface.outputs, layout.outputs)
     places = tuple(

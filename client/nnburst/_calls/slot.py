@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -35,15 +35,12 @@ from nnburst_shared.contract.types import Array, ExecutionResult, Interface
 from nnburst_shared.system import forking
 
 from .. import hal
-from .copying import can_copy, copier_for
+from .copying import Copier, can_copy, copier_for
 from .placed_call import PlacedCall
 from .resilient_model import ResilientPreparedModel
 from .result_memory import ResultMemory
 from .slabs import locate
 from .slot_burst import SlotBurst
-
-if TYPE_CHECKING:
-    from ._copying import Copier
 
 _MOST_PLACED_CALLS = 256
 # `run` reads the table's rows itself, since `move` would cost it two function calls.
