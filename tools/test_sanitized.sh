@@ -18,7 +18,7 @@ rm -r client proto server shared
 
 # Workers and clients report to files, since nobody reads the stderr of a process that a test ends.
 export ASAN_OPTIONS="detect_leaks=0:log_path=$copy/report:allocator_may_return_null=1:handle_segv=0"
-export ASAN_OPTIONS="$ASAN_OPTIONS:handle_sigfpe=0:handle_sigbus=0:alloc_dealloc_mismatch=0"
+export ASAN_OPTIONS="$ASAN_OPTIONS:handle_sigfpe=0:handle_sigbus=0:alloc_dealloc_mismatch=0:use_sigaltstack=0"
 export UBSAN_OPTIONS="log_path=$copy/report:print_stacktrace=1"
 preload="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so)"
 status=0

@@ -165,10 +165,11 @@ static int serve_channel(Loop *loop, Executor *executor, int index) {
 EXPORT int serve(Loop *loop, int number, int answered) {
     Executor *executor = &loop->executors[number];
     int index = answered;
+    executor->active_at = now_ns();
     set_state(executor, AWAKE);
     if (index >= 0) {
         Channel *channel = &loop->channels[index];
-        executor->active_at = channel->answered_at = now_ns();
+        channel->answered_at = executor->active_at;
         int has_come = channel->version != SOCKET_ONLY && poll_in_place(loop, executor, channel);
         if (has_come ? serve_channel(loop, executor, index)
                      : release_channel(loop, executor->queue, index))

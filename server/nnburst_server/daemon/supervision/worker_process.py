@@ -23,6 +23,7 @@ from nnburst_shared.system.lockfile import remove
 from ... import control
 
 _IDLE_PING_SECONDS = 5.0
+_IDLE_START_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +39,7 @@ class WorkerProcess:
         is_spare: bool,
     ) -> None:
         self.socket_path = socket_path
-        self.created_at = monotonic()
+        self._created_at = monotonic()
         self._is_spare = is_spare
         self.pid = 0
         self.started: Future[control.Started] = Future()
@@ -69,6 +70,15 @@ class WorkerProcess:
     def starts_in_idle_time(self) -> bool:
         """Whether it is still starting, with only the processor time that nothing else wants."""
         return self._is_spare and not self.started.done()
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether it starts in idle time, on a machine that has next to none."""
+        age = monotonic() - self._created_at
+        is_late = self.starts_in_idle_time and age > _IDLE_START_SECONDS
+        return (
+            is_late and self._read_cpu_seconds() < age / 10 and not Path(self.socket_path).exists()
+        )
 
     def post(self, command: control.Command) -> None:
         self._outbox.put((0, command))

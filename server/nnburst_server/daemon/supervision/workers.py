@@ -21,7 +21,6 @@ from .worker_process import WorkerProcess
 _UNLOAD_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
 _SURPLUS_SECONDS = 1.0
-_IDLE_START_SECONDS = 1.5
 _NOT_NEEDED = "the worker was no longer needed"
 
 
@@ -105,11 +104,7 @@ class Workers:
             for surplus in spares[1:] if monotonic() - self._acquired_at > _SURPLUS_SECONDS else ():
                 surplus.kill(_NOT_NEEDED)
             for spare in spares:
-                # On a machine that has no idle time, the next crash must still find a spare.
-                if (
-                    spare.starts_in_idle_time
-                    and monotonic() - spare.created_at > _IDLE_START_SECONDS
-                ):
+                if spare.is_starved:  # The next crash must still find a spare.
                     spare.kill(_NOT_NEEDED)
             if not self._spares() and not self.closed:
                 self._start()
