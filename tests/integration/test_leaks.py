@@ -122,6 +122,16 @@ def test_models_that_are_dropped_leave_no_descriptors(driver, saved, transport):
         eventually(lambda: process.num_fds() <= baseline + 2)
 
 
+def test_failed_calls_over_grpc_leave_no_descriptors_in_the_daemon(start_driver, saved):
+    path = saved(models.counting())
+    own = start_driver(path)
+    daemon = own.processes()[0]
+    for _ in range(3):
+        with nnburst.load(path, address=own.address, transport="grpc") as model:
+            assert len(model.run(np.array(900))["range"]) == 900  # It does not fit at first.
+        eventually(lambda: not any("nnburst-mailbox" in m.path for m in daemon.memory_maps()))
+
+
 def test_memory_levels_off_over_thousands_of_shapes(driver, saved):
     layers = [node("Sin", [f"t{n}"], [f"t{n + 1}"]) for n in range(30)]
     path = saved(build(layers, [value("t0", ["a", "b"])], [value("t30", ["a", "b"])]))

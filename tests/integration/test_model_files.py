@@ -141,8 +141,8 @@ def test_many_clients_cost_one_reading_and_one_copy_of_the_weights(start_driver,
         assert peak_bytes(daemon) - peak < size / 2
         assert daemon.memory_info().rss - resident[0] < 8e6
         assert worker.memory_info().rss - resident[1] < 8e6
-        [spare] = set(own.processes()) - {daemon, worker}
         own.await_spare()
+        [spare] = set(own.processes()) - {daemon, worker}
         assert resident[1] - spare.memory_info().rss < 1.5 * size
         kind = subprocess.check_output(["stat", "-fc%T", path], text=True).strip()
         if kind != "tmpfs":  # There a file's times prove nothing, so each load reads it.

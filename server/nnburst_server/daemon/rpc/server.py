@@ -196,9 +196,9 @@ def _hal_handler(
         except Exception as exception:
             if not isinstance(exception, Error):
                 _log.exception("%s failed", method.__name__)
-            error = errors.from_exception(exception)
+            # In a variable, the error would make a cycle with this frame, and keep its burst open.
             if reply_type is pb.ExecutionReply:
-                return wire.encode_failure(error)
-            return reply_type(status=wire.encode_status(error))
+                return wire.encode_failure(errors.from_exception(exception))
+            return reply_type(status=wire.encode_status(errors.from_exception(exception)))
 
     return grpc.unary_unary_rpc_method_handler(handle, None, reply_type.SerializeToString)

@@ -61,10 +61,8 @@ class InferenceService:
             except Exception as exception:
                 if not isinstance(exception, Error):
                     _log.exception("%s failed", method)
-                error = errors.from_exception(exception)
-            is_missing = isinstance(error, _NotFoundError)
-            code = grpc.StatusCode.NOT_FOUND if is_missing else _CODES.get(error.status)
-            return context.abort(code or grpc.StatusCode.INTERNAL, self._text(error)[:1024])
+                code, text = self._status(errors.from_exception(exception))
+            return context.abort(code, text)
 
         return handle
 
@@ -187,6 +185,11 @@ class InferenceService:
         if not self._is_local:
             raise InvalidArgumentError("there is no shared memory over TCP; send tensors inline")
         return self._runner.regions.get(name)
+
+    def _status(self, error: Error) -> tuple[grpc.StatusCode, str]:
+        is_missing = isinstance(error, _NotFoundError)
+        code = grpc.StatusCode.NOT_FOUND if is_missing else _CODES.get(error.status)
+        return code or grpc.StatusCode.INTERNAL, self._text(error)[:1024]
 
     def _text(self, message: object) -> str:
         text = str(message)
