@@ -74,3 +74,29 @@ def test_a_cleaner_deletes_its_files(on_demand, saved, deleted):
         assert model.run([2])["y"] == 3
     assert cli("stop").returncode == 0
     assert os.listdir(socket.parent) == []
+
+
+def test_it_outlives_its_first_clients_terminal(on_demand, saved):
+    script = """
+        import pty
+        child, terminal = pty.fork()
+        if not child:
+            nnburst.load(sys.argv[1]).run([1])
+            print("loaded")
+            input()
+        os.read(terminal, 100)
+        print("loaded")
+        input()
+        os.write(terminal, b"\\x03")
+        os.read(terminal, 100)
+        os.close(terminal)
+        os.waitpid(child, 0)
+    """
+    with client(script, path := saved(models.add(1))) as first:
+        assert first.stdout.readline() == "loaded\n"
+        daemon = psutil.Process(status()["pid"])
+        assert daemon.terminal() is None
+        first.stdin.write("\n")
+        assert finish(first) == ""
+    with nnburst.load(path) as model:
+        assert (model.run([1])["y"], status()["pid"]) == (2, daemon.pid)

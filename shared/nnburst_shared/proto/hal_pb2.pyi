@@ -2802,6 +2802,7 @@ class Invocation(google.protobuf.message.Message):
       12   u32   length of the request          144  u32   1 if the next call should hand off
       16   i64   deadline                       184  i64   CLOCK_MONOTONIC now, or 0
       24   u32   1 if this call hands off       256  u32   the last sequence that it started
+      28   u32   1 while it sleeps on a futex
       56   i64   CLOCK_MONOTONIC now, or 0
       64   u32   1 + a sequence that it has given up, or 0
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
@@ -2837,15 +2838,17 @@ class Invocation(google.protobuf.message.Message):
       4096               a queue     for whichever executor is free first
       4096 + 2176 (n+1)  a queue     of executor n
 
-      in a queue:   0   u32       its executor is 0 absent, 1 asleep, 2 awake, 3 occupied
-                    4   u32       the futex on which its executor sleeps
-                    8   i64       CLOCK_MONOTONIC when its executor's run began, or 0
-                    16  u64[256]  a bit for each channel that has a call
+      in a queue:   0     u32       its executor is 0 absent, 1 asleep, 2 awake, 3 occupied
+                    4     u32       the futex on which its executor sleeps
+                    8     i64       CLOCK_MONOTONIC when its executor's run began, or 0
+                    16    u64[256]  a bit for each channel that has a call
+                    2064  u32       how many channels its executor has served lately
 
     Where version 1 sends a byte, set the channel's bit in a queue. To wake an executor, add 1 to its
     futex and call FUTEX_WAKE. To hand off, use the queue of your CPU's executor, if that is asleep or
-    awake and has not run for 2 ms. Wake it if it is asleep, and yield until the reply comes. Otherwise
-    use the first queue, and wake any executor that is asleep. The board is only a hint. A byte on the
+    awake and has not run for 2 ms. Wake it if it is asleep, and yield or sleep. Otherwise use the
+    first queue, and wake any executor that is asleep. To sleep for a few milliseconds, set the word at
+    28, set `asleep`, and use the reply's word as a futex. The board is only a hint. A byte on the
     socket always works, and starts an executor that is absent.
     """
 
