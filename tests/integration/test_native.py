@@ -5,11 +5,10 @@ import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import nnburst
@@ -258,6 +257,11 @@ def test_no_thread_of_a_worker_keeps_the_idle_policy(start_driver, saved):
     own = start_driver()
     with nnburst.load(saved(models.relu()), address=own.address):
         own.await_spare()
-        for worker in own.processes()[1:]:
-            threads = psutil.Process(worker.pid).threads()
-            assert {os.sched_getscheduler(thread.id) for thread in threads} == {os.SCHED_OTHER}
+
+        def all_are_normal():
+            with suppress(ProcessLookupError):
+                threads = [thread for worker in own.processes()[1:] for thread in worker.threads()]
+                return {os.sched_getscheduler(thread.id) for thread in threads} == {os.SCHED_OTHER}
+
+        # The importing thread needs idle time even to exit.
+        eventually(all_are_normal)
