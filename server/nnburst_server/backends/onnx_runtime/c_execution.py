@@ -14,9 +14,10 @@ from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
 
 from ...native import NativeCall
 from ...tensors import TensorHandle
-from .. import Binding, Load, Program
+from .. import Binding, Load
 from . import c_api
 from .c_session import extents_of
+from .execution import BaseOnnxProgram
 from .session import run_error
 from .sessions import Sessions
 from .values import onnx_type
@@ -35,7 +36,7 @@ _FUNCTIONS_OF_THE_LOOP = (  # `OnnxApi` in onnx_runtime.c
 )
 
 
-class COnnxProgram(Program):
+class COnnxProgram(BaseOnnxProgram):
     def __init__(
         self,
         sessions: Sessions,
@@ -43,15 +44,8 @@ class COnnxProgram(Program):
         placement: Mapping[str, int],
         compile: Callable[[], bytes],
     ) -> None:
-        self._compile = compile
-        self.placement = placement
-        self.interface = interface
+        super().__init__(interface, placement, compile)
         self.sessions = sessions
-        self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
-        self.declares_true_shapes = True
-
-    def compile(self) -> bytes:
-        return self._compile()
 
     def follow_load(self, load: Load) -> None:
         self.sessions.follow_load(load)

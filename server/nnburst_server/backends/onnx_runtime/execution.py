@@ -12,7 +12,23 @@ from . import values
 from .session import run_error
 
 
-class OnnxProgram(Program):
+class BaseOnnxProgram(Program):
+    """What a program has, whether it runs through the Python module or the C API."""
+
+    def __init__(
+        self, interface: Interface, placement: Mapping[str, int], compile: Callable[[], bytes]
+    ) -> None:
+        self._compile = compile
+        self.placement = placement
+        self.interface = interface
+        self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
+        self.declares_true_shapes = True
+
+    def compile(self) -> bytes:
+        return self._compile()
+
+
+class OnnxProgram(BaseOnnxProgram):
     def __init__(
         self,
         session: ort.InferenceSession,
@@ -20,15 +36,8 @@ class OnnxProgram(Program):
         placement: Mapping[str, int],
         compile: Callable[[], bytes] = bytes,
     ) -> None:
-        self._compile = compile
-        self.placement = placement
-        self.interface = interface
+        super().__init__(interface, placement, compile)
         self.session = session
-        self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
-        self.declares_true_shapes = True
-
-    def compile(self) -> bytes:
-        return self._compile()
 
     def bind(
         self,
