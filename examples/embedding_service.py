@@ -1,6 +1,6 @@
 """Sentence embeddings over HTTP. All of gunicorn's workers share one MiniLM.
 
-pip install gunicorn huggingface-hub 'tokenizers>=1'
+pip install gunicorn huggingface-hub 'tokenizers<1'
 gunicorn --preload --workers 4 --chdir examples embedding_service:app
 curl --data 'A fox jumps' http://127.0.0.1:8000
 """
@@ -14,9 +14,8 @@ from tokenizers import Tokenizer
 import nnburst
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-settings = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-settings.padding = None
-tokenizer = settings.compile()
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+tokenizer.no_padding()
 model = nnburst.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"), threads=1)
 
 

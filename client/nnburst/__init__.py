@@ -20,12 +20,17 @@ from nnburst_shared.contract.errors import (
 )
 from nnburst_shared.contract.types import TensorSpec
 
+from . import _onnxruntime_watch
+
 if TYPE_CHECKING:
     from . import hal
     from ._api.bound_call import BoundCall
     from ._api.model import Model, load
     from ._api.shared_arrays import empty
     from ._integrations.inference_session import InferenceSession
+    from ._integrations.patching import patch_onnxruntime
+
+_onnxruntime_watch.start()
 
 # Imported on first use, so that a process which never runs a model does not pay for protobuf.
 _MODULE_OF = {
@@ -34,6 +39,7 @@ _MODULE_OF = {
     "Model": "._api.model",
     "empty": "._api.shared_arrays",
     "load": "._api.model",
+    "patch_onnxruntime": "._integrations.patching",
 }
 
 __all__ = [
@@ -57,6 +63,7 @@ __all__ = [
     "empty",
     "hal",
     "load",
+    "patch_onnxruntime",
 ]
 
 

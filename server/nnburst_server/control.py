@@ -124,6 +124,14 @@ class Compile:
 
 
 @dataclass(frozen=True)
+class CallEngine:
+    """Answered with the function's result, in JSON's types."""
+
+    model: int
+    function: str
+
+
+@dataclass(frozen=True)
 class NeededLevels:
     """Answered with the feature level at which the device runs each operation of a graph."""
 
@@ -159,6 +167,7 @@ Command = (
     | CopyBuffer
     | RemoveBuffer
     | Compile
+    | CallEngine
     | NeededLevels
     | Ping
     | Probe

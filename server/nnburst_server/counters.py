@@ -21,6 +21,7 @@ class Counters:
     """What those intermediates take, by sharing storage."""
 
     batch_sizes: dict[int, int] = field(default_factory=dict)
+    unbatched_reason: str = ""
 
     def __add__(self, later: "Counters") -> "Counters":
         return replace(

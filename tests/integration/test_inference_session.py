@@ -2,6 +2,8 @@
 
 import pickle
 import queue
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime as ort
@@ -96,21 +98,48 @@ def test_providers_that_the_driver_lacks_are_passed_over_with_a_warning(path):
 
 
 def test_what_it_cannot_honour_raises(path):
-    session, profiling, terminated = (
-        nnburst.InferenceSession(path),
-        ort.SessionOptions(),
-        ort.RunOptions(),
-    )
-    profiling.enable_profiling = terminated.terminate = True
+    session, choosing = nnburst.InferenceSession(path), ort.SessionOptions()
+    choosing.set_provider_selection_policy_delegate(lambda devices, *_: devices)
     for attempt in (
-        session.io_binding,
-        session.end_profiling,
-        lambda: session.run(None, {"x": X}, terminated),
-        lambda: nnburst.InferenceSession(path, profiling),
-        lambda: nnburst.InferenceSession(path, disabled_optimizers={"ConstantFolding"}),
+        session.enable_fallback,
+        lambda: session.io_binding().bind_output("sum", "cuda"),
+        lambda: session.run_with_ort_values(["text"], {"x": ort.OrtValue.ortvalue_from_numpy(X)}),
+        lambda: nnburst.InferenceSession(path, choosing),
     ):
         with pytest.raises(nnburst.InvalidArgumentError, match="cannot honour"):
             attempt()
+    assert session.run(["n"], {"x": X}) == [6]
+
+
+@pytest.mark.parametrize("first", ["nnburst", "onnxruntime"])
+def test_additions_are_seen_whichever_was_imported_first(saved, first):
+    script = f"""
+import {first}, sys, numpy as np, onnxruntime as ort, nnburst
+options = ort.SessionOptions()
+options.add_initializer("amount", value := ort.OrtValue.ortvalue_from_numpy(np.float32([5])))
+print(nnburst.InferenceSession(sys.argv[1], options).run(None, {{"x": [1]}})[0])
+"""
+    command = [sys.executable, "-Werror", "-c", script, saved(models.add([1]))]
+    assert subprocess.check_output(command, text=True) == "[6.]\n"
+
+
+def test_options_from_before_the_import_are_warned_of(path):
+    script = """
+import sys, onnxruntime as ort
+options = ort.SessionOptions()
+import nnburst
+nnburst.InferenceSession(sys.argv[1], options)
+"""
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert done.returncode == 0 and "import nnburst first" in done.stderr
+
+
+def test_it_needs_no_engine_in_the_client(path):
+    script = """
+        print(nnburst.InferenceSession(sys.argv[1]).run(["n"], {"x": [[1, 2]]})[0])
+        print("onnxruntime" in sys.modules)
+    """
+    assert run_client(script, path).split() == ["2", "False"]
 
 
 def test_run_async_calls_back(path):

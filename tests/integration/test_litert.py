@@ -109,6 +109,45 @@ def test_several_outputs_are_keyed_by_the_signatures_names(load):
     assert model.run([2], outputs=["squared", "negated"]) == {"squared": 4, "negated": -2}
 
 
+@pytest.mark.parametrize("has_signature", [False, True])
+def test_declared_shapes_are_hints(load, has_signature):
+    tensors = [{"shape": [8], "dtype": "bool"}, {"shape": [1, 1], "dtype": "int64"}]
+    model = load(tflite_models.chain(tensors, [("WHERE", [0], [1])], [0], [1], has_signature))
+    call = model.bind()
+    for count in 3, 0, 8, 1, 0:
+        call.inputs["t0"] = mask = np.arange(8) < count
+        call.run()
+        for found in call.outputs["t1"], model.run(mask)["t1"]:
+            np.testing.assert_array_equal(found, np.argwhere(mask), strict=True)
+    for mask in np.ones(5000, bool), np.eye(3, dtype=bool), np.zeros(8, bool):
+        np.testing.assert_array_equal(model.run(mask)["t1"], np.argwhere(mask), strict=True)
+
+
+@pytest.mark.parametrize("has_signature", [False, True])
+def test_scalar_strings(load, has_signature):
+    tensors = [{"shape": [], "dtype": "string"}, np.int32([1]), {"shape": [1], "dtype": "string"}]
+    model = load(tflite_models.chain(tensors, [("RESHAPE", [0, 1], [2])], [0], [2], has_signature))
+    for text in "hello", "", "żółć\0", "long " * 9999:
+        assert model.run(text)["t2"].tolist() == [text]
+
+
+def test_complex_numbers(load):
+    tensors = [{"shape": [2], "dtype": "complex64"}, {"shape": [2]}]
+    model = load(tflite_models.chain(tensors, [("COMPLEX_ABS", [0], [1])], [0], [1]))
+    for _ in range(4):
+        assert model.run(np.complex64([3 + 4j, -2j]))["t1"].tolist() == [5, 2]
+    assert model.run([3 + 4j, 1])["t1"].tolist() == [5, 1]
+
+
+def test_options_of_the_interpreter(load):
+    content = tflite_models.three_outputs()
+    model = load(content, options={"experimental_op_resolver_type": "BUILTIN_REF"})
+    assert model.run([2])["squared"] == 4
+    for bad in {"experimental_delegates": ["/no/such.so"]}, {"no_such": 1}:
+        with pytest.raises(nnburst.InvalidArgumentError, match="such"):
+            load(content, options=bad)
+
+
 def test_several_signatures(load):
     content = tflite_models.two_signatures()
     assert load(content, signature="negate").run([1, -2])["negated"].tolist() == [-1, 2]

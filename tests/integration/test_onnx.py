@@ -1,14 +1,18 @@
 """Whatever onnxruntime runs gives the same answers here, on every device."""
 
+import asyncio
+import pickle
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import nnburst
 from tests.support import onnx_models as models
+from tests.support.drivers import kill
 from tests.support.needs import need_opencl
 from tests.support.onnx_models import build, node, value
 
@@ -184,10 +188,72 @@ def test_missing_or_short_weights_are_named(load, folder):
         load(path)
 
 
-def test_output_that_is_no_tensor_is_refused(load):
+def test_sequences_maps_and_optionals_have_the_engines_forms(load):
+    model = models.structures()
+    session, loaded = models.in_process(model.SerializeToString()), load(model)
+    assert [spec.value_type for spec in loaded.inputs] == [
+        "seq(tensor(float))",
+        "map(string,tensor(float))",
+    ]
+    rows = np.float32([[np.nan, -0.0], [np.inf, 1e-40]])
+    for feeds in [
+        {"list": [rows, rows[:0], rows.T], "map": {"é": 1.5, "b": 2.0}, "maybe": rows},
+        {"list": [], "map": {"b": 3.0}, "maybe": None},
+        {"list": [np.ones((300, 300), np.float32)], "map": {"other": 1.0}},
+    ]:
+        expected = session.run(None, feeds)
+        np.testing.assert_equal(list(loaded.run(feeds).values()), expected)
+        np.testing.assert_equal(list(asyncio.run(loaded.run_async(feeds)).values()), expected)
+    for bad in [rows.astype(np.float64)], {"a": 1}, [object()]:
+        with pytest.raises(nnburst.InvalidArgumentError, match="'list'"):
+            loaded.run({"list": bad, "map": {"b": 1.0}})
+    assert pickle.loads(pickle.dumps(loaded)).run({"list": [], "map": {"b": 1.0}})["list2"] == []
+
+
+def test_bound_call_with_a_sequence_output(load):
     sequence = onnx.helper.make_tensor_sequence_value_info("y", 1, None)
-    with pytest.raises(nnburst.InvalidArgumentError, match=r"'y'.*seq\(tensor"):
-        load(build([node("SequenceConstruct", ["x"], ["y"])], [value("x", [1])], [sequence]))
+    model = build([node("SequenceConstruct", ["x", "x"], ["y"])], [value("x", [1])], [sequence])
+    with load(model).bind() as call:
+        for x in 1, 2:
+            call.inputs["x"] = [x]
+            call.run()
+            assert call.outputs["y"] == [x, x]
+
+
+def test_tensors_in_options_tell_models_apart_and_outlast_a_crash(load, saved, driver):
+    path = saved(models.add([1]))
+    five, same, seven = (
+        load(path, options={"add_initializer": {"amount": np.float32([n])}}) for n in (5, 5, 7)
+    )
+    rows = [row for row in driver.status()["models"] if row["name"] == path.stem]
+    assert len(rows) == 2
+    for worker in {row["worker_pid"] for row in rows}:
+        kill(psutil.Process(worker))
+    assert [model.run([1])["y"][0] for model in (five, same, seven, load(path))] == [6, 6, 8, 2]
+
+
+@pytest.mark.slow
+def test_external_tensor_past_what_protobuf_holds(driver, folder):
+    count = 5 << 27
+    nodes = [node("Gather", ["w", "x"], ["found"]), node("Add", ["found", "small"], ["y"])]
+    model = build(nodes, [value("x", [1], "int64")], [value("y", [1])])
+    for name, size, offset in ("small", 1, 0), ("w", count, 4096):
+        tensor = model.graph.initializer.add(name=name, data_type=1, dims=[size], data_location=1)
+        for key, text in ("location", "w.bin"), ("offset", offset), ("length", 4 * size):
+            tensor.external_data.add(key=key, value=str(text))
+    (folder / "net.onnx").write_bytes(model.SerializeToString())
+
+    def write(small, last):
+        weights.seek(0)
+        weights.write(np.float32(small).tobytes())
+        weights.seek(4096 + 4 * count - 4)
+        weights.write(np.float32(last).tobytes())
+
+    with open(folder / "w.bin", "wb", buffering=0) as weights:
+        write(1, 7)
+        with nnburst.load(folder / "net.onnx", address=driver.address) as loaded:
+            write(2, 9)
+            assert [loaded.run([at])["y"][0] for at in (0, count - 1)] == [1, 8]
 
 
 def test_engine_error_names_the_shapes_and_spoils_nothing(load):

@@ -41,6 +41,28 @@ def capabilities(driver):
     return {device["name"]: device["capabilities"] for device in driver.status()["devices"]}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("largest", [48, 1])
+def test_device_with_small_work_groups(start_driver, saved, largest):
+    need_opencl()
+    own = start_driver(prefix=["env", f"POCL_MAX_WORK_GROUP_SIZE={largest}"])
+    random, node = np.random.default_rng(0), models.node
+    nodes = [
+        node("Conv", ["x", "filters"], ["a"], pads=[1] * 4),
+        node("MaxPool", ["a"], ["b"], kernel_shape=[2, 2]),
+        node("MatMul", ["b", "matrix"], ["c"]),
+        node("Add", ["c", "c"], ["d"]),
+        node("Softmax", ["d"], ["y"]),
+    ]
+    weights = {"filters": (70, 20, 3, 3), "matrix": (8, 130)}
+    weights = {name: random.normal(0, 0.1, size).astype("f") for name, size in weights.items()}
+    ends = [models.value("x", [2, 20, 9, 9])], [models.value("y", None)]
+    path = saved(models.build(nodes, *ends, **weights))
+    with nnburst.load(path, address=own.address, device="opencl") as model:
+        assert_same_answers(model, path, image(2, 20, 9, 9))
+        assert own.model(path.stem)["placement"] == {"opencl": 5}
+
+
 def test_mobilenet_runs_wholly_on_the_device_in_little_memory(on_opencl, saved, driver):
     path, feeds = saved(networks.mobilenet_v2()), image(1, 3, 224, 224)
     assert_same_answers(on_opencl(path), path, feeds)

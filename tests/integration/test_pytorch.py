@@ -1,6 +1,9 @@
 """.pt2 models, on the CPU and, where there is one, a CUDA GPU."""
 
+import collections
+import dataclasses
 import io
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -9,7 +12,7 @@ import pytest
 
 import nnburst
 from nnburst import hal
-from tests.support.drivers import cli, kill
+from tests.support.drivers import SEARCH_PATH, cli, kill
 from tests.support.needs import need_module
 
 pytestmark = [
@@ -122,6 +125,83 @@ def test_buffers_that_change_are_one_models_state(torch, export, device, driver,
             kill(driver.worker("network"))
             with pytest.raises(nnburst.StateLostError):
                 second.run([1, 2])
+
+
+def test_guards_of_the_export_are_enforced(torch, export, device):
+    def forward(self, x):
+        return (
+            torch.nn.functional.pad(x, (0, 1), value=100.0).mean() if x.shape[0] % 2 else x.mean()
+        )
+
+    model = export(forward, (torch.ones(4),), device, [{0: torch.export.Dim.AUTO}])
+    for _ in range(3):
+        with pytest.raises(nnburst.InvalidArgumentError, match=r"not exported for 'x' \(5,\)"):
+            model.run(np.ones(5, np.float32))
+        assert model.run(np.ones(6, np.float32))["output"] == 1
+
+
+def test_numbers_that_are_not_fixed_pass_in_and_out(torch, export, device):
+    def forward(self, x, count):
+        return x.repeat(count), x.shape[0] * count, (x * 1j).conj()
+
+    auto = torch.export.Dim.AUTO
+    model = export(forward, (torch.ones(2), 3), device, [{0: auto}, auto])
+    for count in 2, 4, 4, 4, 3:
+        repeated, size, turned = model.run({"x": [1, 2, 3], "count": count}).values()
+        assert (repeated.tolist(), size) == ([1, 2, 3] * count, 3 * count)
+        assert turned.tolist() == [-1j, -2j, -3j]
+
+
+def test_classes_that_the_worker_has_never_seen_name_their_fields(torch, export):
+    scores = dataclasses.make_dataclass("Scores", ["high", "absent", "pair"])
+    pair = collections.namedtuple("Pair", ["left", "right"])
+    torch.export.register_dataclass(scores, serialized_type_name="nowhere.Scores")
+    torch.utils._pytree._register_namedtuple(pair, serialized_type_name="nowhere.Pair")
+    model = export(lambda self, x: scores(x + 1, None, pair(-x, x * 3)), (torch.ones(1),), "cpu")
+    assert model.run([2]) == {"high": 3, "pair.left": -2, "pair.right": 6}
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_transformer_that_was_exported_on_the_cpu(torch, driver, folder, device, functional):
+    transformers = need_module("transformers")
+    small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    bert = transformers.BertModel(
+        transformers.BertConfig(**small if device == "cpu" else {})
+    ).eval()
+
+    def feeds(rows, tokens):
+        mask = (torch.arange(tokens) < tokens - torch.arange(rows)[:, None]).long()
+        return {"input_ids": torch.randint(999, (rows, tokens)), "attention_mask": mask}
+
+    open_shapes = dict.fromkeys(feeds(2, 7), dict.fromkeys((0, 1), torch.export.Dim.AUTO))
+    program = torch.export.export(bert, (), feeds(2, 7), dynamic_shapes=open_shapes)
+    torch.export.save(program.run_decompositions() if functional else program, folder / "bert.pt2")
+    with nnburst.load(
+        folder / "bert.pt2", address=driver.address, device=device, max_batch=4
+    ) as model:
+        assert not driver.model("bert")["unbatched_reason"]
+        for given in (feeds(*shape) for shape in [(2, 7), (1, 16), *[(3, 33)] * 4]):
+            found, expected = model.run(given), bert(**given)
+            assert list(found) == ["last_hidden_state", "pooler_output"]
+            for name, result in found.items():
+                np.testing.assert_allclose(result, expected[name].detach(), atol=1e-4)
+
+
+def test_custom_operator_is_named_or_imported(torch, export, folder, start_driver):
+    source = """import torch
+@torch.library.custom_op("nnburst_tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+triple.register_fake(lambda x: torch.empty_like(x))
+"""
+    (folder / "my_operators.py").write_text(source)
+    triple = runpy.run_path(str(folder / "my_operators.py"))["triple"]
+    with pytest.raises(nnburst.InvalidArgumentError, match=r"nnburst_tests::triple.*imports"):
+        export(lambda self, x: triple(x), (torch.ones(1),), "cpu")
+    own = start_driver(prefix=["env", f"PYTHONPATH={folder}:{SEARCH_PATH}"])
+    options = {"imports": ["my_operators"]}
+    with nnburst.load(folder / "network", address=own.address, options=options) as model:
+        assert model.run([2])["output"] == 6
 
 
 def test_bench_and_errors(torch, export, driver, folder):

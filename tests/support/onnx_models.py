@@ -71,6 +71,34 @@ def looping():
     )
 
 
+def structures():
+    """Takes a sequence, a map and an optional, and gives one of each."""
+    tensor = helper.make_tensor_type_proto(1, ["a", "b"])
+    scalar = helper.make_tensor_type_proto(1, [])
+    named, kinds = helper.make_value_info, ["é", "b"]
+    sequence, optional = (
+        helper.make_sequence_type_proto(tensor),
+        helper.make_optional_type_proto(tensor),
+    )
+    maps = helper.make_sequence_type_proto(helper.make_map_type_proto(7, scalar))
+    model = build(
+        [
+            node("Identity", ["list"], ["list2"]),
+            node("Identity", ["maybe"], ["maybe2"]),
+            node("DictVectorizer", ["map"], ["row"], domain="ai.onnx.ml", string_vocabulary=kinds),
+            node("ZipMap", ["row"], ["maps"], domain="ai.onnx.ml", classlabels_int64s=[4, -9]),
+        ],
+        [
+            named("list", sequence),
+            named("maybe", optional),
+            named("map", helper.make_map_type_proto(8, scalar)),
+        ],
+        [named("list2", sequence), named("maybe2", optional), named("maps", maps)],
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    return model
+
+
 def save(model, path, **keywords):
     onnx.save(model, path, **keywords)
     return path

@@ -17,6 +17,37 @@ def packed(model):
     return bytes(builder.Output())
 
 
+def chain(tensors, operators, inputs, outputs, has_signature=False):
+    """A tensor is a constant array, or its fields. An operator is (name, inputs, outputs)."""
+    import numpy as np
+    from ai_edge_litert import schema_py_generated as schema
+
+    model = table("Model", version=3, buffers=[table("Buffer")], operatorCodes=[])
+    graph = table("SubGraph", tensors=[], operators=[], inputs=inputs, outputs=outputs)
+    for index, given in enumerate(tensors):
+        fields = {"dtype": "float32", **given} if isinstance(given, dict) else {}
+        if not fields:
+            fields = {"dtype": given.dtype.name, "shape": given.shape, "buffer": len(model.buffers)}
+            model.buffers.append(table("Buffer", data=np.frombuffer(given.tobytes(), np.uint8)))
+        kind = getattr(schema.TensorType, fields.pop("dtype").upper())
+        graph.tensors.append(table("Tensor", **{"name": f"t{index}", "type": kind, **fields}))
+    for index, (name, reads, writes) in enumerate(operators):
+        code = getattr(schema.BuiltinOperator, name)
+        short = min(code, 127)
+        model.operatorCodes.append(
+            table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=short)
+        )
+        graph.operators.append(table("Operator", opcodeIndex=index, inputs=reads, outputs=writes))
+    model.subgraphs = [graph]
+    if has_signature:
+        ends = {
+            side: [table("TensorMap", name=graph.tensors[n].name, tensorIndex=n) for n in indexes]
+            for side, indexes in (("inputs", inputs), ("outputs", outputs))
+        }
+        model.signatureDefs = [table("SignatureDef", signatureKey="serving_default", **ends)]
+    return packed(model)
+
+
 def three_outputs():
     """Its tensors have a converter's names, and the graph and the signature differ in order."""
     from ai_edge_litert.schema_py_generated import BuiltinOperator

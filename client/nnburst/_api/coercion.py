@@ -6,12 +6,15 @@ import numpy as np
 
 from nnburst_shared.contract.elements import STRING, name_of
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.structures import encode_structure
 from nnburst_shared.contract.types import Array, TensorSpec
 
-_FAMILIES = {"b": "bool", "i": "int", "u": "int", "f": "float"}
+_FAMILIES = {"b": "bool", "i": "int", "u": "int", "f": "float", "c": "complex"}
 
 
 def coerce(spec: TensorSpec, value: Any) -> Array:
+    if spec.value_type:
+        return encode_structure(spec.name, value)
     try:
         if spec.dtype.hasobject:
             return _strings(spec, value)
@@ -38,7 +41,7 @@ def _is_untyped(value: Any) -> bool:
     """Python's numbers, and lists of them, have no dtype to lose."""
     if isinstance(value, list | tuple | range):
         return all(map(_is_untyped, value))
-    return isinstance(value, int | float)
+    return isinstance(value, int | float | complex)
 
 
 def _widen(spec: TensorSpec, array: Array) -> Array:
@@ -58,12 +61,14 @@ def _widen(spec: TensorSpec, array: Array) -> Array:
 
 def _from_numbers(spec: TensorSpec, value: Any, numbers: Array) -> Array:
     """Floats round to the model's precision. Any other change of value is refused."""
+    if numbers.dtype.kind == "c" != spec.dtype.kind:
+        return _widen(spec, numbers)
     if spec.dtype.kind in "iu":
         # As objects, since NumPy makes floats of a list of large and small integers.
         numbers = np.array(value, object)
     with np.errstate(all="ignore"):
         array = numbers.astype(spec.dtype)
-        if "float" in spec.dtype.name:
+        if "float" in spec.dtype.name or spec.dtype.kind == "c":
             changed = np.isfinite(numbers) & ~np.isfinite(array)
         else:
             changed = array.astype(object) != numbers

@@ -75,12 +75,13 @@ class Model(Closing):
     """A model in the driver. It works from any thread, after fork(), and pickled."""
 
     __module__ = "nnburst"  # Pickles then use the public name, which never moves.
+    _config: Mapping[str, Any] = {}
 
     def __init__(self, resilient: ResilientPreparedModel, interface: Interface) -> None:
         inputs, outputs, is_stateful, *_ = self._interface = interface
         self.inputs = tuple(spec for spec in inputs if not spec.optional)
         self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
-        """Initialisers that a call may override."""
+        """Initialisers that a call may override, and inputs of an optional type."""
         self.outputs = outputs
         self._resilient = resilient
         self._signature = ModelSignature(inputs, outputs)
@@ -158,7 +159,8 @@ class Model(Closing):
             dtype = signature.inputs[name].dtype
             if dtype.hasobject:
                 raise InvalidArgumentError(
-                    f"input {name!r} holds strings, which have no fixed size; use Model.run"
+                    f"input {name!r} holds strings or a structure, and so has no fixed size; "
+                    "use Model.run"
                 )
             inputs.append(InputTensor(name, shape, byte_size(dtype, shape)))
         call, slot = (
@@ -180,7 +182,7 @@ class Model(Closing):
         self._slots = CallSlots(self._at_once)
 
     def _new_slot(self) -> CallSlot:
-        self._open_slots.add(slot := CallSlot(self._resilient, self._interface))
+        self._open_slots.add(slot := CallSlot(self._resilient, self._interface, self._config))
         return slot
 
     def _give_back(self, slot: CallSlot) -> None:

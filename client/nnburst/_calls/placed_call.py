@@ -9,6 +9,7 @@ import numpy as np
 from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region
 from nnburst_shared.contract.elements import decode_strings
 from nnburst_shared.contract.shapes import check_inputs
+from nnburst_shared.contract.structures import decode_structure
 from nnburst_shared.contract.types import Array, Interface, Shape
 
 from .. import hal
@@ -72,7 +73,9 @@ class PlacedCall:
             if not (region := self.layout.outputs.get(spec.name)):
                 continue
             if spec.dtype.hasobject:
-                self.outputs[spec.name] = decode_strings(self.memory_of(region), result.dimensions)
+                texts = decode_strings(self.memory_of(region), result.dimensions)
+                value = decode_structure(spec.name, texts) if spec.value_type else texts
+                self.outputs[spec.name] = value
                 self.shown_shapes = None
             else:
                 self._show_output(spec.name, result.dimensions)

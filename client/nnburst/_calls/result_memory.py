@@ -42,7 +42,7 @@ class ResultMemory:
         return np.asarray(loan)[:size].view(dtype).reshape(shape)
 
     def copy(self, array: Array) -> Array:
-        if array.nbytes < LARGE_BYTES or array.dtype.hasobject:
+        if array.nbytes < LARGE_BYTES:
             return array.copy()
         result = self.new_array(array.shape, array.dtype)
         result[...] = array

@@ -1,7 +1,7 @@
 """A call slot in the client: it copies a call's inputs to its pools, and runs the call."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -50,12 +50,17 @@ _ON_START, _ON_FINISH, _ON_GIVE_UP = (TRANSITIONS[event] for event in (START, FI
 class CallSlot(BaseCallSlot):
     """Runs one call at a time. All the calls that it has placed share its two pools."""
 
-    def __init__(self, model: ResilientPreparedModel, interface: Interface) -> None:
+    def __init__(
+        self, model: ResilientPreparedModel, interface: Interface, config: Mapping[str, Any]
+    ) -> None:
+        """`config` has the keywords of its executions, such as their hints."""
         super().__init__()
         self.is_inherited = False
         self.connection = SlotBurst(model)
         self._model = model
         self._interface = interface
+        self._config = config
+        self._decoded_outputs = {spec.name for spec in interface.outputs if spec.dtype.hasobject}
         self._calls: dict[Hashable, PlacedCall] = {}
         self._pools: dict[str, hal.Memory] = {}
         self._capacities: dict[str, int] = {}
@@ -124,7 +129,11 @@ class CallSlot(BaseCallSlot):
             if len(self._templates) >= _MOST_PLACED_CALLS:
                 self._templates.clear()
             self._templates[wanted] = execution, copier_for(call, self._results)
-        return {name: self._results.copy(view) for name, view in call.outputs.items()}
+        # Strings and structures are decoded anew for each call.
+        return {
+            name: view if name in self._decoded_outputs else self._results.copy(view)
+            for name, view in call.outputs.items()
+        }
 
     def run(self, call: PlacedCall, deadline: int | None) -> None:
         """Runs a call whose inputs are in place, and leaves the results in `call.outputs`."""
@@ -189,7 +198,7 @@ class CallSlot(BaseCallSlot):
             call.use_growable_pool(self._growable_pool(size))
         request = call.request()
         holds = [burst.cache_memory(pool) for pool in request.pools if isinstance(pool, hal.Memory)]
-        call.execution = execution = burst.create_reusable_execution(request)
+        call.execution = execution = burst.create_reusable_execution(request, **self._config)
         del holds  # The execution keeps their tokens from here on.
         return execution
 

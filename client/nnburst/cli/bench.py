@@ -68,6 +68,8 @@ def bench(arguments: argparse.Namespace) -> None:
 
 def _feeds(arguments: argparse.Namespace, model: Model) -> dict[str, Array]:
     """The inputs that were given; ones, with 1 for each open extent, for the others."""
+    if names := [spec.name for spec in model.inputs if spec.value_type]:
+        raise InvalidArgumentError(f"bench takes only tensors, and {names[0]!r} is none")
     feeds = model._signature.feeds(input_files.read_inputs(arguments.inputs, model))
     made_up = [spec for spec in model.inputs if spec.name not in feeds]
     for spec in made_up:

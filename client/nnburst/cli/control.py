@@ -115,6 +115,8 @@ def _show(found: dict[str, Any]) -> None:
         sizes = model["batch_sizes"]
         requests = sum(size * count for size, count in sizes.items())
         model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
+        if apart := model["unbatched_reason"]:
+            model["reason"] = "; ".join(filter(None, (model["reason"], f"not batched: {apart}")))
     columns = [c for c in _COLUMNS if all(c in model for model in found["models"])]
     rows = [["-" if m[c] is None else m[c] for c in columns] for m in found["models"]]
     print_table([[column.upper() for column in columns], *rows] if rows else [["no models"]])

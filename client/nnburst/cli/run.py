@@ -32,11 +32,21 @@ def run(arguments: argparse.Namespace) -> None:
         inputs = input_files.read_inputs(arguments.inputs, model)
         outputs = model.run(inputs, timeout=arguments.timeout)
     if arguments.output is None:
-        print(json.dumps({name: array.tolist() for name, array in outputs.items()}), flush=True)
+        print(_as_json(outputs), flush=True)
         return
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):  # .npy has no form for a sequence or a map.
+            outputs[name] = np.array(_as_json(value))
     with os_errors(f"cannot write {arguments.output!r}", InvalidArgumentError):
         _save(arguments.output, outputs)
     print_table([(name, array.dtype, array.shape) for name, array in outputs.items()])
+
+
+def _as_json(value: object) -> str:
+    def plain(item: Array | complex) -> object:
+        return [item.real, item.imag] if isinstance(item, complex) else item.tolist()
+
+    return json.dumps(value, default=plain)
 
 
 def _save(path: str, outputs: Mapping[str, Array]) -> None:

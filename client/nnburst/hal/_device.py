@@ -1,6 +1,5 @@
 """IDevice."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -25,11 +24,10 @@ from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.paths import portable_path, read_model
 
 from ._buffer import Buffer
+from ._options import check_options, shared_data
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
 from ._sources import ModelSource, described
-
-_PATH_OPTIONS = "optimized_model_filepath", "profile_file_prefix", "ep.context_file_path"
 
 
 class Cache(NamedTuple):
@@ -151,9 +149,10 @@ class Device:
         """
         deadline = check_deadline(deadline)
         try:
+            encoded = check_options(options or {}, self._session.features)
             engine = pb.EngineOptions(
                 threads=threads or 0,
-                options_json=_encode_options(options) if options else "",
+                options_json=encoded.text,
                 signature=signature or "",
                 max_batch=max_batch,
             )
@@ -168,12 +167,13 @@ class Device:
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(
                 "threads and max_batch are ints, signature is a str, options is a dict of JSON "
-                f"values, and hints are (token, bytes) pairs: {error}"
+                f"values and arrays, and hints are (token, bytes) pairs: {error}"
             ) from None
 
         def prepare(source: ModelSource) -> PreparedModel:
-            with described(source) as message:
+            with described(source) as message, shared_data(encoded) as data:
                 message.MergeFrom(pb.Model(digest=digest, options=engine))
+                message.options.MergeFrom(pb.EngineOptions(data=data))
                 return self._prepared(lambda new: self._prepare(new, message, config, deadline))
 
         try:
@@ -268,16 +268,6 @@ class Device:
 
 class _NeedsContentError(Exception):
     """The driver does not see the file that this process sees at the path."""
-
-
-def _encode_options(options: Mapping[str, object]) -> str:
-    portable = {
-        name: portable_path(value)
-        if name in _PATH_OPTIONS and value and isinstance(value, str | os.PathLike)
-        else value
-        for name, value in dict(options).items()
-    }
-    return json.dumps(portable, default=int)  # The engines' enums are ints in all but type.
 
 
 def _encode_cache(cache: Cache) -> pb.Cache:

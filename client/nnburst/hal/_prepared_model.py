@@ -39,6 +39,8 @@ class PreparedModel(Closing):
             check_feature_level(reply.feature_level, feature_level)
         self.metadata: dict[str, Any] = json.loads(reply.metadata_json or "{}")
         """What the file says about itself."""
+        self.engine_facts: dict[str, Any] = json.loads(reply.engine_json or "{}")
+        """What the engine says about the loaded model."""
         self.paths = tuple(map(os.fsdecode, reply.paths))
         """The model's file, then those of its external weights. Empty for bytes or a graph."""
         self.inputs = tuple(map(wire.decode_spec, reply.inputs))
@@ -118,6 +120,16 @@ class PreparedModel(Closing):
         self._session.rpc.call(
             "IPreparedModel/reset", request, pb.StatusReply, request.deadline_ns or None
         )
+
+    def call_engine(self, function: str, *, deadline: int | None = None) -> Any:
+        """Calls a function of the engine that is no execution, such as "end_profiling"."""
+        deadline = check_deadline(deadline)
+        request = pb.CallEngineRequest(
+            prepared_model=self._remote.reference, function=function, deadline_ns=deadline
+        )
+        call = self._session.rpc.call
+        reply = call("IPreparedModel/callEngine", request, pb.CallEngineReply, deadline)
+        return json.loads(reply.result_json)
 
     def close(self) -> None:
         """Bursts that were made from it go on working."""

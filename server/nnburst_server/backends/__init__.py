@@ -9,9 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nnburst_shared.contract.errors import DeviceUnavailableError
+import numpy as np
+
+from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
+from nnburst_shared.contract.options import decode_options
 from nnburst_shared.contract.types import (
     Array,
     DeviceType,
@@ -59,9 +62,10 @@ class ModelFile:
     label: str
     """What to call it in messages."""
     external_files: tuple[str, ...] = ()
-    """Relative to the model's folder."""
+    """Relative to `folder`."""
     compiled: bytes = field(default=b"", repr=False)
     """What `Program.compile` once returned for it, perhaps under another engine or processor."""
+    folder: str = ""
 
 
 class Environment:
@@ -128,6 +132,14 @@ class Program(ABC):
         """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
         return None
 
+    def row_mixing(self) -> str:
+        """Asked once, of a model that is to batch: what in it is seen to mix rows, if anything."""
+        return ""
+
+    def call_engine(self, function: str) -> object:
+        """Calls a function of the engine that is no execution. The result has JSON's types."""
+        raise InvalidArgumentError(f"this model's engine has no function {function!r}")
+
     def compile(self) -> bytes:
         """For a compilation cache: whatever makes preparing this model again quicker."""
         return b""
@@ -173,6 +185,13 @@ class Backend(ABC):
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
         """`options.threads` is at least 1. It is for a program that does not `follow_load`."""
+
+
+def engine_options(options: PrepareOptions) -> dict[str, Any]:
+    """The options by name. Their tensors lie in memory that the daemon shares."""
+    path = options.data_path
+    data = np.memmap(path, np.uint8, "c") if path else np.empty(0, np.uint8)
+    return decode_options(options.options_json, data)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -85,15 +85,19 @@ global___Graph = Graph
 class Node(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    OPERATOR_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
+    operator: builtins.bytes
     @property
     def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]: ...
     def __init__(
         self,
         *,
+        operator: builtins.bytes | None = ...,
         attributes: collections.abc.Iterable[global___Attribute] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["operator", b"operator"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "operator", b"operator"]) -> None: ...
 
 global___Node = Node
 
@@ -101,11 +105,13 @@ global___Node = Node
 class Attribute(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    NAME_FIELD_NUMBER: builtins.int
     TENSOR_FIELD_NUMBER: builtins.int
     GRAPH_FIELD_NUMBER: builtins.int
     TENSORS_FIELD_NUMBER: builtins.int
     GRAPHS_FIELD_NUMBER: builtins.int
     SPARSE_TENSOR_FIELD_NUMBER: builtins.int
+    name: builtins.bytes
     @property
     def tensor(self) -> global___Tensor: ...
     @property
@@ -119,14 +125,15 @@ class Attribute(google.protobuf.message.Message):
     def __init__(
         self,
         *,
+        name: builtins.bytes | None = ...,
         tensor: global___Tensor | None = ...,
         graph: global___Graph | None = ...,
         tensors: collections.abc.Iterable[global___Tensor] | None = ...,
         graphs: collections.abc.Iterable[global___Graph] | None = ...,
         sparse_tensor: global___SparseTensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["graph", b"graph", "sparse_tensor", b"sparse_tensor", "tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["graph", b"graph", "graphs", b"graphs", "sparse_tensor", b"sparse_tensor", "tensor", b"tensor", "tensors", b"tensors"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["graph", b"graph", "name", b"name", "sparse_tensor", b"sparse_tensor", "tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["graph", b"graph", "graphs", b"graphs", "name", b"name", "sparse_tensor", b"sparse_tensor", "tensor", b"tensor", "tensors", b"tensors"]) -> None: ...
 
 global___Attribute = Attribute
 
@@ -172,19 +179,29 @@ class Tensor(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    EXTENTS_FIELD_NUMBER: builtins.int
+    ELEMENT_TYPE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     EXTERNAL_DATA_FIELD_NUMBER: builtins.int
     IS_EXTERNAL_FIELD_NUMBER: builtins.int
+    element_type: builtins.int
+    name: builtins.bytes
     is_external: builtins.bool
+    @property
+    def extents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def external_data(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tensor.Entry]: ...
     def __init__(
         self,
         *,
+        extents: collections.abc.Iterable[builtins.int] | None = ...,
+        element_type: builtins.int | None = ...,
+        name: builtins.bytes | None = ...,
         external_data: collections.abc.Iterable[global___Tensor.Entry] | None = ...,
         is_external: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["is_external", b"is_external"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["external_data", b"external_data", "is_external", b"is_external"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["element_type", b"element_type", "is_external", b"is_external", "name", b"name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["element_type", b"element_type", "extents", b"extents", "external_data", b"external_data", "is_external", b"is_external", "name", b"name"]) -> None: ...
 
 global___Tensor = Tensor
 
@@ -200,15 +217,18 @@ class Value(google.protobuf.message.Message):
         class TensorType(google.protobuf.message.Message):
             DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+            ELEMENT_TYPE_FIELD_NUMBER: builtins.int
             SHAPE_FIELD_NUMBER: builtins.int
+            element_type: builtins.int
             shape: builtins.bytes
             def __init__(
                 self,
                 *,
+                element_type: builtins.int | None = ...,
                 shape: builtins.bytes | None = ...,
             ) -> None: ...
-            def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-            def ClearField(self, field_name: typing.Literal["shape", b"shape"]) -> None: ...
+            def HasField(self, field_name: typing.Literal["element_type", b"element_type", "shape", b"shape"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["element_type", b"element_type", "shape", b"shape"]) -> None: ...
 
         TENSOR_FIELD_NUMBER: builtins.int
         @property

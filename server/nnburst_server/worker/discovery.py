@@ -76,7 +76,10 @@ class Backends:
         for backend, devices in self._backends:
             if device.partition(":")[0] in devices and backend.supports(head):
                 return backend.prepare(file, device, options, environment)
-        raise InvalidArgumentError(f"{file.label} is in no format that runs on {device!r}")
+        raise InvalidArgumentError(
+            f"{file.label} is in no format that runs on {device!r}; an ONNX model needs a build of "
+            "onnxruntime that has this device's provider, such as onnxruntime-gpu for cuda"
+        )
 
     def needed_levels(self, file: ModelFile, device: str, cpu: CpuContext) -> list[int]:
         """The feature level at which `device` runs each operation of a graph."""

@@ -52,6 +52,8 @@ class WorkerModels:
         )
         if options.max_batch > 1:
             check_batchable(program.interface, command.file.label)
+            model.counters.unbatched_reason = program.row_mixing()
+        if options.max_batch > 1 and not model.counters.unbatched_reason:
             model.batch_rows = options.max_batch
             model.batches_at_once = program.batches_at_once or budget // threads
         self._monitor.follow(model, threads, is_automatic)

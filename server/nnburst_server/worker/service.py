@@ -34,6 +34,7 @@ _SLOW_COMMANDS = (
     control.Drain,
     control.CopyBuffer,
     control.Compile,
+    control.CallEngine,
     control.NeededLevels,
 )
 
@@ -129,6 +130,8 @@ class Service:
                 self._models.release_buffer(token)
             case control.Compile(model):
                 return self._models.program(model).compile()
+            case control.CallEngine(model, function):
+                return self._models.program(model).call_engine(function)
             case control.NeededLevels(file, device):
                 return self._backends.needed_levels(file, device, self._cpu)
             case control.Ping():

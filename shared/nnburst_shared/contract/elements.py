@@ -33,6 +33,11 @@ def byte_size(dtype: np.dtype[Any], shape: Shape) -> int:
     return math.prod(shape) * (_LENGTH.size if dtype.hasobject else dtype.itemsize)
 
 
+def is_foreign(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the types that NumPy lacks, such as bfloat16."""
+    return dtype.type.__module__ != "numpy"
+
+
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
 

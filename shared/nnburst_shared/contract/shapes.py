@@ -37,11 +37,16 @@ def merge(role: str, spec: TensorSpec, given: Shape | None) -> Shape | None:
         raise InvalidArgumentError(
             f"{role} {spec.name!r} has rank {len(given)}, past the limit of {limits.RANK}"
         )
-    if min(given, default=0) < UNKNOWN or not (spec.shape is None or agree(spec.shape, given)):
-        raise InvalidArgumentError(
-            f"{role} {spec.name!r} expects shape {describe(spec)}, got {given}"
-        )
-    return given if spec.shape is None else tuple(map(max, spec.shape, given))
+    agrees = spec.shape is not None and agree(spec.shape, given)
+    if min(given, default=0) < UNKNOWN or not (
+        agrees or spec.shape is None or spec.is_shape_a_hint
+    ):
+        raise InvalidArgumentError(mismatch(role, spec, given))
+    return tuple(map(max, spec.shape or (), given)) if agrees else given
+
+
+def mismatch(role: str, spec: TensorSpec, given: Shape) -> str:
+    return f"{role} {spec.name!r} expects shape {describe(spec)}, got {given}"
 
 
 def check_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Shape]) -> None:

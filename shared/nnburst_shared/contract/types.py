@@ -71,6 +71,10 @@ class TensorSpec:
     dimension_names: tuple[str, ...] = ()
     optional: bool = False
     quantisation: Quantisation | None = None
+    value_type: str = ""
+    """For a sequence, map or optional, its type in ONNX's notation."""
+    is_shape_a_hint: bool = False
+    """Whether a call may have another shape than `shape`. The engine then judges it."""
 
 
 class Interface(NamedTuple):
@@ -80,6 +84,7 @@ class Interface(NamedTuple):
     feature_level: int = FEATURE_LEVELS[0]
     """The lowest that has all its operations."""
     metadata_json: str = ""
+    engine_json: str = ""
 
 
 class Hint(NamedTuple):
@@ -102,6 +107,8 @@ class PrepareOptions:
     hints: tuple[Hint, ...] = ()
     extension_name_to_prefix: tuple[ExtensionPrefix, ...] = ()
     max_batch: int = 1
+    data_path: str = ""
+    """In a worker, the file that holds the tensors of `options_json`."""
 
 
 class ExecutionConfig(NamedTuple):

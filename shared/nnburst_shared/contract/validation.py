@@ -145,6 +145,9 @@ def _check_arguments(
             continue
         _check_location(label, argument, invocation.pools)
         shape = shapes.merge(role, spec, argument.dimensions)
+        is_guess = role == "output" and spec.is_shape_a_hint and argument.dimensions is None
+        if is_guess and argument.length > byte_size(spec.dtype, shape or ()):
+            shape = None  # The caller has left room for more than the model declares.
         if shape is not None and shapes.is_known(shape):
             if role == "input" or not invocation.growable_outputs:
                 _check_length(label, spec, shape, argument.length)

@@ -55,6 +55,8 @@ def encode_spec(spec: TensorSpec) -> pb.TensorSpec:
         dimension_names=spec.dimension_names,
         optional=spec.optional,
         quantisation=pb.Quantisation(**spec.quantisation._asdict()) if spec.quantisation else None,
+        value_type=spec.value_type,
+        is_shape_a_hint=spec.is_shape_a_hint,
     )
 
 
@@ -68,6 +70,8 @@ def decode_spec(spec: pb.TensorSpec) -> TensorSpec:
         Quantisation(spec.quantisation.scale, spec.quantisation.zero_point)
         if spec.HasField("quantisation")
         else None,
+        spec.value_type,
+        spec.is_shape_a_hint,
     )
 
 
@@ -78,13 +82,15 @@ def encode_interface(interface: Interface) -> pb.PrepareModelReply:
         is_stateful=interface.is_stateful,
         feature_level=interface.feature_level,
         metadata_json=interface.metadata_json,
+        engine_json=interface.engine_json,
     )
 
 
 def parse_interface(encoded: bytes) -> Interface:
     reply = pb.PrepareModelReply.FromString(encoded)
     inputs, outputs = (tuple(map(decode_spec, side)) for side in (reply.inputs, reply.outputs))
-    return Interface(inputs, outputs, reply.is_stateful, reply.feature_level, reply.metadata_json)
+    texts = reply.metadata_json, reply.engine_json
+    return Interface(inputs, outputs, reply.is_stateful, reply.feature_level, *texts)
 
 
 def encode_hints(hints: Iterable[tuple[int, bytes]]) -> list[pb.TokenValuePair]:

@@ -130,6 +130,8 @@ class _ElementTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FLOAT64: _ElementType.ValueType  # 11
     UINT32: _ElementType.ValueType  # 12
     UINT64: _ElementType.ValueType  # 13
+    COMPLEX64: _ElementType.ValueType  # 14
+    COMPLEX128: _ElementType.ValueType  # 15
     BFLOAT16: _ElementType.ValueType  # 16
     FLOAT8_E4M3FN: _ElementType.ValueType  # 17
     FLOAT8_E4M3FNUZ: _ElementType.ValueType  # 18
@@ -163,6 +165,8 @@ FLOAT16: ElementType.ValueType  # 10
 FLOAT64: ElementType.ValueType  # 11
 UINT32: ElementType.ValueType  # 12
 UINT64: ElementType.ValueType  # 13
+COMPLEX64: ElementType.ValueType  # 14
+COMPLEX128: ElementType.ValueType  # 15
 BFLOAT16: ElementType.ValueType  # 16
 FLOAT8_E4M3FN: ElementType.ValueType  # 17
 FLOAT8_E4M3FNUZ: ElementType.ValueType  # 18
@@ -399,6 +403,7 @@ class OpenSessionReply(google.protobuf.message.Message):
           "channel"      ConfigureBurstRequest.channel
           "cancel_first" BurstExecuteRequest.cancel_first
           "hand_off"     version 2 of the burst channel
+          "option_data"  EngineOptions.data
         """
 
     @property
@@ -643,6 +648,7 @@ class ModelStatus(google.protobuf.message.Message):
     BATCH_SIZES_FIELD_NUMBER: builtins.int
     ERRORS_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    UNBATCHED_REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The file's stem."""
     state: builtins.str
@@ -667,6 +673,8 @@ class ModelStatus(google.protobuf.message.Message):
     """Calls that reached the worker and failed."""
     shared_memory_bytes: builtins.int
     """The pools that its bursts keep mapped."""
+    unbatched_reason: builtins.str
+    """Why it runs its requests apart, although it was loaded with a max_batch above 1. Else ""."""
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -694,8 +702,9 @@ class ModelStatus(google.protobuf.message.Message):
         batch_sizes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         errors: builtins.int = ...,
         shared_memory_bytes: builtins.int = ...,
+        unbatched_reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "unbatched_reason", b"unbatched_reason", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -1035,10 +1044,20 @@ class TensorSpec(google.protobuf.message.Message):
     DIMENSION_NAMES_FIELD_NUMBER: builtins.int
     OPTIONAL_FIELD_NUMBER: builtins.int
     QUANTISATION_FIELD_NUMBER: builtins.int
+    VALUE_TYPE_FIELD_NUMBER: builtins.int
+    IS_SHAPE_A_HINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: global___ElementType.ValueType
     optional: builtins.bool
     """An input that has a default in the model, so that it may be sent with has_no_value."""
+    value_type: builtins.str
+    """For a sequence, map or optional: its type in ONNX's notation, such as "seq(tensor(float))".
+    It travels as a scalar STRING that holds JSON. A sequence is an array, an absent value is null,
+    a map is {"keys": [], "values": []}, and a tensor is {"type": "float32", "shape": [], "data": x}
+    where x is its bytes in base64, or an array of its strings.
+    """
+    is_shape_a_hint: builtins.bool
+    """If so, a request may have another shape than `shape`, and the engine judges it."""
     @property
     def shape(self) -> global___Shape: ...
     @property
@@ -1058,9 +1077,11 @@ class TensorSpec(google.protobuf.message.Message):
         dimension_names: collections.abc.Iterable[builtins.str] | None = ...,
         optional: builtins.bool = ...,
         quantisation: global___Quantisation | None = ...,
+        value_type: builtins.str = ...,
+        is_shape_a_hint: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["quantisation", b"quantisation", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dimension_names", b"dimension_names", "name", b"name", "optional", b"optional", "quantisation", b"quantisation", "shape", b"shape", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dimension_names", b"dimension_names", "is_shape_a_hint", b"is_shape_a_hint", "name", b"name", "optional", b"optional", "quantisation", b"quantisation", "shape", b"shape", "type", b"type", "value_type", b"value_type"]) -> None: ...
 
 global___TensorSpec = TensorSpec
 
@@ -1603,6 +1624,7 @@ class EngineOptions(google.protobuf.message.Message):
     OPTIONS_JSON_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     MAX_BATCH_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
     threads: builtins.int
     """For each execution. 0: this model's share of the driver's cores."""
     options_json: builtins.str
@@ -1613,6 +1635,12 @@ class EngineOptions(google.protobuf.message.Message):
     """Above 1, the client's word that rows (the first axis) are independent: waiting requests of
     any clients then run together, up to this many rows.
     """
+    @property
+    def data(self) -> global___Memory:
+        """The bytes of tensors in the options. The driver copies them before it replies. In options_json
+        such a tensor is {"$tensor": "float32", "shape": [2, 3], "offset": 64}.
+        """
+
     def __init__(
         self,
         *,
@@ -1620,8 +1648,10 @@ class EngineOptions(google.protobuf.message.Message):
         options_json: builtins.str = ...,
         signature: builtins.str = ...,
         max_batch: builtins.int = ...,
+        data: global___Memory | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_batch", b"max_batch", "options_json", b"options_json", "signature", b"signature", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "max_batch", b"max_batch", "options_json", b"options_json", "signature", b"signature", "threads", b"threads"]) -> None: ...
 
 global___EngineOptions = EngineOptions
 
@@ -1852,6 +1882,7 @@ class PrepareModelReply(google.protobuf.message.Message):
     METADATA_JSON_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
     NEEDS_CONTENT_FIELD_NUMBER: builtins.int
+    ENGINE_JSON_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     """Identifies the content, external weights included."""
     is_stateful: builtins.bool
@@ -1864,6 +1895,8 @@ class PrepareModelReply(google.protobuf.message.Message):
     """Nothing was prepared: the driver does not find the file of ModelFile.stamp at its path, as
     happens between containers. Send the content instead.
     """
+    engine_json: builtins.str
+    """What the engine says about the loaded model, as a JSON object, or ""."""
     @property
     def status(self) -> global___Status: ...
     @property
@@ -1888,9 +1921,10 @@ class PrepareModelReply(google.protobuf.message.Message):
         metadata_json: builtins.str = ...,
         paths: collections.abc.Iterable[builtins.bytes] | None = ...,
         needs_content: builtins.bool = ...,
+        engine_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "needs_content", b"needs_content", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "engine_json", b"engine_json", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "needs_content", b"needs_content", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
 
 global___PrepareModelReply = PrepareModelReply
 
@@ -2757,6 +2791,50 @@ class ResetRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___ResetRequest = ResetRequest
+
+@typing.final
+class CallEngineRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREPARED_MODEL_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    function: builtins.str
+    deadline_ns: builtins.int
+    @property
+    def prepared_model(self) -> global___ObjectRef: ...
+    def __init__(
+        self,
+        *,
+        prepared_model: global___ObjectRef | None = ...,
+        function: builtins.str = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "prepared_model", b"prepared_model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "function", b"function", "prepared_model", b"prepared_model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___CallEngineRequest = CallEngineRequest
+
+@typing.final
+class CallEngineReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    RESULT_JSON_FIELD_NUMBER: builtins.int
+    result_json: builtins.str
+    @property
+    def status(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        result_json: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result_json", b"result_json", "status", b"status"]) -> None: ...
+
+global___CallEngineReply = CallEngineReply
 
 @typing.final
 class CancelRequest(google.protobuf.message.Message):

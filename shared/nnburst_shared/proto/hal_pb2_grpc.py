@@ -885,6 +885,11 @@ class IPreparedModelStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.callEngine = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/callEngine',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.FromString,
+                _registered_method=True)
         self.release = channel.unary_unary(
                 '/nnburst.hal.IPreparedModel/release',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
@@ -943,6 +948,13 @@ class IPreparedModelServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def callEngine(self, request, context):
+        """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def release(self, request, context):
         """The model stays loaded for the bursts made from it. Releasing an unknown id succeeds.
         """
@@ -987,6 +999,11 @@ def add_IPreparedModelServicer_to_server(servicer, server):
                     servicer.reset,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'callEngine': grpc.unary_unary_rpc_method_handler(
+                    servicer.callEngine,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.SerializeToString,
             ),
             'release': grpc.unary_unary_rpc_method_handler(
                     servicer.release,
@@ -1184,6 +1201,33 @@ class IPreparedModel(object):
             '/nnburst.hal.IPreparedModel/reset',
             nnburst__shared_dot_proto_dot_hal__pb2.ResetRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def callEngine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/callEngine',
+            nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.FromString,
             options,
             channel_credentials,
             insecure,

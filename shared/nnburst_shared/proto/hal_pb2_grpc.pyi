@@ -449,6 +449,12 @@ class IPreparedModelStub:
     ]
     """Returns a stateful model to its first state, after the call that is running."""
 
+    callEngine: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CallEngineRequest,
+        nnburst_shared.proto.hal_pb2.CallEngineReply,
+    ]
+    """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
+
     release: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
         nnburst_shared.proto.hal_pb2.StatusReply,
@@ -497,6 +503,12 @@ class IPreparedModelAsyncStub:
         nnburst_shared.proto.hal_pb2.StatusReply,
     ]
     """Returns a stateful model to its first state, after the call that is running."""
+
+    callEngine: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.CallEngineRequest,
+        nnburst_shared.proto.hal_pb2.CallEngineReply,
+    ]
+    """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
 
     release: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
@@ -560,6 +572,14 @@ class IPreparedModelServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
         """Returns a stateful model to its first state, after the call that is running."""
+
+    @abc.abstractmethod
+    def callEngine(
+        self,
+        request: nnburst_shared.proto.hal_pb2.CallEngineRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.CallEngineReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.CallEngineReply]]:
+        """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
 
     @abc.abstractmethod
     def release(

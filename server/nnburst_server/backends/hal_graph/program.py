@@ -29,6 +29,7 @@ from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Environment, Load, ModelFile, Program
 from .graph import LoweringGraph
+from .rows import row_mixing
 from .segment import GraphSegment, Lowered, cut, lower_declared, value_name
 from .steps import LoweredStep, Routine, RunState, Step, single_step
 
@@ -141,6 +142,9 @@ class GraphProgram(Program):
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._whole.create_buffer(info) if self._whole else None
 
+    def row_mixing(self) -> str:
+        return row_mixing(self._main.graph)
+
     def compile(self) -> bytes:
         return self._whole.compile() if self._whole else b""
 
@@ -151,6 +155,8 @@ class _Engine:
     def __init__(
         self, label: str, options: PrepareOptions, counters: Counters, prepare_onnx: PrepareOnnx
     ) -> None:
+        if options.data_path:
+            raise InvalidArgumentError(f"{label} has no initialisers that options could replace")
         engine_options = _ENGINE_OPTIONS | json.loads(options.options_json or "{}")
         self._options = replace(options, options_json=json.dumps(engine_options))
         self._label = label

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nnburst_shared.contract.elements import STRING
-from nnburst_shared.contract.types import UNKNOWN, Array, Quantisation, TensorSpec
+from nnburst_shared.contract.types import UNKNOWN, Array, Quantisation, Shape, TensorSpec
 
 _DEFAULT_SIGNATURE = "serving_default"
 
@@ -22,30 +22,55 @@ class Interpreter:
             signature = offered[0] if len(offered) == 1 else _DEFAULT_SIGNATURE
         if signature and signature not in offered:
             raise ValueError(f"it has no signature {signature!r}; choose one of {offered}")
-        interpreter.allocate_tensors()
         if signature:
-            self._signed = signed = interpreter.get_signature_runner(signature)
-            self.inputs, self.outputs = signed.get_input_details(), signed.get_output_details()
-        else:
-            self.inputs = _by_name(interpreter.get_input_details())
-            self.outputs = _by_name(interpreter.get_output_details())
-        self._shapes = [tuple(details["shape"]) for details in self.inputs.values()]
+            self._signed = interpreter.get_signature_runner(signature)
+        # The runner's own call can neither give an empty result, nor skip allocating.
+        self._engine = interpreter._interpreter
+        self.subgraph = self._engine.GetSubgraphIndexFromSignature(signature) if signature else 0
+        self._shapes: list[Shape] | None = None
+        self._describe()
+        self._declared = [tuple(details["shape"].tolist()) for details in self.inputs.values()]
+
+    def allocate_as_declared(self) -> None:
+        """Afterwards `outputs` has the shapes that follow from those in the file."""
+        self._engine.AllocateTensors(self.subgraph)
+        self._shapes = self._declared
+        self._describe()
 
     def run(self, feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
-        if self._signed:
-            results = self._signed(**feeds)
-            return [results[name] for name in wanted]
-        interpreter = self._interpreter
+        engine, subgraph = self._engine, self.subgraph
         if (shapes := [array.shape for array in feeds.values()]) != self._shapes:
             self._shapes = []  # In case it fails halfway.
             for name, array in feeds.items():
-                interpreter.resize_tensor_input(self.inputs[name]["index"], array.shape)
-            interpreter.allocate_tensors()
+                extents = np.array(array.shape, np.int32)
+                engine.ResizeInputTensor(self.inputs[name]["index"], extents, False, subgraph)
+            engine.AllocateTensors(subgraph)
             self._shapes = shapes
         for name, array in feeds.items():
-            interpreter.set_tensor(self.inputs[name]["index"], array)
-        interpreter.invoke()
-        return [interpreter.get_tensor(self.outputs[name]["index"]) for name in wanted]
+            if array.dtype.hasobject and not array.ndim:
+                # The engine takes a scalar's raw bytes, which for an object are its address.
+                text = array.item().encode()
+                array = np.ndarray((), f"S{len(text)}", text)
+            engine.SetTensor(self.inputs[name]["index"], array, subgraph)
+        engine.Invoke(subgraph)
+        return [self._result(name) for name in wanted]
+
+    def _describe(self) -> None:
+        if signed := self._signed:
+            self.inputs, self.outputs = signed.get_input_details(), signed.get_output_details()
+        else:
+            self.inputs = _by_name(self._interpreter.get_input_details())
+            self.outputs = _by_name(self._interpreter.get_output_details())
+
+    def _result(self, name: str) -> Array:
+        details = self.outputs[name]
+        try:
+            result: Array = self._engine.GetTensor(details["index"], self.subgraph)
+        except ValueError:  # It refuses an empty tensor that has no memory.
+            if (shape := self._engine.TensorSize(details["index"], self.subgraph)).all():
+                raise
+            return np.empty(shape, spec_of(name, details).dtype)
+        return result
 
 
 def _by_name(tensors: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -57,7 +82,7 @@ def _by_name(tensors: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     }
 
 
-def spec_of(name: str, details: dict[str, Any]) -> TensorSpec:
+def spec_of(name: str, details: dict[str, Any], is_shape_a_hint: bool = True) -> TensorSpec:
     dtype, shape = np.dtype(details["dtype"]), tuple(details["shape_signature"].tolist())
     scale, zero_point = details["quantization"]
     return TensorSpec(
@@ -67,4 +92,5 @@ def spec_of(name: str, details: dict[str, Any]) -> TensorSpec:
         # The format names no extents. By custom an open first one is the batch.
         tuple("batch" if (axis, n) == (0, UNKNOWN) else "" for axis, n in enumerate(shape)),
         quantisation=Quantisation(scale, zero_point) if scale else None,
+        is_shape_a_hint=is_shape_a_hint,
     )

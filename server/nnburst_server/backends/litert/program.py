@@ -3,11 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from nnburst_shared.contract import shapes
 from nnburst_shared.contract.elements import STRING
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
 
 from ...native import NativeCall
@@ -27,6 +29,7 @@ class LiteRtProgram(Program):
         self, interface: Interface, new_interpreter: Callable[[int], Interpreter], threads: int
     ) -> None:
         self.interface = interface
+        self.find_row_mixing: Callable[[], str] = str
         self.compiled: CompiledModels | None = None
         self.idle: deque[Interpreter] = deque()
         self._new_interpreter = new_interpreter
@@ -40,6 +43,9 @@ class LiteRtProgram(Program):
         if self._in_order:
             with self._in_order:
                 self.idle.clear()  # Only a new interpreter resets every kind of state.
+
+    def row_mixing(self) -> str:
+        return self.find_row_mixing()
 
     def follow_load(self, load: Load) -> None:
         if load.threads != self._threads:
@@ -64,18 +70,33 @@ class LiteRtProgram(Program):
             return self._run(feeds, wanted)
 
     def _run(self, feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
-        idle = self.idle  # It is replaced when the threads change.
-        try:
-            runner = idle.pop()
-        except IndexError:
-            runner = self._new_interpreter(self._threads)
-        try:
-            return runner.run(feeds, wanted)
-        except (RuntimeError, ValueError) as error:
-            shapes = ", ".join(f"{name!r} {array.shape}" for name, array in feeds.items())
-            raise InvalidArgumentError(f"the model failed on {shapes}: {error}") from None
-        finally:
+        idle, kept = self.idle, None  # The deque is replaced when the threads change.
+        with suppress(IndexError):
+            kept = idle.pop()
+        while True:
+            runner = kept or self._new_interpreter(self._threads)
+            try:
+                results = runner.run(feeds, wanted)
+            except (RuntimeError, ValueError) as error:
+                if self._in_order:
+                    idle.append(runner)
+                elif kept:  # Its delegate may be stuck with earlier shapes. A new one is the judge.
+                    kept = None
+                    continue
+                raise self._failure(feeds, error) from None
             idle.append(runner)
+            return results
+
+    def _failure(self, feeds: Mapping[str, Array], error: Exception) -> InvalidArgumentError:
+        given = ", ".join(f"{name!r} {array.shape}" for name, array in feeds.items())
+        unexpected = [
+            shapes.mismatch("input", spec, feeds[spec.name].shape)
+            for spec in self.interface.inputs
+            if not shapes.agree(spec.shape or (), feeds[spec.name].shape)
+        ]
+        return InvalidArgumentError(
+            "; ".join([*unexpected, f"the model failed on {given}: {error}"])
+        )
 
 
 class _LiteRtBinding(Binding):
@@ -87,10 +108,20 @@ class _LiteRtBinding(Binding):
     def run(self) -> Sequence[Array] | None:
         results = self._program.run(self._feeds, self._wanted)
         if self._has_strings:
-            decode = np.vectorize(bytes.decode, otypes=[STRING])
-            return [decode(array) if array.dtype.hasobject else array for array in results]
+            return list(map(_with_text, self._wanted, results))
         return results
 
     def native_call(self) -> NativeCall | None:
         compiled = self._program.compiled
         return compiled.native_call(self._feeds) if compiled else None
+
+
+def _with_text(name: str, array: Array) -> Array:
+    try:
+        return (
+            np.vectorize(bytes.decode, otypes=[STRING])(array) if array.dtype.hasobject else array
+        )
+    except UnicodeDecodeError as error:
+        raise GeneralFailureError(
+            f"output {name!r} holds bytes that are no UTF-8: {error}"
+        ) from None

@@ -13,6 +13,8 @@ from typing import Any
 
 import onnxruntime as ort
 
+from nnburst_shared.contract.onnx_statuses import status_name
+
 from ... import native
 
 _VERSION = 17
@@ -33,7 +35,9 @@ _POSITIONS = {
     "SessionGetOutputName": 37,
     "SessionGetOverridableInitializerName": 38,
     "CreateRunOptions": 39,
+    "RunOptionsSetRunLogVerbosityLevel": 40,
     "RunOptionsSetRunLogSeverityLevel": 41,
+    "RunOptionsSetRunTag": 42,
     "RunOptionsSetTerminate": 46,
     "CreateTensorWithDataAsOrtValue": 49,
     "GetTensorMutableData": 51,
@@ -64,6 +68,7 @@ _POSITIONS = {
     "ReleaseModelMetadata": 118,
     "ModelMetadataGetCustomMetadataMapKeys": 123,
     "ModelMetadataGetGraphDescription": 158,
+    "AddRunConfigEntry": 165,
     "RunAsync": 260,
 }
 _INVALID_ARGUMENT = 2
@@ -72,7 +77,8 @@ _WARNING_LEVEL = 2
 
 class EngineError(Exception):
     def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
+        # As the Python module words it, so that a client can tell the engine's class of error.
+        super().__init__(f"[ONNXRuntimeError] : {code} : {status_name(code)} : {message}")
         self.is_invalid_argument = code == _INVALID_ARGUMENT
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_void_p
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
+from nnburst_shared.system.raw_tensors import onnx_type
 
 from ...native import NativeCall
 from ...tensors import TensorHandle
@@ -20,9 +21,8 @@ from .c_session import extents_of
 from .execution import BaseOnnxProgram
 from .session import run_error
 from .sessions import Sessions
-from .values import onnx_type
+from .settings import run_settings
 
-_FATAL_LEVEL = 4
 _FUNCTIONS_OF_THE_LOOP = (  # `OnnxApi` in onnx_runtime.c
     "Run",
     "CreateTensorWithDataAsOrtValue",
@@ -37,14 +37,8 @@ _FUNCTIONS_OF_THE_LOOP = (  # `OnnxApi` in onnx_runtime.c
 
 
 class COnnxProgram(BaseOnnxProgram):
-    def __init__(
-        self,
-        sessions: Sessions,
-        interface: Interface,
-        placement: Mapping[str, int],
-        compile: Callable[[], bytes],
-    ) -> None:
-        super().__init__(interface, placement, compile)
+    def __init__(self, sessions: Sessions, interface: Interface) -> None:
+        super().__init__(interface)
         self.sessions = sessions
 
     def follow_load(self, load: Load) -> None:
@@ -56,7 +50,7 @@ class COnnxProgram(BaseOnnxProgram):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        return _Binding(self, inputs, outputs)
+        return _Binding(self, inputs, outputs, config)
 
 
 class _OnnxCall(Structure):
@@ -71,10 +65,19 @@ class _OnnxCall(Structure):
         ("values", POINTER(c_void_p)),
     )
 
-    def __init__(self, sessions: Sessions, tensors: Sequence[tuple[str, np.dtype[Any]]]) -> None:
+    def __init__(
+        self,
+        sessions: Sessions,
+        tensors: Sequence[tuple[str, np.dtype[Any]]],
+        config: ExecutionConfig,
+    ) -> None:
+        given, entries = run_settings(config)
         count, options = len(tensors), c_api.get("CreateRunOptions")
-        # The caller gets the error; the log need not.
-        c_api.call("RunOptionsSetRunLogSeverityLevel", options, _FATAL_LEVEL)
+        c_api.call("RunOptionsSetRunLogSeverityLevel", options, given.log_severity_level)
+        c_api.call("RunOptionsSetRunLogVerbosityLevel", options, given.log_verbosity_level)
+        c_api.call("RunOptionsSetRunTag", options, given.logid.encode())
+        for key, value in entries.items():
+            c_api.call("AddRunConfigEntry", options, key.encode(), value.encode())
         names = (c_char_p * count)(*(name.encode() for name, _ in tensors))
         types = (c_int * count)(*(onnx_type(dtype) for _, dtype in tensors))
         values = (c_void_p * count)()
@@ -92,12 +95,14 @@ class _Binding(Binding):
         program: COnnxProgram,
         inputs: Mapping[str, TensorHandle],
         outputs: Mapping[str, TensorHandle | None],
+        config: ExecutionConfig,
     ) -> None:
         self._program = program
+        self._config = config
         self._feeds = feeds = {name: handle.array for name, handle in inputs.items()}
         self._dtypes = {name: program.output_dtypes[name] for name in outputs}
         self._tensors = [*((name, a.dtype) for name, a in feeds.items()), *self._dtypes.items()]
-        self._call = call = _OnnxCall(program.sessions, self._tensors)
+        self._call = call = _OnnxCall(program.sessions, self._tensors, config)
         # The engine never writes an output that is just an input.
         targets = [handle.array for name, handle in outputs.items() if handle and name not in feeds]
         self._targets = targets if len(targets) == len(outputs) else []
@@ -147,7 +152,8 @@ class _Binding(Binding):
             else replace(spec, shape=None)
             for spec in interface.outputs
         )
-        call, threads = _OnnxCall(program.sessions, self._tensors), program.sessions.uses_threads
+        call = _OnnxCall(program.sessions, self._tensors, self._config)
+        threads = program.sessions.uses_threads
         return NativeCall(
             "run_onnx", call, threads, interface._replace(outputs=outputs), call.cancel
         )

@@ -12,7 +12,7 @@ from .idle_pool import IdlePool
 
 _TENSOR = 1
 # ONNX's numbers for the types that NumPy has, and the engine's names for them.
-_PLAIN_TYPES = {
+PLAIN_TYPES = {
     1: "float",
     2: "uint8",
     3: "int8",
@@ -43,7 +43,8 @@ class Value(NamedTuple):
 
 
 class CSession:
-    def __init__(self, path: str, settings: ort.SessionOptions) -> None:
+    def __init__(self, path: str, settings: ort.SessionOptions, retained: object) -> None:
+        self._retained = retained
         self.address = c_api.open_session(path, settings)
         self.pool = IdlePool(self.address, settings.intra_op_num_threads - 1)
         weakref.finalize(self, _release, self.address, self.pool)
@@ -111,7 +112,7 @@ def _describe(name: str, type_info: int) -> Value:
     if c_api.get("GetOnnxTypeFromTypeInfo", type_info, kind=c_int) != _TENSOR:
         return Value(name, "", [])
     tensor = c_api.get("CastTypeInfoToTensorInfo", type_info)
-    element = _PLAIN_TYPES.get(c_api.get("GetTensorElementType", tensor, kind=c_int))
+    element = PLAIN_TYPES.get(c_api.get("GetTensorElementType", tensor, kind=c_int))
     extents = extents_of(tensor)
     c_api.call("GetSymbolicDimensions", tensor, names := (c_char_p * len(extents))(), len(extents))
     shape = [

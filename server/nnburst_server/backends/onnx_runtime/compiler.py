@@ -23,7 +23,9 @@ class Compiler:
     ) -> None:
         self._file = file
         self._options = options
-        self._is_possible = provider == CPU_PROVIDER and not file.external_files
+        self._is_possible = provider == CPU_PROVIDER and not (
+            file.external_files or options.data_path
+        )
         # The optimised graph has this engine's own operators, blocked for this processor.
         self._stamp = hashlib.sha256(f"{ort.__version__} {sorted(cpu.instruction_sets)}".encode())
 

@@ -4,40 +4,55 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnxruntime as ort
 
+from nnburst_shared.contract.elements import is_foreign
+from nnburst_shared.contract.structures import decode_structure, encode_structure
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
+from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 
 from ...tensors import TensorHandle
 from .. import Binding, Program
 from . import values
-from .session import run_error
+from .session import CPU_PROVIDER, run_error
+from .settings import run_settings
 
 
 class BaseOnnxProgram(Program):
     """What a program has, whether it runs through the Python module or the C API."""
 
-    def __init__(
-        self, interface: Interface, placement: Mapping[str, int], compile: Callable[[], bytes]
-    ) -> None:
-        self._compile = compile
-        self.placement = placement
+    def __init__(self, interface: Interface) -> None:
         self.interface = interface
         self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
         self.declares_true_shapes = True
+        self.compiler: Callable[[], bytes] = bytes
+        self.find_row_mixing: Callable[[], str] = str
 
     def compile(self) -> bytes:
-        return self._compile()
+        return self.compiler()
+
+    def row_mixing(self) -> str:
+        return self.find_row_mixing()
 
 
 class OnnxProgram(BaseOnnxProgram):
-    def __init__(
-        self,
-        session: ort.InferenceSession,
-        interface: Interface,
-        placement: Mapping[str, int],
-        compile: Callable[[], bytes] = bytes,
-    ) -> None:
-        super().__init__(interface, placement, compile)
+    def __init__(self, session: ort.InferenceSession, interface: Interface) -> None:
+        super().__init__(interface)
         self.session = session
+        self.structures = {s.name for s in (*interface.inputs, *interface.outputs) if s.value_type}
+        # Another provider may copy an input to its device as it is bound, and never again.
+        self._reads_inputs_in_place = session.get_providers() == [CPU_PROVIDER]
+
+    def call_engine(self, function: str) -> object:
+        if function in ("end_profiling", "get_tuning_results"):
+            return getattr(self.session, function)()
+        if function == "get_provider_graph_assignment_info":
+            return [
+                (
+                    part.ep_name,
+                    [(node.name, node.domain, node.op_type) for node in part.get_nodes()],
+                )
+                for part in self.session.get_provider_graph_assignment_info()
+            ]
+        return super().call_engine(function)
 
     def bind(
         self,
@@ -48,40 +63,51 @@ class OnnxProgram(BaseOnnxProgram):
         feeds = {name: handle.array for name, handle in inputs.items()}
         targets = {name: handle.array for name, handle in outputs.items() if handle}
         if (
-            self.declares_true_shapes
+            self._reads_inputs_in_place
+            and self.declares_true_shapes
             and len(targets) == len(outputs)
             # The engine never writes an output that is just an input.
             and feeds.keys().isdisjoint(targets)
-            and all(values.is_plain_memory(a.dtype) for a in (*feeds.values(), *targets.values()))
+            and all(is_plain_memory(a.dtype) for a in (*feeds.values(), *targets.values()))
         ):
-            return _InPlaceBinding(self, feeds, targets)
-        return _AllocatingBinding(self, feeds, list(outputs))
+            return _InPlaceBinding(self, feeds, targets, config)
+        return _AllocatingBinding(self, feeds, list(outputs), config)
 
 
 class _AllocatingBinding(Binding):
-    def __init__(self, program: OnnxProgram, feeds: dict[str, Array], wanted: list[str]) -> None:
+    def __init__(
+        self,
+        program: OnnxProgram,
+        feeds: dict[str, Array],
+        wanted: list[str],
+        config: ExecutionConfig,
+    ) -> None:
         self._program = program
         self._feeds = feeds
         self._wanted = wanted
         self._dtypes = [program.output_dtypes[name] for name in wanted]
-        self._foreign_inputs = [name for name in feeds if values.is_foreign(feeds[name].dtype)]
-        self._has_foreign_output = any(map(values.is_foreign, self._dtypes))
-        self._options = ort.RunOptions()
-        self._options.log_severity_level = 4  # The caller gets the error; the log need not.
+        self._foreign_inputs = [name for name in feeds if is_foreign(feeds[name].dtype)]
+        self._has_foreign_output = any(map(is_foreign, self._dtypes))
+        self._options, _ = run_settings(config)
         # The Python wrapper checks what validation already has. For a run with RunOptions it also
         # raises and catches an exception, which costs more than ten small runs.
         self._engine = program.session._sess
 
     def run(self) -> Sequence[Array] | None:
+        feeds, structures = self._feeds, self._program.structures
+        if structures:
+            feeds = {n: decode_structure(n, a) if n in structures else a for n, a in feeds.items()}
         try:
             if self._has_foreign_output:
                 return self._run_with_values()
-            feeds = self._feeds
             if self._foreign_inputs:
                 feeds = feeds | {n: values.to_value(feeds[n]) for n in self._foreign_inputs}
             results: list[Array] = self._engine.run(self._wanted, feeds, self._options)
         except Exception as error:
-            raise run_error(error, self._feeds) from None
+            raise run_error(error, feeds) from None
+        if structures:
+            named = zip(self._wanted, results, strict=True)
+            return [encode_structure(n, value) if n in structures else value for n, value in named]
         return results
 
     def cancel(self) -> None:
@@ -95,14 +121,18 @@ class _AllocatingBinding(Binding):
 
 class _InPlaceBinding(_AllocatingBinding):
     def __init__(
-        self, program: OnnxProgram, feeds: dict[str, Array], targets: dict[str, Array]
+        self,
+        program: OnnxProgram,
+        feeds: dict[str, Array],
+        targets: dict[str, Array],
+        config: ExecutionConfig,
     ) -> None:
-        super().__init__(program, feeds, list(targets))
+        super().__init__(program, feeds, list(targets), config)
         self._targets = targets  # The engine holds only their addresses.
         self._io = program.session.io_binding()
         for bind, arrays in (self._io.bind_input, feeds), (self._io.bind_output, targets):
             for name, array in arrays.items():
-                bind(name, "cpu", 0, values.onnx_type(array.dtype), array.shape, array.ctypes.data)
+                bind(name, "cpu", 0, onnx_type(array.dtype), array.shape, array.ctypes.data)
         self._engine_io = self._io._iobinding
 
     def run(self) -> Sequence[Array] | None:

@@ -1,6 +1,5 @@
 """Decides whether a model runs through the C API, and which sessions it may have there."""
 
-import json
 import os
 import re
 from dataclasses import replace
@@ -11,32 +10,47 @@ from nnburst_shared.contract.types import PrepareOptions
 
 from ... import native
 from ...memory_file import MemoryFile
-from .. import Environment, ModelFile
-from .c_session import CSession
+from ...onnx_outline import Outline
+from .. import Environment, ModelFile, engine_options
+from .c_session import PLAIN_TYPES, CSession
 from .session import create_c_session
 from .sessions import Sessions
+from .settings import PROVIDER_OPTIONS, SESSION_KEYWORDS, SESSION_SETTERS
 
 _SMALL_MODEL_BYTES = 8 << 20
 # Each session has its own generator, so a second one would repeat the first one's numbers.
 _RANDOM_OPERATORS = re.compile(rb"Random|Bernoulli|Multinomial|Dropout")
-_OPTIONS_FOR_ONE_SESSION = re.compile("file|path|profil")
+_OPTIONS_FOR_ONE_SESSION = re.compile("file|path|profil|custom_ops")
+_OPTIONS_OF_THE_MODULE = (
+    *PROVIDER_OPTIONS,
+    *SESSION_KEYWORDS,
+    *SESSION_SETTERS,
+    "enable_profiling",
+    "session.record_ep_graph_assignment_info",
+)
 _OPTIONS_OF_THREADS = re.compile("intra_op_num_threads|execution_mode|affinit|per_session_threads")
 
 
 def open_sessions(
     file: ModelFile,
+    outline: Outline,
     options: PrepareOptions,
     overrides: dict[str, Any] | None,
     environment: Environment,
 ) -> Sessions | None:
     """For the CPU provider. None if the model needs the engine's Python module."""
-    given = json.loads(options.options_json or "{}")
-    if not native.path() or given.get("provider_options"):
+    given = engine_options(options)
+    given |= given.pop("add_session_config_entry", {})
+    needs_module = "set_provider_selection_policy" in given or any(
+        map(given.get, _OPTIONS_OF_THE_MODULE)
+    )
+    if not native.path() or needs_module or outline.element_types - PLAIN_TYPES.keys():
         return None
     size, names = os.path.getsize(file.path), " ".join(given)
     sets_threads = bool(_OPTIONS_OF_THREADS.search(names))
     most_threads = 0 if sets_threads else environment.most_threads
-    is_single = sets_threads or file.external_files or _OPTIONS_FOR_ONE_SESSION.search(names)
+    has_weights = file.external_files or options.data_path
+    is_single = sets_threads or has_weights or _OPTIONS_FOR_ONE_SESSION.search(names)
     can_change = not is_single and (most_threads or options.threads == 1)
     # Kept, since the file may have changed by the time that another session is needed.
     content = Path(file.path).read_bytes() if can_change and size <= _SMALL_MODEL_BYTES else b""
@@ -49,7 +63,7 @@ def open_sessions(
     # Beside many other models, a small one starts without threads, which it may never need.
     threads = 1 if can_copy and options.threads == 1 else most_threads or options.threads
     first = create_c_session(file, replace(options, threads=threads), overrides)
-    if not first.is_plain:
+    if not first.is_plain:  # The engine's own format has no outline.
         return None
     if sets_threads:
         is_serial = (

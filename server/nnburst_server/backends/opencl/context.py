@@ -3,6 +3,7 @@
 import threading
 import warnings
 from importlib.resources import files
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +13,7 @@ from nnburst_shared.contract.errors import DeviceUnavailableError
 from ...contexts import Capabilities, Context, Operator, Queue
 from ...contexts.activations import Activation, Function
 from ...tensors import FactoryRegistry, TensorHandle
-from .launch import GROUP_SIZES, KernelName, Launch, activation_arguments
+from .launch import LARGEST_GROUPS, Kernel, KernelName, Launch, activation_arguments
 from .tensors import OpenClFactory, OpenClImportFactory
 
 _HOW_TO_INSTALL = (
@@ -46,7 +47,7 @@ class OpenClContext(Context):
         self.compute_units: int = device.max_compute_units
         self._commands = cl.CommandQueue(cl.Context([device]))
         self.factory = OpenClFactory(self._commands)
-        self._programs: dict[KernelName, cl.Program] = {}
+        self._programs: dict[KernelName, tuple[cl.Program, int]] = {}
         self._build_lock = threading.Lock()
 
     @property
@@ -67,18 +68,32 @@ class OpenClContext(Context):
             registry.register(OpenClImportFactory(self._commands))
             registry.pair(self.factory.id, OpenClImportFactory.id)
 
-    def kernel(self, name: KernelName) -> cl.Kernel:
+    def kernel(self, name: KernelName) -> Kernel:
         """A new kernel object, with arguments of its own. Its program is built once."""
         with self._build_lock:
             if name not in self._programs:
-                self._programs[name] = self._build(name)
-        return cl.Kernel(self._programs[name], name.function)
+                self._programs[name] = self._build_to_fit(name)
+        program, group_size = self._programs[name]
+        return Kernel(cl.Kernel(program, name.function), group_size)
 
-    def _build(self, name: KernelName) -> cl.Program:
+    def _build_to_fit(self, name: KernelName) -> tuple[cl.Program, int]:
+        """Builds with the largest group, a power of two, that the device and the kernel allow."""
+        device, info = self.device, cl.kernel_work_group_info.WORK_GROUP_SIZE
+        most = min(
+            LARGEST_GROUPS[name.file], device.max_work_group_size, device.max_work_item_sizes[0]
+        )
+        while True:
+            program = self._build(name, size := 1 << most.bit_length() - 1)
+            # It depends on the registers that the kernel takes, and so on the size.
+            most = cast(int, cl.Kernel(program, name.function).get_work_group_info(info, device))
+            if size <= most:
+                return program, size
+
+    def _build(self, name: KernelName, group_size: int) -> cl.Program:
         sources = files(__package__) / "kernels"
         source = "".join((sources / f"{part}.cl").read_text() for part in ("common", name.file))
         defines = [*name.defines, *((f.name, f.value) for f in Function)]
-        defines.append(("GROUP_SIZE", GROUP_SIZES[name.file]))
+        defines.append(("GROUP_SIZE", group_size))
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self._commands.context, source)
             program.build([f"-D{key}={value}" for key, value in defines])
@@ -94,7 +109,7 @@ class OpenClContext(Context):
             assert isinstance(queue, OpenClQueue)
             if (count := source.info.size) and activation.function != Function.NONE:
                 arguments = source, destination, count, *activation_arguments(activation)
-                launch = Launch(kernel, GROUP_SIZES["elementwise"], (count,), arguments)
+                launch = Launch(kernel, (count,), arguments)
                 launch.point_at_storage()
                 launch.submit(queue.commands)
 

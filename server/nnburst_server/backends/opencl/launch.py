@@ -11,8 +11,8 @@ from nnburst_shared.contract.elements import round_up
 from ...contexts.activations import Activation
 from ...tensors import TensorHandle
 
-GROUP_SIZES = {"elementwise": 128, "window": 128, "reduction": 64, "product": 256}
-"""For the kernels of each file. Fixed, since some runtimes compile again for every size."""
+LARGEST_GROUPS = {"elementwise": 128, "window": 128, "reduction": 64, "product": 256}
+"""For the kernels of each file. A device or a kernel may allow less."""
 _INT, _FLOAT = struct.Struct("i").pack, struct.Struct("f").pack
 
 
@@ -24,6 +24,18 @@ class KernelName(NamedTuple):
     defines: tuple[tuple[str, int], ...] = ()
 
 
+class WorkGroups(NamedTuple):
+    """A number of whole work groups, for a kernel that gives each group one piece of work."""
+
+    number: int
+
+
+class Kernel(NamedTuple):
+    code: cl.Kernel
+    group_size: int
+    """Fixed when it is built, since some runtimes compile again for every size."""
+
+
 def activation_arguments(activation: Activation) -> tuple[int, float, float]:
     return int(activation.function), float(activation.a), float(activation.b)
 
@@ -33,14 +45,14 @@ class Launch:
 
     def __init__(
         self,
-        kernel: cl.Kernel,
-        group_size: int,
+        kernel: Kernel,
         threads: tuple[int, ...],
         arguments: Sequence[TensorHandle | int | float],
     ) -> None:
         self.tensors: list[tuple[int, TensorHandle]] = []
-        self._kernel = kernel
-        self._threads = (round_up(threads[0], group_size), *threads[1:])
+        self._kernel, group_size = kernel
+        first = threads[0] * group_size if isinstance(threads, WorkGroups) else threads[0]
+        self._threads = (round_up(first, group_size), *threads[1:])
         self._group = (group_size, 1, 1)[: len(threads)]
         position = 0
         for argument in arguments:
@@ -49,7 +61,7 @@ class Launch:
                 position += 2
             else:
                 packed = _FLOAT(argument) if isinstance(argument, float) else _INT(argument)
-                kernel.set_arg(position, packed)
+                self._kernel.set_arg(position, packed)
                 position += 1
 
     def point_at_storage(self) -> None:

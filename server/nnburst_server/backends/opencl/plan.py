@@ -7,7 +7,7 @@ import numpy as np
 from ...contexts.activations import Activation
 from ...tensors import MemoryGroup, MemoryManager, TensorHandle, TensorHandleFactory, TensorInfo
 from .context import OpenClContext, OpenClQueue
-from .launch import GROUP_SIZES, Launch
+from .launch import Launch
 from .trace import DeviceValue, KernelCall, Trace
 
 FLOAT32 = np.dtype(np.float32)
@@ -84,8 +84,8 @@ class ExecutionPlan:
             assert operator
             self._work.append(lambda queue: operator(queue, source, result))
         else:
-            kernel, size = self._context.kernel(call.kernel), GROUP_SIZES[call.kernel.file]
-            self._launches.append(launch := Launch(kernel, size, call.threads, arguments))
+            kernel = self._context.kernel(call.kernel)
+            self._launches.append(launch := Launch(kernel, call.threads, arguments))
             self._work.append(lambda queue: launch.submit(queue.commands))
 
 

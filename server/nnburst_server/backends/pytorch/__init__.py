@@ -1,15 +1,13 @@
 """torch.export's .pt2 files. Every worker imports this file, so it imports no engine."""
 
-import ctypes
 import sys
 from collections.abc import Sequence
 
-from nnburst_shared.contract.errors import DeviceUnavailableError
 from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
 from ...contexts import Capabilities
 from ...contexts.cpu import CpuContext
-from .. import Backend, DeviceInfo, Environment, ModelFile, Program, import_extra
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program, cuda_driver, import_extra
 
 
 class PyTorchBackend(Backend):
@@ -17,18 +15,7 @@ class PyTorchBackend(Backend):
         return [DeviceInfo("cpu", DeviceType.CPU), DeviceInfo("cuda", DeviceType.GPU, True)]
 
     def capabilities(self, device: str, cpu: CpuContext) -> Capabilities:
-        if device == "cpu":
-            return cpu.capabilities
-        # From the CUDA driver itself, since importing torch takes seconds.
-        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
-        try:
-            cuda = ctypes.CDLL("libcuda.so.1")
-        except OSError:
-            raise DeviceUnavailableError("there is no CUDA driver") from None
-        if cuda.cuInit(0) or cuda.cuDeviceGetName(name, len(name), 0):
-            raise DeviceUnavailableError("there is no CUDA device")
-        cuda.cuDeviceTotalMem_v2(ctypes.byref(size), 0)
-        return {"hardware": name.value.decode(), "memory_bytes": size.value}
+        return cpu.capabilities if device == "cpu" else cuda_driver.capabilities()
 
     def supports(self, head: bytes) -> bool:
         return head.startswith(b"PK\x03\x04")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnburst_shared.contract.elements import dtype_named
+from nnburst_shared.contract.elements import dtype_named, is_foreign
 from nnburst_shared.contract.types import Array
 
 
@@ -14,11 +14,17 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
+    if not is_foreign(array.dtype):
+        return torch.from_numpy(array)
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     return bits.view(getattr(torch, array.dtype.name))
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    array: Array = bits.numpy().view(numpy_dtype(tensor.dtype))
+    array: Array
+    if tensor.is_complex():
+        array = tensor.numpy(force=True)
+        return array
+    bits = tensor.resolve_neg().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    array = bits.numpy().view(numpy_dtype(tensor.dtype))
     return array

@@ -30,6 +30,9 @@ class CpuProgram(Program):
     def follow_load(self, load: Load) -> None:
         self.threads = load.threads
 
+    def row_mixing(self) -> str:
+        return self.function.row_mixing()
+
     def reset(self) -> None:
         self.function.reset()
 

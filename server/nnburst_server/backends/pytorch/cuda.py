@@ -114,13 +114,17 @@ class CudaProgram(Program):
         self._counters = counters
         self._streams: queue.LifoQueue[_Stream] = queue.LifoQueue()
         # Capturing runs the model extra times, which state would notice.
-        captures = not self.interface.is_stateful and can_be_captured(function.module)
+        is_plain = not (self.interface.is_stateful or function.has_numbers)
+        captures = is_plain and can_be_captured(function.module)
         for _ in range(_STREAMS):
             self._streams.put(_Stream(function.device, captures))
         torch.cuda.synchronize(function.device)
 
     def with_own_state(self) -> Program:
         return CudaProgram(self._function.with_own_state(), self._device, self._counters)
+
+    def row_mixing(self) -> str:
+        return self._function.row_mixing()
 
     def reset(self) -> None:
         self._function.reset()

@@ -1,16 +1,13 @@
 """An exported program as a function from a list of tensors to a list of tensors."""
 
 import copy
-import json
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
-from torch.export.passes import move_to_device_pass
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from nnburst_shared.contract.errors import (
@@ -21,20 +18,33 @@ from nnburst_shared.contract.errors import (
 )
 from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, Shape, TensorSpec
 
-from .. import ModelFile
+from .. import ModelFile, engine_options
 from .analysis import convolution_weights, mutated_arguments
+from .archive import open_program
 from .arrays import numpy_dtype
+from .devices import move
+from .guards import Guards
+from .rows import row_mixing
+
+_DTYPE_OF_NUMBER = {
+    **dict.fromkeys((torch.SymBool, bool), torch.bool),
+    **dict.fromkeys((torch.SymFloat, float), torch.float64),
+    **dict.fromkeys((torch.SymInt, int), torch.int64),
+}
 
 
 def load(file: ModelFile, device: Any, options: PrepareOptions) -> "Exported":
-    if options.signature or json.loads(options.options_json or "{}"):
+    given = engine_options(options)
+    imports = given.pop("imports", ())
+    if options.signature or given or isinstance(imports, str):
         raise InvalidArgumentError(
-            f"{file.label} is a .pt2 file, and takes no signature or options"
+            f"{file.label} is a .pt2 file; it takes no signature, and as options only a list of "
+            "'imports'"
         )
     with engine_errors(f"cannot load {file.label} as a torch.export file", InvalidArgumentError):
         with open(file.path, "rb") as content:
-            program = torch.export.load(content)
-        return Exported(move_to_device_pass(program, device), torch.device(device))
+            program = open_program(content, imports)
+        return Exported(program, torch.device(device))
 
 
 @contextmanager
@@ -52,40 +62,47 @@ class Exported:
     """Calls the graph with its weights as arguments, so a copy with its own state is cheap."""
 
     def __init__(self, program: torch.export.ExportedProgram, device: torch.device) -> None:
-        self.module = program.graph_module
+        self.module = (program := move(program, device)).graph_module
         self.device = device
         nodes = list(program.graph.nodes)
         self.operators = sum(node.op == "call_function" for node in nodes)
         examples = {node.name: node.meta.get("val") for node in nodes}
         stored = {**program.state_dict, **program.constants}
-        self._ranges = {
-            # Export calls the least extent 2 where 0 and 1 work as well.
-            str(symbol): (int(r.lower) if r.lower > 2 else 0, int(min(r.upper, sys.maxsize)))
-            for symbol, r in program.range_constraints.items()
-        }
         self._initial: list[Any] = []
         self._input_positions: list[int] = []
-        inputs, position_of = [], {}
+        self._number_positions: set[int] = set()
+        """Of the inputs that the graph takes as Python's numbers."""
+        self._examples = []
+        inputs, arguments, position_of = [], [], {}
         for position, spec in enumerate(program.graph_signature.input_specs):
-            is_input = spec.kind == InputKind.USER_INPUT
             position_of[spec.target] = position
-            if is_input and isinstance(spec.arg, TensorArgument):
+            if spec.kind != InputKind.USER_INPUT:
+                is_token = spec.kind == InputKind.TOKEN
+                self._initial.append(torch.empty(0) if is_token else stored[spec.target])
+            elif isinstance(spec.arg, ConstantArgument):
+                self._initial.append(spec.arg.value)
+                arguments.append(spec.arg.value)
+            else:
+                self._initial.append(None)
                 self._input_positions.append(position)
-                inputs.append(_spec(spec.arg.name, examples[spec.arg.name]))
-            elif is_input and not hasattr(spec.arg, "value"):
-                raise ValueError(f"its input {spec.arg.name!r} is neither a tensor nor fixed")
-            fixed = getattr(spec.arg, "value", None)
-            self._initial.append(fixed if is_input else stored.get(spec.target))
+                self._examples.append(example := examples[spec.arg.name])
+                inputs.append(_spec(spec.arg.name, example))
+                arguments.append(inputs[-1])
+                if not isinstance(example, torch.Tensor):
+                    self._number_positions.add(position)
+        self._guards = Guards(program, arguments)
 
         self._output_positions: list[int] = []
         self._updates: list[tuple[int, int]] = []
+        self.has_numbers = bool(self._number_positions)
         outputs, names = [], iter(_output_names(program.call_spec.out_spec))
         for position, spec in enumerate(program.graph_signature.output_specs):
-            if spec.kind == OutputKind.BUFFER_MUTATION:
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
                 self._updates.append((position, position_of[spec.target]))
             elif spec.kind == OutputKind.USER_OUTPUT:
                 name = next(names)
-                if isinstance(spec.arg, TensorArgument):
+                if not isinstance(spec.arg, ConstantArgument):
+                    self.has_numbers |= not isinstance(examples[spec.arg.name], torch.Tensor)
                     self._output_positions.append(position)
                     outputs.append(_spec(name, examples[spec.arg.name]))
 
@@ -115,35 +132,41 @@ class Exported:
             ]
 
     def check_shapes(self, given: Mapping[str, Shape]) -> None:
-        """The graph may be right only for the extents that it was exported for."""
-        extents: dict[str, int] = {}
-        for spec in self.interface.inputs:
-            for symbol, extent in zip(spec.dimension_names, given[spec.name], strict=True):
-                if symbol not in self._ranges:
-                    continue
-                lowest, highest = self._ranges[symbol]
-                if extents.setdefault(symbol, extent) != extent or not lowest <= extent <= highest:
-                    raise InvalidArgumentError(
-                        f"input {spec.name!r} has shape {given[spec.name]}, but {symbol} must be "
-                        f"equal in all inputs, and from {lowest} to {highest}"
-                    )
+        """A model that takes numbers is checked as it runs, when they are known."""
+        if not self._number_positions:
+            self._guards.check(tuple(given[spec.name] for spec in self.interface.inputs))
+
+    def row_mixing(self) -> str:
+        return row_mixing(self.module, self._examples)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         arguments = list(self._arguments)
         for position, tensor in zip(self._input_positions, inputs, strict=True):
             arguments[position] = tensor.clone() if position in self._written_inputs else tensor
+        if self._number_positions:
+            for position in self._number_positions:
+                arguments[position] = arguments[position].item()
+            given = (arguments[position] for position in self._input_positions)
+            self._guards.check(tuple(tuple(a.shape) if torch.is_tensor(a) else a for a in given))
         with torch.no_grad():
             results = self.module(*arguments)
             for result, target in self._updates:
                 arguments[target].copy_(results[result])
-        outputs = [results[position].detach() for position in self._output_positions]
+        outputs = [_as_tensor(results[position]) for position in self._output_positions]
         # An output may be the state itself, which the next call changes.
         return [output.clone() for output in outputs] if self._state_positions else outputs
 
 
-def _spec(name: str, example: torch.Tensor) -> TensorSpec:
-    if example.is_complex():
-        raise ValueError(f"{name!r} is complex; export it through torch.view_as_real")
+def _as_tensor(result: Any) -> torch.Tensor:
+    dtype = _DTYPE_OF_NUMBER.get(type(result))
+    return torch.tensor(result, dtype=dtype) if dtype else result.detach()
+
+
+def _spec(name: str, example: Any) -> TensorSpec:
+    if dtype := _DTYPE_OF_NUMBER.get(type(example)):
+        return TensorSpec(name, numpy_dtype(dtype), ())
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
+        raise ValueError(f"{name!r} is neither a dense tensor nor a number")
     return TensorSpec(
         name,
         numpy_dtype(example.dtype),

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from .model_states import (
     ModelLife,
     ModelState,
 )
-from .sources import Content, Source, Upload
+from .sources import Content, Source, StoredBytes, Upload
 
 _REMEMBERED_SOURCES = 8
 _REMINDER_SECONDS = 5.0
@@ -40,6 +41,7 @@ class ModelKey(NamedTuple):
     digest: bytes
     device: DeviceInfo
     options: PrepareOptions
+    option_data: StoredBytes | None = None
 
 
 class Replica(NamedTuple):
@@ -152,7 +154,8 @@ class LoadedModel:
 
     def _load(self, worker: WorkerProcess, number: int, content: Content) -> Interface | None:
         """The model's interface, or None if its last holder left before it was ready."""
-        _, device, options = self.key
+        _, device, options, data = self.key
+        options = replace(options, data_path=data.path) if data else options
         sharers = self._workers.models_on_cpu
         _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
         command = control.Load(number, content.file, device.name, options, sharers)

@@ -4,7 +4,8 @@ import hashlib
 import os
 import stat
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from .file_scans import FileScan, scan_file, scan_path
 from .keyed_locks import KeyedLocks
 
 _BYTES_LABEL = "the model given as bytes"
+_FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
+_WEIGHT_OPTIONS = {"add_external_initializers", "add_external_initializers_from_files_in_memory"}
 
 
 class Content(NamedTuple):
@@ -28,23 +31,37 @@ class Content(NamedTuple):
     digest: bytes
 
 
+class WeightOptions(NamedTuple):
+    """What a model's options say about its external weights."""
+
+    folder: str = ""
+    """Where they are, if not beside the model."""
+    are_supplied: bool = False
+    """Whether the options bring some of them, so that a file may be missing."""
+
+    @classmethod
+    def read(cls, options: Mapping[str, object]) -> "WeightOptions":
+        folder = options.get(_FOLDER_OPTION, "")
+        if not isinstance(folder, str) or (folder and not os.path.isabs(folder)):
+            raise InvalidArgumentError(f"{_FOLDER_OPTION} must be an absolute path")
+        return cls(folder, not _WEIGHT_OPTIONS.isdisjoint(options))
+
+
+_BESIDE_THE_MODEL = WeightOptions()
+
+
 class Source:
     """A model on disk."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, weights: WeightOptions = _BESIDE_THE_MODEL) -> None:
         self.path = path
         self.label = repr(path)
         self.name = PurePath(path).stem
+        self._weights = weights
 
     def identify(self) -> Content:
-        digest, external_files = _scan(self.path, self.label, is_model=True)
-        for name in external_files:
-            label = f"the weights {name!r} of {self.label}"
-            if os.path.isabs(name) or ".." in PurePath(name).parts:
-                raise InvalidArgumentError(f"{label} lie outside its folder; move them into it")
-            path = os.path.join(os.path.dirname(self.path), name)
-            digest = hashlib.sha256(digest + _scan(path, label, is_model=False).digest).digest()
-        return Content(ModelFile(self.path, self.label, external_files), digest)
+        scan = _scan(self.path, self.label, is_model=True)
+        return self._with_weights(scan, self._weights.folder or os.path.dirname(self.path))
 
     def expect(self, digest: bytes) -> Content:
         content = self.identify()
@@ -54,42 +71,70 @@ class Source:
             )
         return content
 
+    def _with_weights(self, scan: FileScan, folder: str) -> Content:
+        digest, found = scan.digest, []
+        for name in scan.external_files:
+            label, path = f"the weights {name!r} of {self.label}", os.path.join(folder, name)
+            if self._weights.are_supplied and not (folder and os.path.exists(path)):
+                continue
+            if not folder:
+                raise InvalidArgumentError(
+                    f"{self.label} keeps weights in {name!r}; load it by its path instead"
+                )
+            if os.path.isabs(name) or ".." in PurePath(name).parts:
+                raise InvalidArgumentError(f"{label} lie outside its folder; move them into it")
+            digest = hashlib.sha256(digest + _scan(path, label, is_model=False).digest).digest()
+            found.append(name)
+        return Content(ModelFile(self.path, self.label, tuple(found), folder=folder), digest)
+
+
+class StoredBytes(MemoryFile):
+    """What a client has sent. The daemon keeps a copy, so that it can load the model again."""
+
+    scan: FileScan
+
 
 class Upload(Source):
-    """A model that came as bytes. The daemon keeps a copy, so that it can load the model again."""
+    """A model that came as bytes."""
 
-    def __init__(self, file: MemoryFile, digest: bytes, compiled: bytes) -> None:
-        super().__init__(file.path)
-        is_graph = os.pread(file.descriptor, len(graph_wire.MARK), 0) == graph_wire.MARK
+    def __init__(self, stored: StoredBytes, compiled: bytes, weights: WeightOptions) -> None:
+        super().__init__(stored.path, weights)
+        is_graph = os.pread(stored.descriptor, len(graph_wire.MARK), 0) == graph_wire.MARK
         self.label = "the graph" if is_graph else _BYTES_LABEL
-        self.name = f"{'graph' if is_graph else 'bytes'}-{digest.hex()[:8]}"
-        self._file = file
-        self._content = Content(ModelFile(self.path, self.label, compiled=compiled), digest)
+        self.name = f"{'graph' if is_graph else 'bytes'}-{stored.scan.digest.hex()[:8]}"
+        self._stored = stored
+        self._compiled = compiled
 
     def identify(self) -> Content:
-        return self._content
+        file, digest = self._with_weights(self._stored.scan, self._weights.folder)
+        return Content(replace(file, compiled=self._compiled), digest)
 
 
-_uploads: weakref.WeakValueDictionary[tuple[bytes, bytes], Upload] = weakref.WeakValueDictionary()
-_uploading = KeyedLocks()
+_stored: weakref.WeakValueDictionary[FileScan, StoredBytes] = weakref.WeakValueDictionary()
+_storing = KeyedLocks()
 
 
-def upload(head: bytes, pools: Sequence[Pool] = (), compiled: bytes = b"") -> Upload:
-    """The content is `head`, and then each pool's. Equal uploads share one copy."""
-    size = len(head) + sum(max(0, pool.size) for pool in pools)
-    _check_size(_BYTES_LABEL, size, is_model=True)
-    with _uploading[size]:  # So that many clients with one model cost only one extra copy.
-        file = MemoryFile(head)
+def upload(
+    head: bytes,
+    pools: Sequence[Pool] = (),
+    compiled: bytes = b"",
+    weights: WeightOptions = _BESIDE_THE_MODEL,
+) -> Upload:
+    """The content is `head`, and then each pool's."""
+    _check_size(_BYTES_LABEL, len(head) + sum(max(0, pool.size) for pool in pools), is_model=True)
+    return Upload(store(head, pools, is_model=True), compiled, weights)
+
+
+def store(head: bytes, pools: Sequence[Pool], is_model: bool) -> StoredBytes:
+    """Equal contents share one copy, which is then the same object."""
+    # So that many clients with one content cost only one extra copy.
+    with _storing[len(head) + sum(pool.size for pool in pools)]:
+        file = StoredBytes(head)
         for pool in pools:
             _append(pool, file)
         with open(file.path, "rb") as content:
-            digest, external_files = scan_file(content, is_model=True)
-        if external_files:
-            raise InvalidArgumentError(
-                f"{_BYTES_LABEL} keeps weights in {external_files[0]!r}; "
-                "load it by its path instead"
-            )
-        return _uploads.setdefault((digest, compiled), Upload(file, digest, compiled))
+            file.scan = scan_file(content, is_model)
+        return _stored.setdefault(file.scan, file)
 
 
 def _append(pool: Pool, file: MemoryFile) -> None:

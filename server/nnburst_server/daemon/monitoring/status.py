@@ -56,4 +56,5 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         placement=counters.placement,
         intermediate_bytes=counters.intermediate_bytes,
         planned_bytes=counters.planned_bytes,
+        unbatched_reason=wire.encode_text(counters.unbatched_reason),
     )

@@ -27,7 +27,13 @@ from ..clients.prepared_model import PreparedModelHandle
 from ..clients.sessions import Session
 from ..driver import Driver
 from .fields import deadline_of
-from .preparation import FileNotVisibleError, decode_options, decode_scheduling, decode_source
+from .preparation import (
+    FileNotVisibleError,
+    decode_options,
+    decode_scheduling,
+    decode_source,
+    store_option_data,
+)
 
 # Saving or reading a cache takes a whole model into memory, so clients take turns at it.
 _caching = KeyedLocks()
@@ -175,7 +181,8 @@ class DeviceService:
             decode_options(request.model.options, config),
             decode_scheduling(config),
         )
-        key = ModelKey(digest, driver.devices.named(request.device.name), options)
+        device = driver.devices.named(request.device.name)
+        key = ModelKey(digest, device, options, store_option_data(request.model.options))
         replica = driver.models.acquire(
             key, source, deadline_of(config), context.is_active, session.number
         )
@@ -199,8 +206,8 @@ def _describe(replica: Replica, source: Source) -> pb.PrepareModelReply:
 
 
 def _save(request: pb.PrepareModelWithConfigRequest, replica: Replica) -> None:
-    if replica.file.external_files:
-        raise Error("its weights lie in other files")
+    if replica.file.external_files or replica.model.key.option_data:
+        raise Error("its weights lie in other files, or in its options")
     key, config = replica.model.key, request.config
     saved = pb.PrepareModelWithConfigRequest(
         device=pb.DeviceRef(name=key.device.name),

@@ -10,6 +10,7 @@ from ..driver import Driver
 from ..monitoring import status
 
 _DEFAULT_LEASE_NS = 60 * 10**9
+_FEATURES = "model_files", "reset", "channel", "cancel_first", "hand_off", "option_data"
 
 
 class DriverService:
@@ -27,7 +28,7 @@ class DriverService:
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
             devices=[device.name for device in self._driver.devices.all],
-            features=["model_files", "reset", "channel", "cancel_first", "hand_off"],
+            features=_FEATURES,
             lifeline=self._driver.lifelines.path,
             private_socket=self._driver.private_socket,
             lowered_limits=self._driver.lowered_limits,

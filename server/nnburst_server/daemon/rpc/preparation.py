@@ -4,15 +4,15 @@ import json
 import os
 
 from nnburst_shared.contract import limits, wire
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOptions, Priority
-from nnburst_shared.contract.validation import check_hints
+from nnburst_shared.contract.validation import check_hints, check_pool
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.paths import is_process_relative
 
 from ..catalogue.models import Catalogue
-from ..catalogue.sources import Source, upload
+from ..catalogue.sources import Source, StoredBytes, WeightOptions, store, upload
 from ..clients.prepared_model import SchedulingHints
 
 
@@ -21,7 +21,7 @@ class FileNotVisibleError(Exception):
 
 
 def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
-    file = model.file
+    file, weights = model.file, WeightOptions.read(_engine_options(model.options))
     match "graph" if model.HasField("graph") else file.WhichOneof("source"):
         case "served_name" if model.digest and not file.served_name:
             return models.find_loaded(model.digest), model.digest
@@ -34,9 +34,9 @@ def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
                 pool.ClearField("name")  # Or equal graphs would differ.
             source = upload(graph_wire.pack(model.graph), pools)
         case "content":
-            source = upload(b"", [Pool(file.content.name, file.content.size)])
+            source = upload(b"", [Pool(file.content.name, file.content.size)], weights=weights)
         case "path" if os.path.isabs(file.path):
-            source = Source(_checked_path(file))
+            source = Source(_checked_path(file), weights)
         case _:
             raise InvalidArgumentError("a model needs a graph, an absolute path, content or a name")
     # A digest that the client names is checked only if the model has to be loaded.
@@ -77,12 +77,7 @@ def decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> Pr
         raise InvalidArgumentError(
             f"max_batch must be 1 to {limits.BATCH_ROWS}, not {given.max_batch}"
         )
-    try:
-        engine_options = json.loads(given.options_json or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"the options are not JSON: {error}") from None
-    if not isinstance(engine_options, dict):
-        raise InvalidArgumentError("the options must map names to values")
+    engine_options = _engine_options(given)
     hints = wire.decode_hints(config.compilation_hints)
     prefixes = wire.decode_prefixes(config.extension_name_to_prefix)
     check_hints(hints, prefixes)
@@ -90,3 +85,22 @@ def decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> Pr
     return PrepareOptions(
         given.threads, canonical, given.signature, hints, prefixes, given.max_batch or 1
     )
+
+
+def store_option_data(given: pb.EngineOptions) -> StoredBytes | None:
+    if not given.HasField("data"):
+        return None
+    if given.data.size > limits.OPTION_DATA_BYTES:
+        raise past_limit("bytes of tensors in options", given.data.size, limits.OPTION_DATA_BYTES)
+    check_pool(pool := Pool(given.data.name, given.data.size))
+    return store(b"", [pool], is_model=False)
+
+
+def _engine_options(given: pb.EngineOptions) -> dict[str, object]:
+    try:
+        options = json.loads(given.options_json or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"the options are not JSON: {error}") from None
+    if not isinstance(options, dict):
+        raise InvalidArgumentError("the options must map names to values")
+    return options

@@ -1,5 +1,6 @@
 """IPreparedModel."""
 
+import json
 import secrets
 from contextlib import closing
 
@@ -9,6 +10,7 @@ from nnburst_shared.contract import wire
 from nnburst_shared.contract.types import CONFIG_LEVEL, NO_TOKEN
 from nnburst_shared.proto import hal_pb2 as pb
 
+from ... import control
 from ..clients.burst import BurstHandle
 from ..clients.executions import StoredExecution
 from ..clients.fences import FenceState
@@ -59,6 +61,15 @@ class PreparedModelService(ExecutingService):
         return pb.ConfigureBurstReply(
             channel_socket=burst.worker.socket_path, channel_ticket=burst.ticket
         )
+
+    def callEngine(
+        self, request: pb.CallEngineRequest, context: ServicerContext
+    ) -> pb.CallEngineReply:
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            replica = session.get(request.prepared_model.id, PreparedModelHandle).replica
+            command = control.CallEngine(replica.number, request.function)
+            result = replica.worker.call(command, deadline_of(request))
+        return pb.CallEngineReply(result_json=json.dumps(result))
 
     def _execute(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..launch import GROUP_SIZES, KernelName, activation_arguments
+from ..launch import KernelName, WorkGroups, activation_arguments
 from ..placement.graph import OnnxNode
 from ..trace import DeviceValue, Trace
 from .geometry import broadcast_strides
@@ -47,10 +47,9 @@ def multiply(
     )
     target = y if splits == 1 else DeviceValue((splits, y.size))
     kernel = KernelName("product", "multiply", tuple(defines.items()))
-    threads = (batches * splits * tiles * GROUP_SIZES["product"],)
     trace.call(
         kernel,
-        threads,
+        WorkGroups(batches * splits * tiles),
         a,
         b,
         target,

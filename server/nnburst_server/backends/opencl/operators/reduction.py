@@ -1,6 +1,6 @@
 """Operators that look along whole axes."""
 
-from ..launch import GROUP_SIZES, KernelName
+from ..launch import KernelName, WorkGroups
 from ..placement.graph import OnnxNode
 from ..trace import DeviceValue, Trace
 from .geometry import axes_of, axis_in, split_at
@@ -44,5 +44,4 @@ def _call(
     trace: Trace, function: str, x: DeviceValue, y: DeviceValue, start: int, stop: int
 ) -> None:
     outer, length, inner = split_at(x.shape, start, stop)
-    threads = outer * inner * GROUP_SIZES["reduction"]
-    trace.call(KernelName("reduction", function), (threads,), x, y, length, inner)
+    trace.call(KernelName("reduction", function), WorkGroups(outer * inner), x, y, length, inner)

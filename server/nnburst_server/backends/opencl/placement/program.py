@@ -1,6 +1,6 @@
 """A model whose nodes are divided between an accelerator and the CPU."""
 
-import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,21 +12,23 @@ import onnxruntime as ort
 from onnx.external_data_helper import load_external_data_for_model
 
 from nnburst_shared.contract import shapes
+from nnburst_shared.contract.elements import is_foreign
 from nnburst_shared.contract.errors import MissedDeadlineError
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface, PrepareOptions
 
 from .... import onnx_outline
 from ....tensors import TensorHandle, TensorInfo
-from ... import Binding, Environment, ModelFile, Program
-from ...onnx_runtime import values
+from ... import Binding, Environment, ModelFile, Program, engine_options
+from ...onnx_runtime import OnnxRuntimeBackend, find_row_mixing
 from ...onnx_runtime.compiler import optimise
-from ...onnx_runtime.execution import OnnxProgram
-from ...onnx_runtime.session import CPU_PROVIDER, create_session, read_interface
+from ...onnx_runtime.interface import read_interface
 from .graph import OnnxGraph, OnnxNode
 from .partition import NodeGroup, partition
 from .steps import Frame, Step, cpu_step
 
 _LARGEST_WARM_UP = 1 << 24
+# They mean something only to one session that has the whole model.
+_OPTIONS_OF_A_WHOLE_SESSION = re.compile("initializer|^register_|^set_|profil|^disabled_|^read_")
 
 
 class Accelerator(Protocol):
@@ -43,13 +45,18 @@ class Accelerator(Protocol):
 def place(
     file: ModelFile, options: PrepareOptions, environment: Environment, accelerator: Accelerator
 ) -> Program:
+    if any(map(_OPTIONS_OF_A_WHOLE_SESSION.search, engine_options(options))):
+        return OnnxRuntimeBackend().prepare(file, "cpu", options, environment)
     graph, interface = _fold_constants(file, options)
+    if any(spec.value_type for spec in (*interface.inputs, *interface.outputs)):
+        return OnnxRuntimeBackend().prepare(file, "cpu", options, environment)
     runs = [
         run for run in partition(graph, lambda n: accelerator.supports(n, graph)) if run.outputs
     ]
     if not any(run.on_accelerator for run in runs) or not _can_cross(runs, graph):
-        session = create_session(file, CPU_PROVIDER, options)
-        return OnnxProgram(session, interface, {"cpu": len(graph.nodes)})
+        whole = OnnxRuntimeBackend().prepare(file, "cpu", options, environment)
+        whole.placement = {"cpu": len(graph.nodes)}
+        return whole
     placement: Counter[str] = Counter()
     for run in runs:
         placement[accelerator.name if run.on_accelerator else "cpu"] += len(run.nodes)
@@ -60,7 +67,7 @@ def place(
         else cpu_step(run, graph, environment.cpu, options)
         for run in runs
     ]
-    program = _PlacedProgram(interface, steps, graph, accelerator)
+    program = _PlacedProgram(file, interface, steps, graph, accelerator)
     program.placement = dict(placement)
     if len(runs) == 1:
         _warm_up(program, environment)
@@ -72,7 +79,7 @@ def _fold_constants(file: ModelFile, options: PrepareOptions) -> tuple[OnnxGraph
     session, folded = optimise(file, options, graph_optimization_level="ORT_ENABLE_BASIC")
     interface = read_interface(session, onnx_outline.read(file.path), file)
     model = onnx.load_model_from_string(folded)
-    load_external_data_for_model(model, os.path.dirname(file.path))
+    load_external_data_for_model(model, file.folder)
     return OnnxGraph(
         onnx.shape_inference.infer_shapes(model), {spec.name for spec in interface.inputs}
     ), interface
@@ -84,7 +91,7 @@ def _can_cross(runs: Sequence[NodeGroup], graph: OnnxGraph) -> bool:
         if (dtype := graph.dtype(name)) is None:
             if name not in graph.types or not graph.types[name].HasField("sequence_type"):
                 return False
-        elif values.is_foreign(dtype):
+        elif is_foreign(dtype):
             return False
     return True
 
@@ -109,8 +116,14 @@ def _warm_up(program: "_PlacedProgram", environment: Environment) -> None:
 
 class _PlacedProgram(Program):
     def __init__(
-        self, interface: Interface, steps: list[Step], graph: OnnxGraph, accelerator: Accelerator
+        self,
+        file: ModelFile,
+        interface: Interface,
+        steps: list[Step],
+        graph: OnnxGraph,
+        accelerator: Accelerator,
     ) -> None:
+        self._file = file
         self._accelerator = accelerator
         self.interface = interface
         self.steps = steps
@@ -130,6 +143,9 @@ class _PlacedProgram(Program):
 
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._accelerator.create_buffer(info)
+
+    def row_mixing(self) -> str:
+        return find_row_mixing(self._file)
 
 
 def _by_side(
