@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import platform
 from functools import partial
 
 import ml_dtypes
@@ -264,6 +265,13 @@ def test_engine_error_names_the_shapes_and_spoils_nothing(load):
         with pytest.raises(nnburst.InvalidArgumentError, match=r"'x' \(1,\).*out of data bounds"):
             loaded.run([9])
         assert loaded.run([1])["y"] == 6
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the option is for x86")
+def test_flushing_of_denormals_holds_in_every_thread(load):
+    flushing = load(models.add(1e-39), options={"session.set_denormal_as_zero": True})
+    tiny = np.float32([1e-39])
+    assert [flushing.run(tiny)["y"][0] for _ in range(4)] == [0] * 4
 
 
 def test_engine_options(load):

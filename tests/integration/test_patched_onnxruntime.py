@@ -7,6 +7,7 @@ import queue
 import threading
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -132,7 +133,7 @@ def errors_of_runs():
 @scenario
 def errors_of_loading():
     unknown = models.unary("NoSuchOperator", [1]).SerializeToString()
-    missing = models.unary("Erf", [1], "bfloat16").SerializeToString()
+    missing = models.unary("Erf", [1], ml_dtypes.bfloat16).SerializeToString()
     sources = "no/such.onnx", "such.onnx", b"junk", unknown, missing, 7
     cancelled = failure(with_options, set_load_cancellation_flag=(True,))
     return [failure(InferenceSession, source) for source in sources], cancelled
@@ -219,7 +220,9 @@ def errors_of_binding():
 def added_initialisers():
     k = as_value(np.float32([7, 8, 9]))
     path = Path("external.onnx")
-    models.save(network(), path, save_as_external_data=True, location="w.bin", size_threshold=9)
+    external, _ = (model := network()).graph.initializer
+    onnx.external_data_helper.set_external_data(external, "w.bin")
+    models.save(model, path)
     content, other = path.read_bytes(), np.float32([3, 4, 5]).view(np.uint8)
     folder = "session.model_external_initializers_file_folder_path", "."
     sessions = [

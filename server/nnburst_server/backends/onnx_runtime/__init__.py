@@ -20,6 +20,7 @@ from ...memory_file import MemoryFile
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program, cuda_driver, engine_options
 from .c_execution import COnnxProgram
 from .compiler import AS_IT_IS, Compiler
+from .denormals import DENORMALS_OPTION
 from .execution import BaseOnnxProgram, OnnxProgram
 from .interface import read_interface, with_facts
 from .opening import open_sessions
@@ -93,7 +94,7 @@ class OnnxRuntimeBackend(Backend):
                 },
                 profiling_start_ns=session.get_profiling_start_time_ns(),
             )
-            program = OnnxProgram(session, interface)
+            program = OnnxProgram(session, interface, given.get(DENORMALS_OPTION) in (1, "1"))
         program.placement, program.compiler = {device: outline.nodes}, compiler.compile
         program.find_row_mixing = partial(find_row_mixing, file)
         return program

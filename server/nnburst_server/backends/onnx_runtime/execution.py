@@ -12,6 +12,7 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 from ...tensors import TensorHandle
 from .. import Binding, Program
 from . import values
+from .denormals import flushing_denormals
 from .session import CPU_PROVIDER, run_error
 from .settings import run_settings
 
@@ -34,9 +35,12 @@ class BaseOnnxProgram(Program):
 
 
 class OnnxProgram(BaseOnnxProgram):
-    def __init__(self, session: ort.InferenceSession, interface: Interface) -> None:
+    def __init__(
+        self, session: ort.InferenceSession, interface: Interface, flushes_denormals: bool
+    ) -> None:
         super().__init__(interface)
         self.session = session
+        self._flushes_denormals = flushes_denormals
         self.structures = {s.name for s in (*interface.inputs, *interface.outputs) if s.value_type}
         # Another provider may copy an input to its device as it is bound, and never again.
         self._reads_inputs_in_place = session.get_providers() == [CPU_PROVIDER]
@@ -61,6 +65,8 @@ class OnnxProgram(BaseOnnxProgram):
         config: ExecutionConfig,
     ) -> Binding:
         feeds = {name: handle.array for name, handle in inputs.items()}
+        if self._flushes_denormals:
+            return _FlushingBinding(self, feeds, list(outputs), config)
         targets = {name: handle.array for name, handle in outputs.items() if handle}
         if (
             self._reads_inputs_in_place
@@ -117,6 +123,12 @@ class _AllocatingBinding(Binding):
         feeds = {name: values.to_value(array) for name, array in self._feeds.items()}
         results = self._program.session.run_with_ort_values(self._wanted, feeds, self._options)
         return list(map(values.from_value, results, self._dtypes))
+
+
+class _FlushingBinding(_AllocatingBinding):
+    def run(self) -> Sequence[Array] | None:
+        with flushing_denormals():
+            return super().run()
 
 
 class _InPlaceBinding(_AllocatingBinding):

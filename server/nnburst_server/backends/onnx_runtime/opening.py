@@ -13,6 +13,7 @@ from ...memory_file import MemoryFile
 from ...onnx_outline import Outline
 from .. import Environment, ModelFile, engine_options
 from .c_session import PLAIN_TYPES, CSession
+from .denormals import DENORMALS_OPTION
 from .session import create_c_session
 from .sessions import Sessions
 from .settings import PROVIDER_OPTIONS, SESSION_KEYWORDS, SESSION_SETTERS
@@ -25,6 +26,7 @@ _OPTIONS_OF_THE_MODULE = (
     *PROVIDER_OPTIONS,
     *SESSION_KEYWORDS,
     *SESSION_SETTERS,
+    DENORMALS_OPTION,
     "enable_profiling",
     "session.record_ep_graph_assignment_info",
 )

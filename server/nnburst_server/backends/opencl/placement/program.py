@@ -28,7 +28,9 @@ from .steps import Frame, Step, cpu_step
 
 _LARGEST_WARM_UP = 1 << 24
 # They mean something only to one session that has the whole model.
-_OPTIONS_OF_A_WHOLE_SESSION = re.compile("initializer|^register_|^set_|profil|^disabled_|^read_")
+_OPTIONS_OF_A_WHOLE_SESSION = re.compile(
+    "initializer|^register_|^set_|profil|^disabled_|^read_|denormal"
+)
 
 
 class Accelerator(Protocol):
