@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cuda, failures, gpu, graphs, latency, release, scaling, startup, throughput
+from . import cuda, failures, gpu, graphs, latency, release, scaling, sharing, startup, throughput
 from .report import Report
 
 PARTS = {
@@ -22,12 +22,15 @@ PARTS = {
     "faults": failures.faults,
     "batching": throughput.batched_policy,
     "litert": latency.litert,
+    "share": sharing.against_a_manager,
+    "share-batching": sharing.sentence_encoder,
 }
 OTHER_PARTS = {
     "scaling-apart": scaling.from_another_session,
     "release": release.against_release,
     "opencl": gpu.against_pytorch,
     "cuda": cuda.against_private_copies,
+    "share-cuda": sharing.bert_on_cuda,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from . import hal
     from ._api.bound_call import BoundCall
     from ._api.model import Model, load
+    from ._api.proxy import SharedObject, release
+    from ._api.share import share
     from ._api.shared_arrays import empty
     from ._integrations.inference_session import InferenceSession
     from ._integrations.patching import patch_onnxruntime
@@ -37,9 +39,12 @@ _MODULE_OF = {
     "BoundCall": "._api.bound_call",
     "InferenceSession": "._integrations.inference_session",
     "Model": "._api.model",
+    "SharedObject": "._api.proxy",
     "empty": "._api.shared_arrays",
     "load": "._api.model",
     "patch_onnxruntime": "._integrations.patching",
+    "release": "._api.proxy",
+    "share": "._api.share",
 }
 
 __all__ = [
@@ -57,6 +62,7 @@ __all__ = [
     "Model",
     "OutputInsufficientSizeError",
     "ResourceExhaustedError",
+    "SharedObject",
     "StateLostError",
     "TensorSpec",
     "__version__",
@@ -64,6 +70,8 @@ __all__ = [
     "hal",
     "load",
     "patch_onnxruntime",
+    "release",
+    "share",
 ]
 
 

@@ -4,6 +4,7 @@ The daemon sends `(number, command)`, and the worker answers `(number, result or
 the number is 0. The worker sends `(0, event)` of its own accord.
 """
 
+import hashlib
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -195,6 +196,31 @@ class RunningAlone:
     model: int
     client: int
     is_running: bool
+
+
+@dataclass(frozen=True)
+class SourceRead:
+    """A Python object's worker has read this file."""
+
+    path: str
+    stamp: tuple[int, int]
+    digest: bytes
+
+    @classmethod
+    def of(cls, path: str) -> "SourceRead":
+        with open(path, "rb") as file:
+            found = os.fstat(file.fileno())
+            # Reading a large library would take long, and nobody touches one without changing it.
+            content = file.read() if path.endswith(".py") else b"%d" % found.st_mtime_ns
+        return cls(path, (found.st_size, found.st_ctime_ns), hashlib.sha256(content).digest())
+
+    def has_changed(self) -> bool:
+        try:
+            found = os.stat(self.path)
+            is_touched = (found.st_size, found.st_ctime_ns) != self.stamp
+            return is_touched and self.of(self.path).digest != self.digest
+        except OSError:
+            return True
 
 
 @dataclass(frozen=True)

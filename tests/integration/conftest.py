@@ -12,6 +12,7 @@ import nnburst
 from nnburst import hal
 from tests.support import onnx_models
 from tests.support.drivers import Driver, cli
+from tests.support.objects import Tool
 from tests.support.puppet import Puppet
 
 _numbers = itertools.count()
@@ -96,3 +97,16 @@ def connect(driver, transport, cleanup):
         return cleanup.enter_context(hal.connect(on.address, transport=transport, **keywords))
 
     return connect
+
+
+@pytest.fixture
+def share(driver, cleanup):
+    """By default it shares a Tool that no other test has."""
+
+    def share(factory=None, on=driver, **keywords):
+        if factory is None and "name" not in keywords:
+            keywords.setdefault("args", [next(_numbers)])
+        shared = nnburst.share(factory or Tool, address=on.address, **keywords)
+        return cleanup.enter_context(shared)
+
+    return share

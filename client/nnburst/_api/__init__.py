@@ -1,1 +1,1 @@
-"""What `import nnburst` offers: `load`, `Model` and `BoundCall`."""
+"""What `import nnburst` offers: `load`, `Model`, `BoundCall` and `share`."""

@@ -17,7 +17,7 @@ _ALREADY_LOADED = hal.ServedName("")
 
 @dataclass(frozen=True)
 class LoadSpec:
-    source: str | bytes
+    source: str | bytes | hal.PythonObject
     address: str | None
     device: str
     feature_level: int | None
@@ -54,7 +54,7 @@ class LoadSpec:
         return replace(self, address=chosen_path(None), origin=self.origin._replace(node=node))
 
     def prepare(self, device: hal.Device, deadline: int | None) -> hal.PreparedModel:
-        def attempt(source: str | bytes) -> hal.PreparedModel:
+        def attempt(source: str | bytes | hal.PythonObject) -> hal.PreparedModel:
             return device.prepare_model(
                 source, deadline=deadline, digest=self.digest, **self.engine
             )
@@ -65,7 +65,7 @@ class LoadSpec:
                 return attempt(_ALREADY_LOADED)
         if not (self.origin and self.origin.reference):
             return attempt(self.source)
-        if not is_path or os.path.exists(self.source):
+        if not is_path or os.path.exists(str(self.source)):
             with suppress(InvalidArgumentError):  # This node's file may be another model.
                 return attempt(self.source)
         return attempt(ray_transfer.fetch(self.origin, seconds_left(deadline)))

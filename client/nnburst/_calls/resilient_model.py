@@ -89,6 +89,9 @@ class ResilientPreparedModel:
         self._preparing, self._lost_states, self.has_run = {}, [], False
         self._connection = self._device = self._prepared = None
 
+    def _has_lost_state(self, new: hal.PreparedModel) -> bool:
+        return new.is_stateful and self.has_run
+
     def _prepare(self, deadline: int | None) -> None:
         self.check_open()
         spec, device = self.spec, self._device
@@ -104,7 +107,7 @@ class ResilientPreparedModel:
                 self._device = device = connection.device(spec.device, deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
             prepared = spec.prepare(device, deadline)
-            if prepared.is_stateful and self.has_run:
+            if self._has_lost_state(prepared):
                 self._lost_states, self.has_run = [None], False
             self._prepared = prepared
         finally:

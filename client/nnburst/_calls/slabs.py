@@ -9,6 +9,7 @@ import numpy as np
 from nnburst_shared.contract.elements import ALIGNMENT
 from nnburst_shared.contract.types import Array
 from nnburst_shared.system.finalizers import Finalizer
+from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
 
@@ -18,6 +19,9 @@ _SMALLEST_SLAB = 64 << 10
 _FEWEST_BLOCKS = 8
 
 
+_all_slabs: WeakBag["_Slab"] = WeakBag()
+
+
 class _Slab:
     def __init__(self, block_size: int, count: int) -> None:
         self.memory = hal.Memory(block_size * count)
@@ -25,6 +29,7 @@ class _Slab:
         self.pid = os.getpid()
         # Only pop() and append() touch it, so threads and finalisers need no lock.
         self.free = list(range(0, block_size * count, block_size))
+        _all_slabs.add(self)
 
 
 class Block(np.ndarray):
@@ -58,6 +63,15 @@ def locate(array: Array) -> tuple[hal.Memory, int] | None:
     if not array.flags.c_contiguous or not array.size or slab.pid != os.getpid():
         return None
     return slab.memory, array.ctypes.data - slab.address
+
+
+def locate_by_address(array: Array) -> tuple[hal.Memory, int] | None:
+    """As `locate`, for a contiguous view whose base is another library's tensor."""
+    address, pid = array.ctypes.data, os.getpid()
+    for slab in _all_slabs if array.size else ():
+        if slab.pid == pid and 0 <= address - slab.address <= slab.memory.size - array.nbytes:
+            return slab.memory, address - slab.address
+    return None
 
 
 def _take_block(size: int) -> tuple[_Slab, int]:

@@ -268,21 +268,25 @@ class CallSlot(BaseCallSlot):
         data: dict[str, Array],
         wanted: tuple[str, ...],
     ) -> PlacedCall:
+        inputs = []
+        for name, array in feeds.items():
+            length, shared = data[name].nbytes, locate(array)
+            region = self._lent_region(key, *shared, length) if shared else None
+            inputs.append(InputTensor(name, array.shape, length, region))
+        self.check_open()
+        rooms = None if any(tensor.region for tensor in inputs) else self._rooms
+        self.place(key, call := PlacedCall(self._interface, inputs, wanted, rooms))
+        return call
+
+    def _lent_region(self, key: Hashable, pool: hal.Memory, offset: int, length: int) -> Region:
+        """A region of the caller's own memory, for the call that is placed under `key`."""
         slot = weakref.ref(self)
 
         def forget(_: object) -> None:  # The call must not keep a freed array's pool mapped.
             if alive := slot():
                 alive.forget_call(key)
 
-        inputs = []
-        for name, array in feeds.items():
-            length, shared = data[name].nbytes, locate(array)
-            region = Region(weakref.ref(shared[0], forget), shared[1], length) if shared else None
-            inputs.append(InputTensor(name, array.shape, length, region))
-        self.check_open()
-        rooms = None if any(tensor.region for tensor in inputs) else self._rooms
-        self.place(key, call := PlacedCall(self._interface, inputs, wanted, rooms))
-        return call
+        return Region(weakref.ref(pool, forget), offset, length)
 
     def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
         self.connection.drop()

@@ -18,7 +18,8 @@ class SlotBurst:
     def __init__(self, model: ResilientPreparedModel) -> None:
         self.burst: hal.Burst | None = None
         self._model = model
-        self._prepared: hal.PreparedModel | None = None
+        self.prepared: hal.PreparedModel | None = None
+        """What the burst was made from."""
         self._is_closed = False
         self._jobs: list[BackgroundJob] = []
         """Those that no caller is waiting for. A new call must wait until they are done."""
@@ -79,13 +80,13 @@ class SlotBurst:
             burst.close()
 
     def close(self) -> None:
-        self._is_closed, self._prepared = True, None
+        self._is_closed, self.prepared = True, None
         self.drop()
 
     def _open(self, is_after_crash: bool) -> None:
-        dead = self._prepared if is_after_crash else None
+        dead = self.prepared if is_after_crash else None
         try:
-            self._prepared = prepared = self._model.prepared(None, dead)
+            self.prepared = prepared = self._model.prepared(None, dead)
             with suppress(DeadObjectError) if is_after_crash else nullcontext():
                 self.burst = prepared.configure_execution_burst()
         finally:

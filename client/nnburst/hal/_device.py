@@ -8,7 +8,11 @@ from typing import NamedTuple
 from google.protobuf.message import Message
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.errors import GeneralFailureError, InvalidArgumentError
+from nnburst_shared.contract.errors import (
+    DeviceUnavailableError,
+    GeneralFailureError,
+    InvalidArgumentError,
+)
 from nnburst_shared.contract.types import (
     CONFIG_LEVEL,
     LEVEL_OF_VERSION,
@@ -27,7 +31,7 @@ from ._buffer import Buffer
 from ._options import check_options, shared_data
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
-from ._sources import ModelSource, described
+from ._sources import ModelSource, PythonObject, described
 
 
 class Cache(NamedTuple):
@@ -128,7 +132,7 @@ class Device:
 
     def prepare_model(
         self,
-        model: ModelSource,
+        model: ModelSource | PythonObject,
         *,
         preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
         priority: Priority = Priority.MEDIUM,
@@ -148,6 +152,8 @@ class Device:
         With a `cache`, it also saves the model there if it can.
         """
         deadline = check_deadline(deadline)
+        if isinstance(model, PythonObject) and "python_objects" not in self._session.features:
+            raise DeviceUnavailableError("the driver is too old for Python objects; restart it")
         try:
             encoded = check_options(options or {}, self._session.features)
             engine = pb.EngineOptions(
@@ -170,7 +176,7 @@ class Device:
                 f"values and arrays, and hints are (token, bytes) pairs: {error}"
             ) from None
 
-        def prepare(source: ModelSource) -> PreparedModel:
+        def prepare(source: ModelSource | PythonObject) -> PreparedModel:
             with described(source) as message, shared_data(encoded) as data:
                 message.MergeFrom(pb.Model(digest=digest, options=engine))
                 message.options.MergeFrom(pb.EngineOptions(data=data))

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from nnburst_shared.contract import limits, wire
 from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
@@ -15,6 +16,17 @@ from nnburst_shared.system.paths import portable_model
 from ._memory import Memory
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
+
+
+class PythonObject(NamedTuple):
+    """What `nnburst.share` prepares. hal.proto describes the fields."""
+
+    identity: bytes
+    label: str
+    terms: dict[str, str]
+    replicas: int
+    content: bytes
+    code: dict[str, bytes]
 
 
 class ServedName(str):
@@ -41,20 +53,35 @@ def resolve_source(model: ModelSource) -> str | bytes:
 
 
 @contextmanager
-def described(model: ModelSource) -> Iterator[pb.Model]:
+def described(model: ModelSource | PythonObject) -> Iterator[pb.Model]:
     """Yields the model as a message. The shared memory that it names lasts for the block."""
-    if isinstance(model, Model) and (graph := _as_message(model)):
+    if isinstance(model, PythonObject):
+        with _in_shared_memory(model.content) as content:
+            # This process's own, so that a pickled proxy holds none of its secrets.
+            variables = [b"=".join(entry) for entry in os.environb.items()]
+            fields: dict[str, Any] = model._asdict() | {
+                "content": content,
+                "environment": variables,
+            }
+            yield pb.Model(python_object=pb.PythonObject(**fields))
+    elif isinstance(model, Model) and (graph := _as_message(model)):
         yield pb.Model(graph=graph)
     elif isinstance(source := resolve_source(model), ServedName):
         yield pb.Model(file=pb.ModelFile(served_name=wire.encode_text(source)))
     elif isinstance(source, str):
         yield pb.Model(file=pb.ModelFile(path=os.fsencode(source), stamp=_stamp(source)))
-    elif len(source) > limits.MODEL_FILE_BYTES:
-        raise past_limit("bytes in a model", len(source), limits.MODEL_FILE_BYTES)
     else:
-        with Memory(len(source)) as memory:
-            memory.buf[:] = source
-            yield pb.Model(file=pb.ModelFile(content=pb.Memory(name=memory.name, size=memory.size)))
+        with _in_shared_memory(source) as content:
+            yield pb.Model(file=pb.ModelFile(content=content))
+
+
+@contextmanager
+def _in_shared_memory(content: bytes) -> Iterator[pb.Memory]:
+    if len(content) > limits.MODEL_FILE_BYTES:
+        raise past_limit("bytes in a model", len(content), limits.MODEL_FILE_BYTES)
+    with Memory(len(content)) as memory:
+        memory.buf[:] = content
+        yield pb.Memory(name=memory.name, size=memory.size)
 
 
 def _stamp(path: str) -> pb.FileStamp | None:

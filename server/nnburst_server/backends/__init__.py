@@ -5,7 +5,7 @@ exception becomes GENERAL_FAILURE.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
@@ -76,6 +76,10 @@ class Environment:
         self.most_threads = most_threads
         """If the user has left the threads open, the most that `follow_load` will give. Else 0."""
         self.counters = Counters()
+        self.depends_on: Callable[[str], None] = lambda path: None
+        """Call it before reading a source file. Once that changes, new clients get a new model."""
+        self.run_between_calls: Callable[[Callable[[], None]], None] = lambda job: job()
+        """Has an executor do a job soon."""
         self.registry = FactoryRegistry()
         """Its memory managers are acquired while the model has a burst."""
         cpu.register_factories(self.registry)
@@ -103,6 +107,10 @@ class Binding(ABC):
     def cancel(self) -> None:  # noqa: B027 (optional)
         """Called from another thread to end a run early. The binding never runs again."""
 
+    def batch_key(self) -> tuple[Hashable, int] | None:
+        """With `joins_own_calls`: the kind of the call that is posted, and its rows."""
+        return None
+
     def native_call(self) -> NativeCall | None:
         """The same run as a function of nnburst's C library, for the backends that have one."""
         return None
@@ -117,6 +125,10 @@ class Program(ABC):
 
     batches_at_once = 0
     """How many batches should overlap. 0: as many as the thread budget allows."""
+    has_state_for_each_client = False
+    """Whether to call `with_own_state` although the interface has no state."""
+    joins_own_calls = False
+    """Whether it batches by `batch_key` and `run_together`, and not by stacking tensors."""
 
     def with_own_state(self) -> "Program":
         """For a model with state, returns a program for one client. It runs one call at a time."""
@@ -124,6 +136,13 @@ class Program(ABC):
 
     def reset(self) -> None:  # noqa: B027 (optional)
         """Returns a program from `with_own_state` to its first state."""
+
+    def drop_state(self) -> None:  # noqa: B027 (optional)
+        """Tells a program from `with_own_state` that its client has gone."""
+
+    def run_together(self, bindings: Sequence[Binding]) -> bool:
+        """If it returns True, each binding's next run gives its part of the result."""
+        return False
 
     def follow_load(self, load: Load) -> None:  # noqa: B027 (optional)
         """Called a few times a second while the model is in use, as its bindings go on running."""

@@ -11,6 +11,10 @@ from nnburst_shared.channel import polling
 from nnburst_shared.contract.limits import RANK
 from nnburst_shared.contract.types import Interface
 
+ENGINE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
+"""Makes a Python function an `Engine` of request.h, which returns one of these."""
+RAN, DECLINED = 0, 1
+
 _LOOP = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "board_bytes": (c_int64, c_int),
@@ -75,9 +79,9 @@ class RequestFields(Structure):
 class NativeCall(NamedTuple):
     """What a binding offers to the loop. The binding must keep it valid."""
 
-    engine: str
-    """The name of an `Engine` function in the library."""
-    argument: Structure
+    engine: Any
+    """The name of an `Engine` function in the library, or an ENGINE."""
+    argument: Structure | c_int64
     uses_threads: c_int64
     """Not 0 while a run takes more than one core. The backend may change it at any time."""
     interface: Interface
@@ -108,5 +112,6 @@ def blocking_serve() -> Callable[[int, int, int], int]:
     return ctypes.CFUNCTYPE(c_int, _LOOP, c_int, c_int)(address_of("serve"))
 
 
-def address_of(function: str) -> int:
-    return ctypes.cast(getattr(library(), function), c_void_p).value or 0
+def address_of(function: Any) -> int:
+    found = getattr(library(), function) if isinstance(function, str) else function
+    return c_void_p.from_buffer(found).value or 0  # `cast` would put it in a reference cycle.

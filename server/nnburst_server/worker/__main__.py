@@ -1,6 +1,7 @@
 """Started by the daemon: ROLE DEMAND_DESCRIPTOR THREADS CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID.
 
-ROLE is "spare" if nobody is waiting for the worker, and otherwise "needed".
+ROLE is "object" for a shared Python object. Otherwise it is "spare" if nobody is waiting for the
+worker, or else "needed".
 """
 
 import ctypes
@@ -33,11 +34,18 @@ def _serve(demand: int, threads: int, control: int, socket_path: str) -> None:
 
     from ..contexts.cpu import CpuContext
     from ..control import start_logging
+    from .discovery import Backends
+    from .object_service import ObjectService
     from .scheduling.demand_table import DemandTable
+    from .scheduling.scheduler import Scheduler
     from .service import Service
 
     start_logging()
-    Service(Connection(control), socket_path, CpuContext(threads), DemandTable(demand)).run()
+    given = Connection(control), socket_path, (cpu := CpuContext(threads)), DemandTable(demand)
+    if sys.argv[1] == "object":
+        ObjectService(*given).run()
+    else:
+        Service(*given, Backends(), Scheduler(cpu.threads)).run()
 
 
 threading.excepthook = _die

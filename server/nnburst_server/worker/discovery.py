@@ -1,9 +1,10 @@
 """Finds the installed backends, and the one for a model."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.contract.types import PrepareOptions
@@ -27,9 +28,9 @@ def import_built_in_backends() -> None:
 
 
 class Backends:
-    def __init__(self) -> None:
+    def __init__(self, entries: Iterable[EntryPoint] | None = None) -> None:
         self._backends: list[tuple[Backend, dict[str, DeviceInfo]]] = []
-        for entry in entry_points(group=_GROUP):
+        for entry in entries or entry_points(group=_GROUP):
             try:
                 backend: Backend = entry.load()()
                 self._backends.append((backend, {info.name: info for info in backend.devices()}))

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 
@@ -45,12 +46,14 @@ class WorkerModels:
         # A model that batches keeps its share of the cores busy with a few large runs.
         is_automatic = not command.options.threads and options.max_batch == 1 and budget > 1
         environment = Environment(self._cpu, most_threads=budget if is_automatic else 0)
+        environment.depends_on = self._note_source
+        environment.run_between_calls = self._scheduler.run_between_calls
         program = self._backends.prepare(command.file, command.device, options, environment)
         environment.counters.placement = dict(program.placement)
         model = WorkerModel(
             number, program, environment.registry, environment.counters, self._notify
         )
-        if options.max_batch > 1:
+        if options.max_batch > 1 and not program.joins_own_calls:
             check_batchable(program.interface, command.file.label)
             model.counters.unbatched_reason = program.row_mixing()
         if options.max_batch > 1 and not model.counters.unbatched_reason:
@@ -75,7 +78,8 @@ class WorkerModels:
     def for_owner(self, number: int, owner: int) -> WorkerModel:
         """The model, with this prepared model's own state if it has any."""
         model = self._loaded[number]
-        if model.program.interface.is_stateful and owner not in self._with_state:
+        has_state = model.program.interface.is_stateful or model.program.has_state_for_each_client
+        if has_state and owner not in self._with_state:
             self._with_state[owner] = replace(model, program=model.program.with_own_state())
         return self._with_state.get(owner, model)
 
@@ -84,7 +88,8 @@ class WorkerModels:
             model.program.reset()
 
     def forget_state(self, owner: int) -> None:
-        self._with_state.pop(owner, None)
+        if model := self._with_state.pop(owner, None):
+            model.program.drop_state()
 
     def release_buffer(self, token: int) -> None:
         for channel in self._channels:
@@ -113,6 +118,10 @@ class WorkerModels:
             shared_bytes,
             monotonic() - min(began) if began else 0.0,
         )
+
+    def _note_source(self, path: str) -> None:
+        with suppress(OSError):
+            self._notify(control.SourceRead.of(path))
 
     @property
     def _channels(self) -> list[Channel]:

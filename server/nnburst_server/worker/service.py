@@ -7,6 +7,7 @@ import socket
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 
 from nnburst_shared.channel import mailbox, polling
@@ -41,13 +42,19 @@ _SLOW_COMMANDS = (
 
 class Service:
     def __init__(
-        self, daemon: Connection, socket_path: str, cpu: CpuContext, demand: DemandTable
+        self,
+        daemon: Connection,
+        socket_path: str,
+        cpu: CpuContext,
+        demand: DemandTable,
+        backends: Backends,
+        scheduler: Scheduler,
     ) -> None:
         self._daemon = daemon
         self._send_lock = threading.Lock()
         self._cpu = cpu
-        self._backends = Backends()
-        self._scheduler = scheduler = Scheduler(cpu.threads)
+        self._backends = backends
+        self._scheduler = scheduler
         monitor = LoadMonitor(scheduler, cpu.threads, demand)
         self._models = WorkerModels(
             self._backends, cpu, scheduler, monitor, lambda event: self._send(0, event)
@@ -89,11 +96,13 @@ class Service:
 
     def _obey(self) -> None:
         number, command = self._daemon.recv()
-        job = (number, lambda: self._carry_out(command))
+        self._start(command, partial(self._answer, number, partial(self._carry_out, command)))
+
+    def _start(self, command: control.Command, job: Callable[[], None]) -> None:
         if isinstance(command, _SLOW_COMMANDS):
-            threading.Thread(target=self._answer, args=job, daemon=True).start()
+            threading.Thread(target=job, daemon=True).start()
         else:
-            self._answer(*job)
+            job()
 
     def _carry_out(self, command: control.Command) -> object:
         match command:

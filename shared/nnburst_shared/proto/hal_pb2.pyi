@@ -404,6 +404,7 @@ class OpenSessionReply(google.protobuf.message.Message):
           "cancel_first" BurstExecuteRequest.cancel_first
           "hand_off"     version 2 of the burst channel
           "option_data"  EngineOptions.data
+          "python_objects" Model.python_object
         """
 
     @property
@@ -1529,6 +1530,7 @@ class Model(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     GRAPH_FIELD_NUMBER: builtins.int
+    PYTHON_OBJECT_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
@@ -1538,18 +1540,21 @@ class Model(google.protobuf.message.Message):
     @property
     def graph(self) -> global___Graph: ...
     @property
+    def python_object(self) -> global___PythonObject: ...
+    @property
     def options(self) -> global___EngineOptions: ...
     def __init__(
         self,
         *,
         file: global___ModelFile | None = ...,
         graph: global___Graph | None = ...,
+        python_object: global___PythonObject | None = ...,
         digest: builtins.bytes = ...,
         options: global___EngineOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph"] | None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph", "python_object"] | None: ...
 
 global___Model = Model
 
@@ -1597,6 +1602,91 @@ class ModelFile(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["path", "content", "served_name"] | None: ...
 
 global___ModelFile = ModelFile
+
+@typing.final
+class PythonObject(google.protobuf.message.Message):
+    """An object that a worker of its own builds, by running Python code as the driver's user.
+    nnburst_shared/objects has the form of `content`, and of the requests that call the object.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TermsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class CodeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    IDENTITY_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    identity: builtins.bytes
+    """Preparations with equal identities get one object, until its code changes."""
+    label: builtins.str
+    """For `status` and the log."""
+    replicas: builtins.int
+    """How many objects share the cores, this one included."""
+    @property
+    def terms(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What those preparations must agree on, by name. One that differs is refused."""
+
+    @property
+    def environment(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Entries NAME=VALUE, which the worker gets on top of the driver's own."""
+
+    @property
+    def content(self) -> global___Memory:
+        """The driver copies it before it replies. Only the worker reads it."""
+
+    @property
+    def code(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """A digest of each function that `content` holds by value. One that differs means a new object."""
+
+    def __init__(
+        self,
+        *,
+        identity: builtins.bytes = ...,
+        label: builtins.str = ...,
+        terms: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        replicas: builtins.int = ...,
+        environment: collections.abc.Iterable[builtins.bytes] | None = ...,
+        content: global___Memory | None = ...,
+        code: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "content", b"content", "environment", b"environment", "identity", b"identity", "label", b"label", "replicas", b"replicas", "terms", b"terms"]) -> None: ...
+
+global___PythonObject = PythonObject
 
 @typing.final
 class FileStamp(google.protobuf.message.Message):

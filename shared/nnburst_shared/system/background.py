@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from ..contract.errors import Error, ResourceExhaustedError, os_errors
@@ -16,6 +17,7 @@ class BackgroundJob:
 
     def __init__(self, work: Callable[[], object]) -> None:
         self.is_done = False
+        self.ended_at = 0.0
         self._error: Exception | None = None
         with os_errors("cannot start a background thread", ResourceExhaustedError):
             self.descriptor = os.eventfd(0)
@@ -31,6 +33,10 @@ class BackgroundJob:
             wait_for_descriptor(self.descriptor, seconds_left(deadline))
         return self.is_done
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def raise_error(self) -> None:
         """Raises what the work raised, if anything."""
         if self._error:
@@ -43,5 +49,5 @@ class BackgroundJob:
             self._error = copy.copy(error)  # A copy has no traceback to keep the caller's objects.
         except Exception as error:
             self._error = error
-        self.is_done = True
+        self.ended_at, self.is_done = time.monotonic(), True
         os.eventfd_write(self.descriptor, 1)

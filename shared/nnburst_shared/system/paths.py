@@ -9,6 +9,7 @@ from ..contract.errors import InvalidArgumentError, os_errors, past_limit
 
 _OWN_PROCESS = "/proc/self", "/proc/thread-self"
 _MOST_LINKS = 40
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def is_process_relative(path: str, links_left: int = _MOST_LINKS) -> bool:
@@ -38,6 +39,12 @@ def portable_path(given: str | os.PathLike[str]) -> str:
         if os.path.isfile(real := os.path.realpath(path)) and os.path.samefile(real, path):
             return real
     return path
+
+
+def is_installed(path: str) -> bool:
+    """Whether a module's file is Python's own or an installed package's, and so seldom edited."""
+    is_package = "/site-packages/" in path or "/dist-packages/" in path
+    return is_package or path.startswith(_STANDARD_LIBRARY)
 
 
 def portable_model(given: str | os.PathLike[str]) -> str | bytes:

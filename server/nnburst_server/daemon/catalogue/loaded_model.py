@@ -29,6 +29,7 @@ from .model_states import (
     ModelLife,
     ModelState,
 )
+from .object_sources import ObjectSource
 from .sources import Content, Source, StoredBytes, Upload
 
 _REMEMBERED_SOURCES = 8
@@ -66,6 +67,7 @@ class LoadedModel:
     ) -> None:
         self.key = key
         self.name = source.name
+        self.object_source = source if isinstance(source, ObjectSource) else None
         self.holders = 0
         self.life = ModelLife()
         self.crashes = CrashHistory()
@@ -115,7 +117,7 @@ class LoadedModel:
 
     def add_source(self, source: Source) -> None:
         """Remembers another place with the same content, from which the model can be reloaded."""
-        if not isinstance(self._sources[0], Upload):  # An upload never changes or goes.
+        if not isinstance(self._sources[0], Upload | ObjectSource):  # Those never change or go.
             others = [known for known in self._sources if known.path != source.path]
             self._sources = [source, *others][:_REMEMBERED_SOURCES]
 
@@ -124,7 +126,7 @@ class LoadedModel:
             number, worker = next(_numbers), None
             try:
                 source, content = self._find_content()
-                worker = self.worker = self._workers.acquire(self.key.device)
+                worker = self.worker = self._acquire_worker()
                 if interface := self._load(worker, number, content):
                     source.expect(self.key.digest)  # It may have changed under the engine.
                     self._serve(Replica(self, worker, number, interface, source, content.file))
@@ -132,6 +134,12 @@ class LoadedModel:
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:
                 self._workers.release(worker, number)
+
+    def _acquire_worker(self) -> WorkerProcess:
+        workers, source = self._workers, self.object_source
+        if not source:
+            return workers.acquire(self.key.device)
+        return workers.start_for_object(source.environment(self.key.options.threads, workers.cores))
 
     def _wait_until_due(self) -> bool:
         """Returns False if the model is retired before it is due to be loaded."""

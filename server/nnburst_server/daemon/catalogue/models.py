@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -22,6 +23,7 @@ from ..supervision.workers import Workers
 from . import backoff
 from .loaded_model import LoadedModel, ModelKey, Replica
 from .model_states import FAILED, READY, RETIRE
+from .object_sources import ObjectSource
 from .sources import Source
 
 # A caller waits out a backoff this short, and fails at once on a longer one.
@@ -35,6 +37,8 @@ class Catalogue:
         self.changed = changed
         self.loaded: dict[ModelKey, LoadedModel] = {}
         self._workers = workers
+        self._objects: weakref.WeakValueDictionary[bytes, ObjectSource]
+        self._objects = weakref.WeakValueDictionary()
         self._closed = False
 
     def serve(self, name: str, source: Source, device: DeviceInfo) -> None:
@@ -59,6 +63,20 @@ class Catalogue:
                 if model.key.digest == digest and model.replica:
                     return model.replica.source
         raise InvalidArgumentError("the driver holds no model with that digest")
+
+    def current_object(self, wanted: ObjectSource) -> ObjectSource:
+        """The object that has this identity, unless its code has changed. Else `wanted` itself."""
+        with self.changed:
+            known = self._objects.setdefault(wanted.identity, wanted)
+            holders = (model for model in self.loaded.values() if model.object_source is known)
+            worker = next((model.worker for model in holders), None)
+            known.check_terms(wanted)
+        files = worker.sources.copy().values() if worker else ()
+        is_stale = known.has_other_code(wanted) or any(file.has_changed() for file in files)
+        with self.changed:
+            if is_stale and self._objects.get(wanted.identity) is known:
+                del self._objects[wanted.identity]
+            return self._objects.setdefault(wanted.identity, wanted)
 
     def named(self) -> list[tuple[str, LoadedModel]]:
         """Each model under its own name, or under every name that it is served by."""
@@ -123,6 +141,8 @@ class Catalogue:
                     raise past_limit("loaded models", len(self.loaded) + 1, limits.MODELS)
                 self.loaded[key] = LoadedModel(key, source, self._workers, self.changed)
             model = self.loaded[key]
+            if model.object_source:  # It may have been retired since `current_object`.
+                self._objects.setdefault(model.object_source.identity, model.object_source)
             model.holders += 1
             model.add_source(source)
             self.changed.notify_all()
@@ -158,4 +178,6 @@ class Catalogue:
     def _retire(self, model: LoadedModel) -> None:
         model.life.move(RETIRE)
         del self.loaded[model.key]
+        if (source := model.object_source) and self._objects.get(source.identity) is source:
+            del self._objects[source.identity]
         self.changed.notify_all()

@@ -21,6 +21,7 @@ from ...backends import DeviceInfo
 from ..catalogue import cache
 from ..catalogue.keyed_locks import KeyedLocks
 from ..catalogue.loaded_model import ModelKey, Replica
+from ..catalogue.object_sources import ObjectSource
 from ..catalogue.sources import Source, Upload, upload
 from ..clients.buffers import BufferHandle
 from ..clients.prepared_model import PreparedModelHandle
@@ -199,13 +200,15 @@ class DeviceService:
 def _describe(replica: Replica, source: Source) -> pb.PrepareModelReply:
     reply, folder = wire.encode_interface(replica.interface), os.path.dirname(source.path)
     reply.digest = replica.model.key.digest
-    if not isinstance(source, Upload):
+    if not isinstance(source, Upload | ObjectSource):
         weights = (os.path.join(folder, name) for name in replica.file.external_files)
         reply.paths.extend(map(os.fsencode, (source.path, *weights)))
     return reply
 
 
 def _save(request: pb.PrepareModelWithConfigRequest, replica: Replica) -> None:
+    if replica.model.object_source:
+        raise Error("it is a Python object")
     if replica.file.external_files or replica.model.key.option_data:
         raise Error("its weights lie in other files, or in its options")
     key, config = replica.model.key, request.config

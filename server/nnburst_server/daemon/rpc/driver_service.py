@@ -10,7 +10,15 @@ from ..driver import Driver
 from ..monitoring import status
 
 _DEFAULT_LEASE_NS = 60 * 10**9
-_FEATURES = "model_files", "reset", "channel", "cancel_first", "hand_off", "option_data"
+_FEATURES = (
+    "model_files",
+    "reset",
+    "channel",
+    "cancel_first",
+    "hand_off",
+    "option_data",
+    "python_objects",
+)
 
 
 class DriverService:

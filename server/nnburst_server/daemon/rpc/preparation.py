@@ -12,6 +12,7 @@ from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.paths import is_process_relative
 
 from ..catalogue.models import Catalogue
+from ..catalogue.object_sources import ObjectSource
 from ..catalogue.sources import Source, StoredBytes, WeightOptions, store, upload
 from ..clients.prepared_model import SchedulingHints
 
@@ -22,7 +23,10 @@ class FileNotVisibleError(Exception):
 
 def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
     file, weights = model.file, WeightOptions.read(_engine_options(model.options))
-    match "graph" if model.HasField("graph") else file.WhichOneof("source"):
+    match file.WhichOneof("source") or model.WhichOneof("kind"):
+        case "python_object":
+            current = models.current_object(_decode_object(model.python_object))
+            return current, current.identify().digest
         case "served_name" if model.digest and not file.served_name:
             return models.find_loaded(model.digest), model.digest
         case "served_name":
@@ -41,6 +45,26 @@ def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
             raise InvalidArgumentError("a model needs a graph, an absolute path, content or a name")
     # A digest that the client names is checked only if the model has to be loaded.
     return source, model.digest or source.identify().digest
+
+
+def _decode_object(given: pb.PythonObject) -> ObjectSource:
+    if not 1 <= given.replicas <= limits.REPLICAS:
+        raise InvalidArgumentError(f"replicas must be 1 to {limits.REPLICAS}, not {given.replicas}")
+    entries = [entry.partition(b"=") for entry in given.environment]
+    if any(b"\0" in entry for entry in given.environment) or not all(name for name, *_ in entries):
+        raise InvalidArgumentError("an environment's entries are NAME=VALUE, without null bytes")
+    if given.content.size > limits.MODEL_FILE_BYTES:
+        raise past_limit("bytes of a factory", given.content.size, limits.MODEL_FILE_BYTES)
+    check_pool(pool := Pool(given.content.name, given.content.size))
+    return ObjectSource(
+        store(b"", [pool], is_model=False),
+        given.identity,
+        given.label,
+        dict(given.terms),
+        dict(given.code),
+        given.replicas,
+        {name: value for name, _, value in entries},
+    )
 
 
 def _checked_path(file: pb.ModelFile) -> str:

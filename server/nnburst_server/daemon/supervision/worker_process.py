@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -37,7 +37,12 @@ class WorkerProcess:
         demand_table: int,
         on_exit: Callable[[], None],
         is_spare: bool,
+        object_environment: Mapping[bytes, bytes] | None = None,
     ) -> None:
+        """With `object_environment` it is for one Python object, and never for another model."""
+        self.is_for_object = object_environment is not None
+        self.sources: dict[str, control.SourceRead] = {}
+        self._environment = object_environment or {}
         self.socket_path = socket_path
         self._created_at = monotonic()
         self._is_spare = is_spare
@@ -148,6 +153,8 @@ class WorkerProcess:
             return
         writer = threading.Thread(target=self._write, name="worker-writer", daemon=True)
         writer.start()
+        if self.is_for_object:
+            threading.Thread(target=self._end_children, name="worker-exit", daemon=True).start()
         with suppress(EOFError, OSError):
             while True:
                 self._receive(*self._connection.recv())
@@ -163,7 +170,8 @@ class WorkerProcess:
         with self._far_end:
             descriptor = self._far_end.fileno()
             given = self._demand_table, self._threads, descriptor, self.socket_path, os.getpid()
-            role = "spare" if self._is_spare else "needed"
+            role = "object" if self.is_for_object else "spare" if self._is_spare else "needed"
+            default = b"PYTHONUNBUFFERED" if self.is_for_object else b"OPENBLAS_NUM_THREADS"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nnburst_server.worker", role, *map(str, given)],
                 stdin=subprocess.DEVNULL,
@@ -171,12 +179,18 @@ class WorkerProcess:
                 # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new
                 # scheduling group, in which hand-offs cost twice as much.
                 process_group=0,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env={default: b"1", **os.environb, **self._environment},
             )
         self.pid = process.pid
         if self.exit_reason:
             self.kill(self.exit_reason)
         return process
+
+    def _end_children(self) -> None:
+        """Processes that an object has forked would keep its worker's sockets open."""
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            self.kill("")
 
     def _write(self) -> None:
         while message := self._outbox.get():
@@ -191,6 +205,8 @@ class WorkerProcess:
                 self.answered.add(model)
             case control.RunningAlone():
                 self.running_alone = message if message.is_running else None
+            case control.SourceRead(path):
+                self.sources.setdefault(path, message)
             case control.Report():
                 self._is_busy, self.report = message != self.report, message
         if number:

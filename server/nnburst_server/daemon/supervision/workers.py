@@ -1,9 +1,10 @@
 """Which worker gets a model, and the warm spare."""
 
 import itertools
+import os
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from time import monotonic
 from typing import Any
@@ -28,6 +29,7 @@ class Workers:
     def __init__(self, socket_prefix: str, threads: int, on_exit: Callable[[], None]) -> None:
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
         self._threads = threads
+        self.cores = threads or len(os.sched_getaffinity(0))
         self._demand_table = memfd.create("nnburst-demand")
         memfd.fix_size(self._demand_table, control.DEMAND_TABLE_BYTES)
         self._on_exit = on_exit
@@ -73,6 +75,14 @@ class Workers:
                 self._start(is_spare=True)
             return worker
 
+    def start_for_object(self, environment: Mapping[bytes, bytes]) -> WorkerProcess:
+        """A new worker, since an object needs its own variables and leaves its imports behind."""
+        with self._lock:
+            if self.closed:
+                raise DeadObjectError("the driver is stopping")
+            self._models[worker := self._start(object_environment=environment)] += 1
+            return worker
+
     def consult(self, device: DeviceInfo, command: control.Command, deadline: int | None) -> Any:
         """Asks a worker of the device something that needs no loaded model."""
         worker = self.acquire(device)
@@ -93,7 +103,7 @@ class Workers:
         with self._lock:
             worker.answered.discard(model)
             self._models -= Counter([worker])
-            if not is_healthy and not self._models[worker]:
+            if (worker.is_for_object or not is_healthy) and not self._models[worker]:
                 worker.kill(_NOT_NEEDED)
 
     def tick(self, elapsed: float, hang_timeout: float) -> None:
@@ -140,9 +150,9 @@ class Workers:
         free = [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
         return sorted(free, key=lambda worker: worker.starts_in_idle_time)
 
-    def _start(self, is_spare: bool = False) -> WorkerProcess:
-        path = next(self._socket_paths)
-        self._all.append(
-            WorkerProcess(path, self._threads, self._demand_table, self._on_exit, is_spare)
-        )
+    def _start(
+        self, is_spare: bool = False, object_environment: Mapping[bytes, bytes] | None = None
+    ) -> WorkerProcess:
+        given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
+        self._all.append(WorkerProcess(*given, is_spare, object_environment))
         return self._all[-1]

@@ -1,7 +1,7 @@
 """Which requests can run as one batch, and how."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -71,8 +71,12 @@ class Batches:
         if not channel.bind(call) or not (request := call.request):
             return False
         channel.mark_started(False)
+        program = channel.burst.model.program
+        if program.joins_own_calls:
+            call.batch_kind, call.rows = request.binding.batch_key() or (None, 0)
+            return True
         if request not in self._keys:
-            self._keys[request] = batch_key(request, channel.burst.model.program.interface)
+            self._keys[request] = batch_key(request, program.interface)
         call.batch_kind, call.rows = self._keys[request] or (None, 0)
         return True
 
@@ -85,8 +89,12 @@ class Batches:
             for call in batch
             if (request := call.request) and call.channel.burst.is_ready(request, call.deadline)
         }
-        results = {}
-        if len(ready) > 1:
+        results: Mapping[Call, list[Array] | None] = {}
+        if len(ready) > 1 and model.program.joins_own_calls:
+            with suppress(Exception):
+                if model.program.run_together([request.binding for request in ready.values()]):
+                    results = dict.fromkeys(ready)
+        elif len(ready) > 1:
             idle = self._idle_runners.setdefault(model.number, [])
             try:
                 runner = idle.pop()

@@ -41,7 +41,8 @@ def next_batch(waiting: Sequence[Call], running: Collection[Batch], is_loop_busy
 def is_full(model: WorkerModel, running: Collection[Batch]) -> bool:
     """Whether the model runs as many batches as it may."""
     at_once = model.batches_at_once
-    return 0 < at_once <= sum(batch[0].channel.burst.model is model for batch in running)
+    numbers = (batch[0].channel.burst.model.number for batch in running)
+    return 0 < at_once <= sum(number == model.number for number in numbers)
 
 
 def needs_quiet(waiting: Sequence[Call], running: Collection[Batch]) -> bool:
@@ -67,7 +68,9 @@ def _batch_around(first: Call, waiting: Sequence[Call]) -> Batch:
     batch, model = [first], first.channel.burst.model
     room = model.batch_rows - first.rows
     for call in waiting if first.batch_kind else ():
-        fits = call.channel.burst.model is model and call.batch_kind == first.batch_kind
+        fits = (
+            call.channel.burst.model.number == model.number and call.batch_kind == first.batch_kind
+        )
         if fits and call is not first and call.rows <= room:
             batch.append(call)
             room -= call.rows

@@ -10,6 +10,8 @@ import socket
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic, monotonic_ns
 
@@ -29,8 +31,17 @@ from .queues import ANY_CORE, NO_CHANNEL, RETIRE_SECONDS, RETIRED, NativeQueues,
 _WATCH_SECONDS = 0.003
 
 
+def _start_thread(execute: Callable[[], None]) -> None:
+    threading.Thread(target=execute, name="executor", daemon=True).start()
+
+
 class Scheduler:
-    def __init__(self, executors: int) -> None:
+    def __init__(
+        self, executors: int, start: Callable[[Callable[[], None]], None] = _start_thread
+    ) -> None:
+        """`start` gets each new executor's function, and has a thread run it."""
+        self._start = start
+        self._jobs: deque[Callable[[], None]] = deque()
         self.channels: dict[int, Channel] = {}
         self.batches = Batches()
         self.monitor_alarm = os.eventfd(0)
@@ -77,6 +88,10 @@ class Scheduler:
         self._doorbells.add(channel)
         return channel
 
+    def run_between_calls(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        self._summon()
+
     def runs_began(self) -> list[float]:
         """When each run that is under way began."""
         return [*self._began.copy().values(), *self._queues.runs_began()]
@@ -100,6 +115,7 @@ class Scheduler:
             os.eventfd_write(self.monitor_alarm, 1)
         if number != NO_CHANNEL:
             self._take(self.channels[number])
+        self._run_jobs(executor)
         while batch := self._start_next(executor):
             began, channel = self._began[executor], batch[0].channel
             if channel.burst.model.batches_at_once:
@@ -113,7 +129,15 @@ class Scheduler:
                     return channel.number
                 until = monotonic() + _WATCH_SECONDS
                 self._watched += [(call.channel, until) for call in batch]
+            self._run_jobs(executor)
         return NO_CHANNEL
+
+    def _run_jobs(self, executor: int) -> None:
+        while self._jobs:
+            self._began[executor] = monotonic()  # So that the hang timeout applies.
+            with suppress(IndexError):
+                self._jobs.popleft()()
+            del self._began[executor]
 
     def _start_next(self, executor: int) -> rules.Batch:
         with self._lock:
@@ -225,9 +249,7 @@ class Scheduler:
 
     def _start_executor(self, core: int = ANY_CORE) -> None:
         if (executor := self._queues.reserve_executor(core)) >= 0:
-            threading.Thread(
-                target=self._execute, args=[executor], name="executor", daemon=True
-            ).start()
+            self._start(partial(self._execute, executor))
 
     def _find_rivals(self, channel: Channel) -> None:
         settings = channel.burst.settings

@@ -1,0 +1,53 @@
+"""Any Python object. Only a worker that was started for one has this backend."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.types import DeviceType, PrepareOptions
+from nnburst_shared.objects.recipe import read_factory, read_surroundings
+
+from .. import Backend, DeviceInfo, Environment, ModelFile, Program
+from .hosted import HostedObject
+from .importing import adopt
+from .program import ObjectProgram
+
+_LONGEST_TRACEBACK = 7000
+
+
+class PythonBackend(Backend):
+    def devices(self) -> Sequence[DeviceInfo]:
+        return [DeviceInfo("cpu", DeviceType.CPU)]
+
+    def supports(self, head: bytes) -> bool:
+        return True
+
+    def prepare(
+        self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
+    ) -> Program:
+        with open(file.path, "rb") as recipe:
+            surroundings = read_surroundings(recipe)
+            try:
+                note_source = adopt(surroundings, environment.depends_on)
+                factory, args, kwargs = read_factory(recipe)
+                factory = _find(factory) if isinstance(factory, str) else factory
+                note_source(sys.modules.get(getattr(factory, "__module__", "")))
+                built = factory(*args, **kwargs)
+            except BaseException as error:
+                raise _build_failure(file, error) from None
+        return ObjectProgram(HostedObject(built, surroundings, environment.counters), environment)
+
+
+def _find(name: str) -> Any:
+    module, _, attributes = name.partition(":")
+    return functools.reduce(getattr, attributes.split("."), import_module(module))
+
+
+def _build_failure(file: ModelFile, error: BaseException) -> Error:
+    summary = "".join(traceback.format_exception_only(error)).strip()[:900]
+    text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+    return InvalidArgumentError(f"cannot build {file.label}: {summary}\n\nIn the worker:\n{text}")

@@ -1,0 +1,72 @@
+"""The worker of a shared Python object.
+
+Its main thread builds the object, and is then the only executor. So an object that is tied to its
+thread works, such as a database connection, or one that has turned off PyTorch's gradients.
+"""
+
+import atexit
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from importlib.metadata import EntryPoint
+from multiprocessing.connection import Connection
+
+from .. import control
+from ..contexts.cpu import CpuContext
+from .discovery import Backends
+from .scheduling.demand_table import DemandTable
+from .scheduling.scheduler import Scheduler
+from .service import Service
+
+_BACKEND = EntryPoint("python", "nnburst_server.backends.python:PythonBackend", "")
+
+
+class ObjectService(Service):
+    def __init__(
+        self, daemon: Connection, socket_path: str, cpu: CpuContext, demand: DemandTable
+    ) -> None:
+        self._building: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._executors: list[Callable[[], None]] = []
+        scheduler = Scheduler(1, self._executors.append)
+        super().__init__(daemon, socket_path, cpu, demand, Backends([_BACKEND]), scheduler)
+
+    def run(self) -> None:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the object prints is logged.
+        _spare_foreign_threads()
+        threading.Thread(target=self._obey_until_the_end, name="nnburst", daemon=True).start()
+        try:
+            self._building.get()()
+            self._executors[0]()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)  # Python would wait for the object's threads, and callers with it.
+
+    def _obey_until_the_end(self) -> None:
+        super().run()
+        os._exit(0)
+
+    def _start(self, command: control.Command, job: Callable[[], None]) -> None:
+        if isinstance(command, control.Load):
+            self._building.put(job)
+        else:
+            super()._start(command, job)
+
+    def _carry_out(self, command: control.Command) -> object:
+        result = super()._carry_out(command)
+        if isinstance(command, control.Unload):
+            atexit._run_exitfuncs()  # The worker is killed next.
+        return result
+
+
+def _spare_foreign_threads() -> None:
+    """An exception in one of the object's own threads is printed, as in any program."""
+    end_worker = threading.excepthook
+
+    def on_exception(failure: threading.ExceptHookArgs) -> None:
+        is_ours = failure.thread and failure.thread.name in ("doorbells", "load monitor", "nnburst")
+        (end_worker if is_ours else threading.__excepthook__)(failure)
+
+    threading.excepthook = on_exception

@@ -1,0 +1,69 @@
+"""A digest of a value that is equal for equal values, in any process.
+
+A pickle is not: it depends on which strings are one object, on the order of sets, and on addresses.
+"""
+
+import hashlib
+import pickle
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from .tensors import is_plain_tensor, tensor_bytes
+
+MAIN_NAMES = "__main__", "__mp_main__"
+_MODULE_FACTS = {"__file__", "__name__", "__package__", "__path__"}
+
+
+def fingerprint(value: object, modules: Iterable[str] = ()) -> bytes:
+    """It covers the places from which the modules that the value names would be imported."""
+    digest = hashlib.sha256()
+    pickler = _Canonical(SimpleNamespace(write=digest.update), protocol=pickle.HIGHEST_PROTOCOL)
+    pickler.modules = set(modules)
+    pickler.dump(value)
+    packages = {name.partition(".")[0] for name in pickler.modules}.difference(MAIN_NAMES)
+    digest.update(repr([_origin(name) for name in sorted(packages)]).encode())
+    return digest.digest()
+
+
+def pickle_main_by_value() -> None:
+    """A spawned process has its script as `__mp_main__`, which no other process can import."""
+    if module := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(module)
+
+
+class _Canonical(cloudpickle.Pickler):  # type: ignore[misc]
+    modules: set[str]
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            # cloudpickle gives each class that it pickles by value a random name.
+            is_random = value in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+            text = "" if is_random or value in MAIN_NAMES else value
+            return bytearray(text.encode(errors="surrogatepass"))
+        if kind in (set, frozenset) and all(type(item) in (str, bytes, tuple) for item in value):
+            return [kind.__name__, *sorted(map(repr, value))]
+        if kind is dict and "__name__" in value and value.keys() <= _MODULE_FACTS:
+            return [value["__name__"]]
+        if is_plain_tensor(value):
+            content = hashlib.sha256(tensor_bytes(value).data).digest()
+            facts = kind.__name__, value.dtype, value.shape, value.device, value.requires_grad
+            return [repr(facts), content]
+        if kind is ModuleType:
+            self.modules.add(value.__name__)
+        elif kind is FunctionType or isinstance(value, type):
+            self.modules.add(value.__module__ or "")
+        return None
+
+
+def _origin(package: str) -> object:
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(package):
+            return spec.origin or list(spec.submodule_search_locations or ())
+    return None
