@@ -6,8 +6,10 @@ import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
+from importlib.util import find_spec
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support import real_models
@@ -45,8 +47,20 @@ def test_bare_grpc(start_driver, folder):
     assert said == "the model reads 7\n"
 
 
-def test_embedding_service(address, driver, folder):
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("--preload embedding_service:app", "model"),
+        pytest.param(
+            "--timeout=300 sentence_service:app",
+            "sentence_transformers:SentenceTransformer",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_embedding_service(address, driver, folder, arguments, name):
     need(real_models.minilm(download=IN_CI), "MiniLM")
+    need(name == "model" or find_spec("sentence_transformers"), name)
 
     def embed(text):
         with closing(HTTPConnection(*listener.getsockname(), timeout=2 * PATIENCE)) as connection:
@@ -54,7 +68,7 @@ def test_embedding_service(address, driver, folder):
             return np.array(json.load(connection.getresponse()))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        options = f"--preload --workers=3 --bind=fd://{listener.fileno()} embedding_service:app"
+        options = f"--workers=3 --bind=fd://{listener.fileno()} {arguments}"
         with subprocess.Popen(
             [sys.executable, "-m", "gunicorn", *options.split()],
             cwd=EXAMPLES,
@@ -63,7 +77,9 @@ def test_embedding_service(address, driver, folder):
         ) as server:
             try:
                 cat, kitten, tax = map(embed, ["A cat sleeps", "The kitten naps", "Tax law"])
-                assert [model["name"] for model in driver.status()["models"]].count("model") == 1
+                assert [model["name"] for model in driver.status()["models"]].count(name) == 1
+                for worker in psutil.Process(server.pid).children():
+                    assert "libtorch" not in str(worker.memory_maps())
             finally:
                 server.terminate()
     assert cat.shape == (384,) and cat @ kitten > 0.5 > cat @ tax

@@ -1,8 +1,10 @@
 """Unchanged libraries and their models give the answers that they give in-process."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -136,3 +138,75 @@ def test_real_transformer_batches_unless_it_is_quantised_dynamically(driver):
         with nnburst.load(path, address=driver.address, max_batch=8):
             found = driver.model(name)["unbatched_reason"]
         assert reason in found and bool(found) == bool(reason)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sentence_transformer_is_shared_by_a_client_without_torch(driver):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["a text", "another, somewhat longer"]
+    script = """
+        import json
+        from concurrent.futures import ThreadPoolExecutor
+        factory, (address, name, *texts) = "sentence_transformers:SentenceTransformer", sys.argv[1:]
+        encoder = nnburst.share(factory, args=[name], batched=["encode"], address=address)
+        vectors = [*ThreadPoolExecutor(6).map(lambda text: encoder.encode([text])[0], texts * 30)]
+        vectors += [encoder.encode(texts[0]), encoder.encode(texts, convert_to_numpy=True)[1]]
+        facts = encoder.max_seq_length, "torch" in sys.modules
+        print(json.dumps([np.array(vectors).tolist(), *facts]))
+    """
+    private = need_module("sentence_transformers").SentenceTransformer(name)
+    with client(script, driver.address, name, *texts) as child:
+        output, complaints = child.communicate()
+    assert child.returncode == 0, complaints
+    vectors, length, has_torch = json.loads(output)
+    np.testing.assert_allclose(vectors, np.tile(private.encode(texts), (31, 1)), atol=1e-5)
+    assert (length, has_torch) == (private.max_seq_length, False)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_torch_module_is_shared(share, device):
+    torch = need_module("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    module = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh()).eval().to(device)
+    net, again = (share(lambda: module, batched=["__call__"]) for _ in range(2))
+
+    def check(step):
+        x = torch.full((1 + step % 3, 4), step / 99, device=device)
+        torch.testing.assert_close(net(x), module(x).detach().cpu())
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(check, range(120)))
+    assert net.train(False).training is False and len(again) == 2
+    torch.testing.assert_close(
+        net.state_dict(), {k: v.cpu() for k, v in module.state_dict().items()}
+    )
+    tool, whole = share(), torch.arange(12.0).view(3, 4)
+    odd = [whole.T, whole[1:, ::2], whole.bfloat16(), whole[0, 0], whole[:0], (whole * 1j).conj()]
+    odd += [whole > 3, whole.to_sparse(), torch.nn.Parameter(whole), whole.to(device)]
+    torch.testing.assert_close(tool.echo({"a": odd}), {"a": [tensor.cpu() for tensor in odd]})
+    lent = torch.from_numpy(nnburst.empty(8)).zero_()
+    tool.apply(lambda _, tensor: tensor.add_(1), lent[2:4])
+    assert lent.tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+    tool.apply(lambda _: torch.set_grad_enabled(False) and None)
+    assert not tool.apply(lambda _: torch.is_grad_enabled())
+
+
+def test_scikit_learn_pipeline_is_shared(share):
+    words = need_module("sklearn.feature_extraction.text").TfidfVectorizer()
+    classifier = need_module("sklearn.linear_model").LogisticRegression()
+    pipeline = need_module("sklearn.pipeline").make_pipeline(words, classifier)
+    shared, texts = share(lambda: pipeline, stateful=True), ["red apple", "green pear", "red rose"]
+    with pytest.raises(need_module("sklearn.exceptions").NotFittedError):
+        shared.predict(texts)
+    for side in shared, pipeline:
+        side.fit(texts, ["fruit", "fruit", "flower"])
+    np.testing.assert_array_equal(shared.predict_proba(texts), pipeline.predict_proba(texts))
+    assert shared.classes_.tolist() == ["flower", "fruit"]
+    assert (shared[0].transform(texts) != words.transform(texts)).nnz == 0  # A sparse matrix.
+
+
+def test_wrapper_around_an_engine_is_shared(share):
+    private, shared = need_module("magika").Magika(), share("magika:Magika")
+    for path in map(Path, ("README.md", "setup.py")):
+        ours, theirs = shared.identify_path(path), private.identify_path(path)
+        assert (type(ours), ours.output, ours.score) == (type(theirs), theirs.output, theirs.score)

@@ -9,6 +9,7 @@ import pickle
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -94,9 +95,9 @@ def test_results_are_the_callers_and_kept_arguments_stay_intact(share, call):
     tool = share()
     sizes = 3, 3, 3, 500_000, 500_000, 500_000, 2, 2_000_000, 5
     results = [call(tool.echo, np.full(size, n)) for n, size in enumerate(sizes)]
-    call(tool.keep, {"deep": [np.arange(99_999)]})
-    call(tool.echo, np.zeros(99_999, int))
-    assert tool.kept["deep"][0].tolist() == list(range(99_999))
+    call(tool.keep, {"deep": [np.arange(999_999)]})
+    call(tool.echo, np.zeros(999_999, int))
+    assert tool.kept["deep"][0].tolist() == list(range(999_999))
     nnburst.release(tool)
     assert [(r.size, r.min(), r.max()) for r in results] == [(s, n, n) for n, s in enumerate(sizes)]
 
@@ -118,6 +119,16 @@ def test_shared_arrays_are_not_copied_and_can_be_kept(share, driver, size):
     del frames
     assert set(tool.kept.tolist()) == {1}
     eventually(lambda: size < 99 or pool not in mapped_pools(worker))
+
+
+def test_object_may_keep_more_arrays_than_a_process_may_have_mappings(share):
+    tool, frame = share(), nnburst.empty(4, "int32")
+    before = len(Path(f"/proc/{tool.pid}/maps").read_text().splitlines())
+    for step in range(2500):
+        frame[...] = step
+        tool.note(frame)
+    assert [kept[0] for kept in tool.log] == list(range(2500))
+    assert len(Path(f"/proc/{tool.pid}/maps").read_text().splitlines()) < before + 2400
 
 
 def test_classes_that_travel_by_value_stay_themselves(share):

@@ -43,6 +43,14 @@ def test_call_is_retried_once_on_a_new_object(share, folder):
     assert (folder / "always").read_text() == "\n" * 2 and tool.add() == 1
 
 
+def test_retry_gets_the_arguments_as_they_were_sent(share, folder):
+    def spoil(tool, x):
+        x += 1
+        return tool.crash(folder / "tally", times=1), x.max()
+
+    assert share().apply(spoil, np.zeros(10**6)) == ("survived", 1)
+
+
 @pytest.mark.parametrize("awaits", [False, True])
 def test_stateful_call_is_not_retried_and_each_client_is_told_once(share, folder, awaits):
     first, second, idle = (share(name=f"state{awaits}", stateful=True) for _ in range(3))

@@ -19,7 +19,7 @@ from tests.support.drivers import ROOT, Driver, kill, mapped_pools, shm_entries
 from tests.support.onnx_models import node, value
 from tests.support.waiting import PATIENCE, eventually
 
-from .client import CALLS, ERRORS, SLOWEST_MS, WRONG
+from .client import CALLS, ERRORS, OBJECT_CALLS, SLOWEST_MS, WRONG
 
 CLIENTS = 8
 HANG_TIMEOUT = 2
@@ -31,6 +31,9 @@ FAULTS = {
     ("stop", "worker"): 3,
     ("stop", "daemon"): 2,
     ("freeze", "worker"): 1,
+    ("kill", "object"): 3,
+    ("stop", "object"): 2,
+    ("freeze", "object"): 1,
 }
 GROWTH_MB = 8
 
@@ -58,7 +61,7 @@ class Soak:
 
     def start_client(self):
         number = next(self.numbers)
-        self.tallies.append(tally := np.memmap(self.folder / f"{number}", np.int64, "w+", shape=4))
+        self.tallies.append(tally := np.memmap(self.folder / f"{number}", np.int64, "w+", shape=5))
         arguments = self.path, self.driver.address, str(number), tally.filename
         with open(self.folder / "clients.log", "ab") as log:
             command = [sys.executable, "-m", "tests.soak.client", *arguments]
@@ -79,7 +82,7 @@ class Soak:
         # The first client is never killed, so that one process's memory shows the whole run.
         index = self.chance.randrange(1, CLIENTS)
         pids = {"client": self.clients[index][0].pid, "daemon": self.driver.process.pid}
-        process = psutil.Process(pids[victim]) if victim in pids else self.served_worker()
+        process = psutil.Process(pids[victim]) if victim in pids else self.worker(victim)
         self.faults[f"{action} {victim}"] += 1
         if action != "kill":
             process.suspend()
@@ -95,9 +98,12 @@ class Soak:
                 self.clients[index][0].communicate()
                 self.clients[index] = self.start_client()
 
-    def served_worker(self):
+    def worker(self, kind):
+        """Of the model, or of one of the shared object's replicas."""
+
         def busiest():
             rows = [row for row in self.driver.status()["models"] if row["state"] == "ready"]
+            rows = [row for row in rows if (row["name"] == "negator") == (kind == "object")]
             return rows and max(rows, key=lambda row: row["bursts"])["worker_pid"]
 
         return psutil.Process(eventually(busiest))
@@ -105,8 +111,13 @@ class Soak:
     def megabytes(self):
         self.await_progress()
         client, daemon = (psutil.Process(p.pid) for p in (self.clients[0][0], self.driver.process))
-        processes = {"client": client, "daemon": daemon, "worker": self.served_worker()}
-        return {name: p.memory_info().rss / 1e6 for name, p in processes.items()}
+        processes = {
+            "client": client,
+            "daemon": daemon,
+        } | {kind: self.worker(kind) for kind in ("worker", "object")}
+        found = {name: process.memory_info() for name, process in processes.items()}
+        # The object's clients come and go with pools of megabytes, so those do not count.
+        return {n: (m.rss - m.shared * (n == "object")) / 1e6 for n, m in found.items()}
 
     def run(self, calls, faults, kinds, end):
         calls, faults = calls + self.total(CALLS), faults + self.faults.total()
@@ -151,6 +162,7 @@ def check(soak, calls, faults, end):
 
     slowest = max(int(tally[SLOWEST_MS]) for tally in soak.tallies)
     print(f"{soak.total(CALLS)} answers, {soak.total(WRONG)} wrong; slowest call {slowest} ms")
+    print(f"{soak.total(OBJECT_CALLS)} of them came from a shared object")
     print(f"{soak.total(ERRORS)} calls ended in a timeout or a dead peer")
     print(f"{soak.faults.total()} faults: {dict(sorted(soak.faults.items()))}")
     print("resident MB:", ", ".join(f"{n} {first[n]:.1f} to {last[n]:.1f}" for n in first))

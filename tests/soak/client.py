@@ -4,13 +4,20 @@ import random
 import sys
 import threading
 import time
+from itertools import islice
 
 import numpy as np
 
 import nnburst
 
-CALLS, WRONG, ERRORS, SLOWEST_MS = range(4)
+CALLS, WRONG, ERRORS, SLOWEST_MS, OBJECT_CALLS = range(5)
 TIMEOUTS = (None, None, 0.05, 2.0)
+NEGATOR = {
+    "factory": "tests.soak.negator:Negator",
+    "name": "negator",
+    "batched": ["negate"],
+    "replicas": 2,
+}
 
 
 def main(path, address, seed, tally_path):
@@ -18,11 +25,14 @@ def main(path, address, seed, tally_path):
     transport = "grpc" if int(seed) % 8 == 7 else "channel"
     done = threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
-    model = None
+    model = negator = None
     while not done.is_set():
         try:
             model = model or nnburst.load(path, address=address, threads=1, transport=transport)
             call_a_while(model, chance, tally)
+            timeout = TIMEOUTS[int(seed) % len(TIMEOUTS)]
+            negator = negator or nnburst.share(**NEGATOR, address=address, call_timeout=timeout)
+            call_object_a_while(negator, chance, tally)
         except (nnburst.DeadObjectError, nnburst.DeviceUnavailableError):
             tally[ERRORS] += 1
             done.wait(0.02)
@@ -52,6 +62,30 @@ def call_a_while(model, chance, tally):
                 tally[WRONG] += not is_right or results["copies"].tolist() != [number] * count
                 tally[CALLS] += 1
             tally[SLOWEST_MS] = max(tally[SLOWEST_MS], 1000 * (time.monotonic() - began))
+
+
+def call_object_a_while(negator, chance, tally):
+    size = chance.choice((1, 64, 3000, 100_000))
+    x = chance.choice((np.empty, nnburst.empty))((1, size), np.int64)
+    for _ in range(60):
+        x[...] = number = chance.getrandbits(60)
+        began = time.monotonic()
+        try:
+            if number % 10 == 0:  # The stream is dropped halfway.
+                is_right = [*islice(negator.count_from(number), 2)] == [number, number + 1]
+            elif number % 10 == 1:
+                is_right = negator.refuse(number)
+            else:
+                is_right = np.array_equal(negator.negate(x), -x)
+        except KeyError as error:
+            is_right = error.args == (number,) and number % 10 == 1
+        except (nnburst.MissedDeadlineError, nnburst.StateLostError):
+            tally[ERRORS] += 1
+            continue
+        tally[WRONG] += not is_right
+        tally[CALLS] += 1
+        tally[OBJECT_CALLS] += 1
+        tally[SLOWEST_MS] = max(tally[SLOWEST_MS], 1000 * (time.monotonic() - began))
 
 
 if __name__ == "__main__":

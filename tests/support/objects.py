@@ -54,6 +54,9 @@ class Tool:
     def keep(self, value):
         self.kept = value
 
+    def note(self, value):
+        self.log.append(value)
+
     def close(self):
         return "the object's own close"
 

@@ -1,12 +1,12 @@
 """What stands behind a proxy: the object's replicas, and what is known of its members."""
 
 import hashlib
-import pickle
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from nnburst_shared.objects.fingerprint import pickle_main_by_value
@@ -97,7 +97,7 @@ class ObjectHandle:
             args = (kwargs.pop(first),)
         if args and (layout := _layout_of_rows(args[0])) and len(args[0]):
             with suppress(Exception):  # The call itself says what cannot be pickled.
-                others = pickle.dumps((name, layout, args[1:], sorted(kwargs.items())))
+                others = cloudpickle.dumps((name, layout, args[1:], sorted(kwargs.items())))
                 return (
                     args,
                     kwargs,

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pickle import PickleBuffer, loads
 from typing import Any
 
@@ -47,6 +48,8 @@ class MessageSlot(CallSlot):
         self._results = ResultMemory(_KEPT_RESULTS)
         self._room, self._pages = _FIRST_BYTES, _FIRST_BYTES // PAGE
         self._batch = NO_BATCH
+        self.write_buffers: Callable[[], None] | None = None
+        """For the call that is under way. It holds the caller's arrays, so clear it afterwards."""
 
     def write(self, kind: int, call: tuple[Any, ...], batch: tuple[int, bytes]) -> PlacedCall:
         """The slot must be IDLE."""
@@ -71,7 +74,8 @@ class MessageSlot(CallSlot):
             self._batch = batch
         memory[BODY_AT:end] = pickled
         if buffers:
-            messages.write_buffers(memory, end, buffers, places)
+            self.write_buffers = partial(messages.write_buffers, memory, end, buffers, places)
+            self.write_buffers()
         return placed
 
     def read(self, placed: PlacedCall) -> tuple[int, Any]:
@@ -85,7 +89,8 @@ class MessageSlot(CallSlot):
         try:
             if not count:
                 return kind, loads(memory[BODY_AT:end])
-            buffers = messages.read_buffers(memory, end, count, self._copy)
+            table = messages.read_table(memory, end, count)
+            buffers = [self._copy(memory[at : at + size]) for _, at, size in table]
             return kind, loads(memory[BODY_AT:end], buffers=buffers)
         except Exception as error:
             raise GeneralFailureError(
@@ -100,6 +105,11 @@ class MessageSlot(CallSlot):
                 "the object's worker died during this call; the next call gets a new object"
             ) from None
         super().resume(call, deadline, error)
+
+    def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
+        super()._reconnect(call, deadline)
+        if write_buffers := self.write_buffers:  # The object may have changed them in place.
+            write_buffers()
 
     def _place(self, key: tuple[int, ...], pools: Sequence[hal.Memory]) -> PlacedCall:
         self.check_open()
@@ -124,7 +134,9 @@ class MessageSlot(CallSlot):
     def _copy(self, content: memoryview) -> Any:
         if len(content) < LARGE_BYTES:
             return bytearray(content)
-        return self._results.copy(np.frombuffer(content, np.uint8))
+        own = self._results.new_array((len(content),), np.dtype(np.uint8))
+        messages.copy_bytes(own.data, content)
+        return own
 
     def _unpicklable(self, call: tuple[Any, ...], error: Exception) -> Error:
         name, args, kwargs, _ = call

@@ -1,6 +1,7 @@
 """Carries calls to one replica of a shared object, from any thread or task."""
 
 import _thread
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -56,6 +57,7 @@ class ObjectCaller:
                 self._forget(dropped)
             return slot.read(placed)
         finally:
+            slot.write_buffers = None
             if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
                 slots.idle.append(slot)
             else:
@@ -80,14 +82,16 @@ class ObjectCaller:
             self._forget(dropped)
             return slot.read(placed)
         finally:
+            slot.write_buffers = None
             semaphore.release()
             self._give_back(slot, kind)
 
     def drop_stream(self, number: int) -> None:
         """A finaliser calls this, inside any other call. So it neither waits nor takes a lock."""
         self._dropped.append(number)
-        if not self.shared.closed:
-            with suppress(RuntimeError):  # The interpreter is exiting, which closes all streams.
+        is_exiting = not threading.main_thread().is_alive()  # That closes all streams anyway.
+        if not self.shared.closed and not is_exiting:
+            with suppress(RuntimeError):  # Without a thread, the next call closes it.
                 _thread.start_new_thread(self._send_dropped, (number,))
 
     def close(self) -> None:
@@ -119,5 +123,5 @@ class ObjectCaller:
                 self.call(NOTHING, "", (), {}, None)
         except StateLostError:
             self.shared.report_loss_again()
-        except Error:
-            pass  # The streams have gone with their worker.
+        except (Error, OSError):
+            pass  # The streams have gone with their worker, or with this process's connection.

@@ -5,9 +5,8 @@ lies in shared memory already stays there: its whole pool is one more input of t
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pickle import PickleBuffer
-from typing import Any
 
 import numpy as np
 
@@ -43,6 +42,7 @@ BATCH = struct.Struct("<Q16s")
 """Follows a call's header: its rows, or 0, and a digest that is equal for calls that can batch."""
 BODY_AT = 64
 IN_MESSAGE = -1
+_PIECE_BYTES = 256 << 10
 _ENTRY = struct.Struct("<qQQ")  # pool, offset, length
 
 Place = tuple[int, int] | None
@@ -56,6 +56,12 @@ def message_size(pickled: bytes, buffers: Sequence[PickleBuffer], places: Sequen
     return size
 
 
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """In one piece, the C library would bypass the cache, from which the next reader wants it."""
+    for at in range(0, len(source), _PIECE_BYTES):
+        target[at : at + _PIECE_BYTES] = source[at : at + _PIECE_BYTES]
+
+
 def write_buffers(
     memory: memoryview, at: int, buffers: Sequence[PickleBuffer], places: Sequence[Place]
 ) -> None:
@@ -67,22 +73,11 @@ def write_buffers(
             _ENTRY.pack_into(memory, at, *place, length)
         else:
             _ENTRY.pack_into(memory, at, IN_MESSAGE, offset, length)
-            memory[offset : offset + length] = content
+            copy_bytes(memory[offset : offset + length], content)
             offset += round_up(length)
         at += _ENTRY.size
 
 
-def read_buffers(
-    memory: memoryview,
-    at: int,
-    count: int,
-    copy: Callable[[memoryview], Any],
-    borrow: Callable[[int, int, int], Any] | None = None,
-) -> list[Any]:
-    """`copy` takes the bytes of a buffer in the message, and `borrow` the entry of any other."""
-    return [
-        borrow(pool, offset, length)
-        if borrow and pool != IN_MESSAGE
-        else copy(memory[offset : offset + length])
-        for pool, offset, length in _ENTRY.iter_unpack(memory[at : at + _ENTRY.size * count])
-    ]
+def read_table(memory: memoryview, at: int, count: int) -> Iterator[tuple[int, int, int]]:
+    """Each buffer's pool, offset and length. `at` is where the pickle ends."""
+    return _ENTRY.iter_unpack(memory[at : at + _ENTRY.size * count])

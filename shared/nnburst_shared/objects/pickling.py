@@ -17,6 +17,7 @@ from .tensors import is_plain_tensor, is_tensor, rebuild_tensor, tensor_bytes
 _dump = pickle.Pickler.dump
 _out_of_band: Any = PickleBuffer
 _DTYPE_NAMES = {np.dtype(code): code for code in "?bBhHiIlLefdFD"}
+_INLINE_BYTES = 2048
 _LARGE_PICKLE_BYTES = 16 << 10
 
 
@@ -46,7 +47,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is ndarray:
             return _reduce_array(value)
-        if value is ndarray:
+        if value is _array:
             return NotImplemented
         if kind is FunctionType:
             self.globals_ref.clear()  # It is keyed by addresses, which do not last between calls.
@@ -74,11 +75,27 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
 
+def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
+    return ndarray(shape, dtype, content)
+
+
+# A number is much quicker to look up than a name. This one spells "nnb".
+copyreg.add_extension(__name__, _array.__name__, 0x6E6E62)
+
+
 def _reduce_array(array: Array) -> Any:
     dtype, flags = array.dtype, array.flags
     name = _DTYPE_NAMES.get(dtype) if dtype.metadata is None else None
     if name and flags.c_contiguous:
-        return ndarray, (array.shape, name, _out_of_band(array))
+        # A buffer of its own costs more than copying a small array twice.
+        base: object = array.base
+        is_private = base is None or type(base) is bytearray
+        is_inline = is_private and array.nbytes <= _INLINE_BYTES
+        return _array, (
+            array.shape,
+            name,
+            bytearray(array.data) if is_inline else _out_of_band(array),
+        )
     if dtype.hasobject:
         return NotImplemented
     if not array.nbytes:

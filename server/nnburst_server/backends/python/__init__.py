@@ -36,7 +36,7 @@ class PythonBackend(Backend):
                 factory, args, kwargs = read_factory(recipe)
                 factory = _find(factory) if isinstance(factory, str) else factory
                 note_source(sys.modules.get(getattr(factory, "__module__", "")))
-                built = factory(*args, **kwargs)
+                built = _build(factory, args, kwargs)
             except BaseException as error:
                 raise _build_failure(file, error) from None
         return ObjectProgram(HostedObject(built, surroundings, environment.counters), environment)
@@ -45,6 +45,15 @@ class PythonBackend(Backend):
 def _find(name: str) -> Any:
     module, _, attributes = name.partition(":")
     return functools.reduce(getattr, attributes.split("."), import_module(module))
+
+
+def _build(factory: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return factory(*args, **kwargs)
+    except TypeError as error:
+        if not hasattr(factory, "__qualname__"):
+            error.add_note("To share an object that you have, pass `lambda: the_object`.")
+        raise
 
 
 def _build_failure(file: ModelFile, error: BaseException) -> Error:

@@ -17,6 +17,9 @@ from nnburst_shared.contract.types import Array
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = c_void_p(-1).value
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+# A process may have only 65,530 mappings, and a replay buffer keeps every array that it gets.
+_MOST_KEPT_MAPPINGS = 1024
+_kept_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = _libc.mremap.restype = c_void_p
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_size_t
@@ -25,12 +28,15 @@ _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
 
 class BorrowedPool:
     def __init__(self, pool: Array) -> None:
-        """`pool` is the whole of a shared mapping."""
+        """`pool` starts at a page of a shared mapping."""
+        self.has_been_kept = False
         self._pool = pool
         self._mapping: mmap.mmap | None = None
         self._lent: list[tuple[weakref.ref[Array], int, int]] = []
 
     def borrow(self, offset: int, length: int) -> Array:
+        if len(_kept_mappings) >= _MOST_KEPT_MAPPINGS:
+            return self._pool[offset : offset + length].copy()
         if self._mapping is None:
             mapping = mmap.mmap(-1, self._pool.size, _PRIVATE)
             _move(self._pool.ctypes.data, 0, mapping)  # A size of 0 maps the pages again.
@@ -53,6 +59,8 @@ class BorrowedPool:
         for offset, length in kept:
             ctypes.memmove(private + offset, self._pool.ctypes.data + offset, length)
         _move(private, len(mapping), mapping)
+        _kept_mappings.add(mapping)
+        self.has_been_kept = True
 
 
 def _move(source: int, size: int, target: mmap.mmap) -> None:

@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import traceback
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,7 @@ Streams = dict[int, Any]
 Outcome = tuple[int, Any]
 """A reply's kind and value."""
 
+_MOST_UNBATCHED_KINDS = 64
 _SPECIAL_METHODS = "call", "contains", "delitem", "getitem", "iter", "aiter", "len", "setitem"
 _ASYNC_NAMES = {"__next__": "__anext__", "send": "asend", "throw": "athrow", "close": "aclose"}
 
@@ -46,7 +48,7 @@ class HostedObject:
         self.built = built
         self.counters = counters
         self.pickler = ValuePickler(is_in_worker=True)
-        self.unbatched: set[bytes] = set()
+        self.unbatched: deque[bytes] = deque(maxlen=_MOST_UNBATCHED_KINDS)
         """The kinds of call whose results could not be divided."""
         self.occupancy: Occupancy | None = None
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -20,6 +20,7 @@ from .borrowing import BorrowedPool
 from .hosted import HostedObject, Outcome, Streams
 
 _read_header, _write_header = messages.HEADER.unpack_from, messages.HEADER.pack_into
+_WORTH_BORROWING_BYTES = 512 << 10
 # The object may start threads at any time, and they must not inherit a pinned core.
 _USES_THREADS = ctypes.c_int64(1)
 
@@ -72,7 +73,7 @@ class ObjectProgram(Program):
                 occupancy.drop(RUNNING)
 
     def _answer_together(self, members: Sequence["_ObjectBinding"]) -> bool:
-        hosted, calls = self.hosted, [member.read_call() for member in members]
+        hosted, calls = self.hosted, [member.read_call(may_run_again=True) for member in members]
         name, (_, *others), kwargs, _ = calls[0]
         parts = [args[0] for _, args, _, _ in calls]
         whole = name, (rows.join(parts), *others), kwargs, ()
@@ -81,7 +82,7 @@ class ObjectProgram(Program):
         hosted.counters.errors = errors  # Each call runs again, and counts its own.
         if kind != VALUE or (results := rows.divide(result, list(map(len, parts)))) is None:
             if kind != messages.RAISED:
-                hosted.unbatched.add(members[0].batch_kind)
+                hosted.unbatched.append(members[0].batch_kind)
                 hosted.counters.unbatched_reason = f"{name} gave no result for each row"
             return False
         for member, part in zip(members, results, strict=True):
@@ -99,6 +100,8 @@ class _ObjectBinding(Binding):
         self._hosted, self._streams = program.hosted, program.streams
         self._call, self._reply = call.data, reply.data
         self._pools = pools
+        self._own_pool = BorrowedPool(call)
+        self._has_borrowed = False
         self._number = 0
         """Of the call that is being answered."""
         self._kind = CALL
@@ -130,13 +133,15 @@ class _ObjectBinding(Binding):
         is_possible = count and self.batch_kind not in self._hosted.unbatched
         return (self.batch_kind, count) if is_possible else None
 
-    def read_call(self) -> Any:
+    def read_call(self, may_run_again: bool) -> Any:
         call = self._call
         self._number, length, count, self._kind = _read_header(call)
         end = BODY_AT + length
         if not count:
             return loads(call[BODY_AT:end])
-        buffers = messages.read_buffers(call, end, count, self._copy, self._borrow)
+        buffers = [
+            self._take(*entry, may_run_again) for entry in messages.read_table(call, end, count)
+        ]
         return loads(call[BODY_AT:end], buffers=buffers)
 
     def write_reply(self, outcome: Outcome, name: object) -> None:
@@ -164,7 +169,8 @@ class _ObjectBinding(Binding):
         return None
 
     def give_back(self) -> None:
-        for pool in self._pools:
+        self._has_borrowed = False
+        for pool in self._own_pool, *self._pools:
             pool.give_back()
 
     def _answer_in_loop(self, request: int, executor: int) -> int:
@@ -179,7 +185,7 @@ class _ObjectBinding(Binding):
         if occupancy := self._hosted.occupancy:
             occupancy.take(RUNNING)
         try:
-            call = self.read_call()
+            call = self.read_call(False)
         except BaseException as error:
             self._fail("InvalidArgumentError", f"the worker cannot unpickle an argument: {error!r}")
         else:
@@ -190,18 +196,25 @@ class _ObjectBinding(Binding):
         finally:
             if occupancy:
                 occupancy.drop(RUNNING)
-        if self._pools:
+        if self._has_borrowed:
             self.give_back()
 
     def _fail(self, kind: str, message: str) -> None:
         self._hosted.counters.errors += 1
         self.write_reply((FAILED, (kind, message)), "")
 
-    def _copy(self, content: memoryview) -> Any:
-        """The object may keep its arguments, and the next call overwrites the message."""
-        self._hosted.counters.bytes_copied += len(content)
-        return bytearray(content)
-
-    def _borrow(self, pool: int, offset: int, length: int) -> Array:
-        self._hosted.counters.bytes_imported += length
-        return self._pools[pool].borrow(offset, length)
+    def _take(self, number: int, offset: int, length: int, may_run_again: bool) -> Array:
+        """An argument's buffer, which the object may change and keep."""
+        counters, is_in_message = self._hosted.counters, number == messages.IN_MESSAGE
+        pool = self._own_pool if is_in_message else self._pools[number]
+        is_better_copied = length < _WORTH_BORROWING_BYTES or may_run_again or pool.has_been_kept
+        if is_in_message:
+            counters.bytes_copied += length  # By the client, at least.
+        else:
+            counters.bytes_imported += length
+        if is_in_message and is_better_copied:
+            own = np.empty(length, np.uint8)
+            messages.copy_bytes(own.data, self._call[offset : offset + length])
+            return own
+        self._has_borrowed = True
+        return pool.borrow(offset, length)
