@@ -162,6 +162,7 @@ def test_sentence_transformer_is_shared_by_a_client_without_torch(driver):
     assert (length, has_torch) == (private.max_seq_length, False)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_torch_module_is_shared(share, device):
     torch = need_module("torch")

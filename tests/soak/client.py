@@ -32,7 +32,7 @@ def main(path, address, seed, tally_path):
             call_a_while(model, chance, tally)
             timeout = TIMEOUTS[int(seed) % len(TIMEOUTS)]
             negator = negator or nnburst.share(**NEGATOR, address=address, call_timeout=timeout)
-            call_object_a_while(negator, chance, tally)
+            call_object_a_while(negator, chance, tally, is_large=int(seed) % 2)
         except (nnburst.DeadObjectError, nnburst.DeviceUnavailableError):
             tally[ERRORS] += 1
             done.wait(0.02)
@@ -64,8 +64,9 @@ def call_a_while(model, chance, tally):
             tally[SLOWEST_MS] = max(tally[SLOWEST_MS], 1000 * (time.monotonic() - began))
 
 
-def call_object_a_while(negator, chance, tally):
-    size = chance.choice((1, 64, 3000, 100_000))
+def call_object_a_while(negator, chance, tally, is_large):
+    # The first client's memory is watched, and room for large values would hide a small leak.
+    size = chance.choice((1, 64, 3000, 100_000 if is_large else 7))
     x = chance.choice((np.empty, nnburst.empty))((1, size), np.int64)
     for _ in range(60):
         x[...] = number = chance.getrandbits(60)
