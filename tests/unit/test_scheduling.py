@@ -9,7 +9,10 @@ from nnburst_server.worker.scheduling import rules
 from nnburst_server.worker.scheduling.thread_trial import ThreadTrial
 from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
 
-PLAIN, BATCHING = Stub(batch_rows=1, batches_at_once=0), Stub(batch_rows=4, batches_at_once=1)
+PLAIN, BATCHING = (
+    Stub(number=0, batch_rows=1, batches_at_once=0),
+    Stub(number=1, batch_rows=4, batches_at_once=1),
+)
 
 
 def call(model=PLAIN, client=0, priority=1, mode=RUN, kind=None, rows=0):
