@@ -5,7 +5,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cuda, failures, gpu, graphs, latency, release, scaling, sharing, startup, throughput
+from . import (
+    cuda,
+    cuda_bert,
+    failures,
+    gpu,
+    graphs,
+    latency,
+    release,
+    scaling,
+    sequences,
+    sharing,
+    startup,
+    throughput,
+)
 from .report import Report
 
 PARTS = {
@@ -21,6 +34,9 @@ PARTS = {
     "throughput": throughput.eight_clients,
     "faults": failures.faults,
     "batching": throughput.batched_policy,
+    "decoder": sequences.decoder,
+    "streams": sequences.silero_streams,
+    "padding": sequences.padded_texts,
     "litert": latency.litert,
     "share": sharing.against_a_manager,
     "share-batching": sharing.sentence_encoder,
@@ -30,6 +46,7 @@ OTHER_PARTS = {
     "release": release.against_release,
     "opencl": gpu.against_pytorch,
     "cuda": cuda.against_private_copies,
+    "cuda-bert": cuda_bert.against_private_copies,
     "share-cuda": sharing.bert_on_cuda,
 }
 

@@ -11,7 +11,7 @@ from tests.support.drivers import Driver
 
 from .gpu import eager, reference_network
 from .latency import figures
-from .rounds import calls_per_second, median_rates, start_clients
+from .rounds import all_rates, calls_per_second, mean_batch, start_clients
 
 CLIENTS = 15, "benchmarks.gpu_client"
 
@@ -47,11 +47,18 @@ def many_clients(report, folder):
             sides.append(start_clients(stack, *CLIENTS, folder, way))
             calls_per_second(sides[-1], 3)
             memory.append(gpu_megabytes() - before)
-        ours, private, graphs = median_rates(*sides, rounds=5)
-        sizes = driver.model("resnet18")["batch_sizes"]
-    mean = sum(size * count for size, count in sizes.items()) / sum(sizes.values())
+        sides.append(start_clients(stack, *CLIENTS, folder, driver.address, "2"))
+        rates = all_rates(*sides, rounds=5)
+        mean = mean_batch(driver, "resnet18")
+    ours, private, graphs, doubled = np.median(rates, axis=1)
     report.heading(f"{CLIENTS[0]} processes that send single images, in batches of {mean:.1f}")
-    report.row("images per second", ours, at_least=7000)
+    report.row("images per second", ours, f"least {rates[0].min():.0f}", at_least=9000)
+    report.row(
+        "with two calls in flight each",
+        2 * doubled,
+        f"least {2 * rates[3].min():.0f}",
+        at_least=12000,
+    )
     report.row("of private eager copies", ours / private, f"{private:.0f} images/s", at_least=4)
     report.row("of private copies with CUDA graphs", ours / graphs, f"{graphs:.0f} images/s")
     detail = f"{memory[0]} and {memory[1]} MiB; with graphs {memory[2]}"

@@ -1,6 +1,7 @@
-"""FOLDER WAY: sends ResNet-18 single images until each time on stdin, and prints the count.
+"""FOLDER WAY [2]: sends ResNet-18 single images until each time on stdin, and prints the count.
 
-WAY is "eager" or "graph" for a private copy, or a driver's address.
+WAY is "eager" or "graph" for a private copy, or a driver's address. With 2, it keeps two calls
+in flight, and counts pairs.
 """
 
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 from .rounds import serve_rounds
 
-folder, way = sys.argv[1:]
+folder, way, *in_flight = sys.argv[1:]
 image, expected = np.load(f"{folder}/image.npy"), np.load(f"{folder}/expected.npy")
 if way in ("eager", "graph"):
     import torch
@@ -39,6 +40,20 @@ else:
 
     def run():
         return model.run(image)["output"]
+
+    if in_flight:
+        calls = [model.bind(image.shape) for _ in range(2)]
+        for call in calls:
+            call.inputs["x"] = image
+            call.start()
+
+        def run():
+            for call in calls:
+                call.wait()
+                answer = call.outputs["output"].copy()
+                call.inputs["x"] = image
+                call.start()
+            return answer
 
 
 # PyTorch's convolutions use TF32 by default.

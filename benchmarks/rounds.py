@@ -1,6 +1,5 @@
 """Client processes that call as fast as they can, in rounds."""
 
-import statistics
 import subprocess
 import sys
 import time
@@ -41,7 +40,16 @@ def calls_per_second(clients, seconds):
     return sum(int(client.stdout.readline()) for client in clients) / (time.monotonic() - start)
 
 
-def median_rates(*sides, rounds=15):
+def all_rates(*sides, rounds=15):
     """Each side's calls per second, from alternating rounds of a second."""
     rates = [[calls_per_second(side, 1) for side in sides] for _ in range(rounds)]
-    return [statistics.median(side) for side in zip(*rates, strict=True)]
+    return np.array(rates).T
+
+
+def median_rates(*sides, rounds=15):
+    return np.median(all_rates(*sides, rounds=rounds), axis=1)
+
+
+def mean_batch(driver, name):
+    sizes = driver.model(name)["batch_sizes"]
+    return sum(size * count for size, count in sizes.items()) / sum(sizes.values())

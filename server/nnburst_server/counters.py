@@ -22,6 +22,8 @@ class Counters:
 
     batch_sizes: dict[int, int] = field(default_factory=dict)
     unbatched_reason: str = ""
+    streams: int = 0
+    state_bytes: int = 0
 
     def __add__(self, later: "Counters") -> "Counters":
         return replace(

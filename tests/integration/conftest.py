@@ -1,7 +1,9 @@
 """Every test that takes `transport`, or a fixture built on it, runs over all three."""
 
 import itertools
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -89,6 +91,25 @@ def load(driver, transport, saved, cleanup):
         return cleanup.enter_context(loaded)
 
     return load
+
+
+@pytest.fixture
+def together(driver, cleanup):
+    """Runs `client(model, number)` in 8 threads, until calls share a batch. Says if they did."""
+
+    def run(path, client, rounds=50, **keywords):
+        # With all cores for one execution, one batch runs at a time.
+        keywords = {"max_batch": 8, "threads": os.cpu_count(), "address": driver.address} | keywords
+        loaded = [cleanup.enter_context(nnburst.load(path, **keywords)) for _ in range(8)]
+        for _ in range(rounds):
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(client, loaded, range(8)))
+            rows = [row for row in driver.status()["models"] if row["name"] == Path(path).stem]
+            if any(size > 1 for row in rows for size in row["batch_sizes"]):
+                return True
+        return False
+
+    return run
 
 
 @pytest.fixture

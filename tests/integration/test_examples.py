@@ -39,6 +39,13 @@ def test_rl_actors(address):
     assert int(re.search(r"reached (\d+) goals", run(EXAMPLES / "rl_actors.py"))[1]) > 400
 
 
+def test_voice_detection(address):
+    need(real_models.SILERO.exists(), real_models.SILERO)
+    sounds = [real_models.MODELS / f"reference/{name}_1000ms.wav" for name in ("yes", "silence")]
+    yes, silence = run(EXAMPLES / "voice_detection.py", real_models.SILERO, *sounds).splitlines()
+    assert re.search(r": speech from 0\.\d+ to", yes) and silence.endswith(": no speech")
+
+
 def test_bare_grpc(start_driver, folder):
     outputs = (f"--{kind}_out={folder}" for kind in ("python", "grpc_python"))
     run("-m", "grpc_tools.protoc", f"-I{ROOT}/proto", *outputs, "hal.proto")

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 import nnburst
 from nnburst import hal
 from tests.support import onnx_models as models
-from tests.support import real_models
+from tests.support import real_models, sequence_models
 from tests.support.drivers import Driver, kill, mapped_pools
 from tests.support.needs import need, need_module
 from tests.support.open_inference import infer, tensor
@@ -216,6 +216,22 @@ def test_each_sequence_has_its_own_state(start_driver):
         for place, message in ({}, "needs a sequence_id"), ({"sequence_id": 1}, "sequence_start"):
             with pytest.raises(InferenceServerException, match=message):
                 client.infer(path.stem, [tensor(spec.name, frames[0])], **place)
+
+
+def test_sequences_keep_the_outputs_that_serve_names_as_state(start_driver, saved):
+    path, x = saved(sequence_models.running_sum()), np.ones((1, 3), np.float32)
+    own = start_driver(path, "--state", "next_*=*")
+    with closing(triton.InferenceServerClient(own.address)) as client:
+        described = client.get_model_metadata(path.stem)
+        assert [tensor.name for tensor in (*described.inputs, *described.outputs)] == ["x", "y"]
+        steps = (1, True), (2, True), (1, False), (1, False), (2, False), (1, True)
+        totals = [
+            infer(client, path.stem, x, sequence_id=sequence, sequence_start=starts)[0, 0]
+            for sequence, starts in steps
+        ]
+        assert totals == [1, 1, 2, 3, 2, 1]
+        result = client.infer(path.stem, [tensor("x", x)], sequence_id=2)
+        assert [output.name for output in result.get_response().outputs] == ["y"]
 
 
 def test_reflection_describes_every_service(served):

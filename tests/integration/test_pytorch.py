@@ -265,3 +265,58 @@ def test_driver_buffers_stay_on_the_gpu(export, torch, device, driver, folder):
         buffer.copy_from(memory)
         second.execute(hal.Request([buffer], [x]))
         assert x.tolist() == [2, 64, 128, 192]
+
+
+def test_a_growing_state_alone_and_batched(torch, export, device, folder, together):
+    def forward(self, x, past):
+        present = torch.cat([past, torch.stack([x, -x])], 2)
+        return {"y": present[0].sum(1), "present": present}
+
+    batch, state = torch.export.Dim("batch"), {"present": "past"}
+    dynamic = [{0: batch}, {1: batch, 2: torch.export.Dim("length")}]
+    model = export(forward, (torch.ones(3, 1), torch.ones(2, 3, 5)), device, dynamic, state=state)
+
+    def client(model, number):
+        model.reset()
+        for step in range(1, 20):
+            assert model.run([[number], [1]])["y"].tolist() == [step * number, step]
+        assert model.run([[0], [0]], outputs="present")["present"].shape == (2, 2, 20)
+
+    client(model, 3)
+    assert together(folder / "network", client, device=device, state=state)
+
+
+def test_padded_batches_within_the_exported_range(torch, export, device, folder, together):
+    def forward(self, x, mask):
+        return {"y": 2 * x, "sum": (x * mask).sum(1)}
+
+    extents = {0: torch.export.Dim("batch", max=7), 1: torch.export.Dim("length", max=70)}
+    export(forward, (torch.ones(2, 5), torch.ones(2, 5)), device, [extents, extents])
+
+    def client(model, number):
+        for length in range(1 + number, 71, 3):
+            x = np.arange(length, dtype=np.float32)[None] + number
+            found = model.run({"x": x, "mask": np.ones_like(x)})
+            assert (found["y"].tolist(), found["sum"].tolist()) == ((2 * x).tolist(), [x.sum()])
+
+    assert together(folder / "network", client, device=device, pad={"x": 9, "mask": 0})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_autocasts_with_the_same_interface(torch, export, device, dtype):
+    nn, x = torch.nn, torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
+    layers = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 8)).eval()
+
+    def forward(self, x):
+        return self.layers[1:](self.layers[0](x).float())
+
+    model = export(forward, (x,), device, parts={"layers": layers}, options={"dtype": dtype})
+    with torch.no_grad():
+        full = layers(x).numpy()
+        with torch.autocast(device, getattr(torch, dtype)):
+            half = layers.to(device)[1:](layers[0](x.to(device)).float()).float().cpu().numpy()
+    for _ in range(3):
+        np.testing.assert_array_equal(model.run(x.numpy())["output"], half, strict=True)
+    assert not np.array_equal(half, full)
+    with pytest.raises(nnburst.InvalidArgumentError, match="'float16' or 'bfloat16', not 'int8'"):
+        export(lambda self, x: -x, (x,), device, options={"dtype": "int8"})

@@ -1,10 +1,16 @@
+import os
+import subprocess
+import sys
 import wave
+from functools import partial
 
 import numpy as np
 import pytest
 
+import nnburst
 from tests.support import real_models
-from tests.support.needs import IN_CI, need
+from tests.support.drivers import ROOT
+from tests.support.needs import IN_CI, need, need_module
 from tests.support.onnx_models import in_process
 
 
@@ -39,3 +45,53 @@ def test_minilm_gives_the_same_embeddings(load):
     for feeds in map(real_models.minilm_feeds, (32, 5, 128)):
         [expected] = session.run(None, feeds)
         np.testing.assert_array_equal(model.run(feeds)["last_hidden_state"], expected)
+
+
+def test_silero_streams_batch_and_agree_with_private_copies(together):
+    need(real_models.SILERO.exists(), real_models.SILERO)
+    session, names = in_process(real_models.SILERO), ["yes_1000ms.wav", "silence_1000ms.wav"]
+    expected = [speech_probabilities(partial(session.run, None), name) for name in names]
+
+    def client(model, number):
+        def run(feeds):
+            return model.run({"input": feeds["input"], "sr": feeds["sr"]})["output"], None
+
+        model.reset()
+        found = speech_probabilities(run, names[number % 2])
+        np.testing.assert_allclose(found, expected[number % 2], atol=1e-4)
+
+    assert together(real_models.SILERO, client, state={"stateN": "state"})
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_minilm_gives_the_same_embeddings_in_padded_batches(together):
+    path = real_models.minilm(download=IN_CI)
+    need(path, "MiniLM, which `make bench` downloads")
+    session = in_process(path)
+
+    def client(model, number):
+        for feeds in map(real_models.minilm_feeds, range(5 + number, 40, 7)):
+            [expected], found = session.run(None, feeds), model.run(feeds)["last_hidden_state"]
+            np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
+
+    assert together(path, client, pad=dict.fromkeys(real_models.minilm_feeds(), 0))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_distilgpt2_gives_the_same_tokens_with_its_past_in_the_driver(driver, folder, together):
+    need_module("optimum")
+    path = real_models.export_distilgpt2(folder)
+    expected = real_models.generate(real_models.decoder_step(in_process(path)), 12)
+
+    def client(model, number=0):
+        model.reset()
+        assert real_models.generate(lambda feeds: model.run(feeds)["logits"], 12) == expected
+
+    with nnburst.load(path, address=driver.address, state=real_models.DECODER_STATE) as model:
+        client(model)
+    assert together(path, client, state=real_models.DECODER_STATE)
+    example = [sys.executable, ROOT / "examples/token_generation.py", folder, "The dog is"]
+    environment = os.environ | {"NNBURST_ADDRESS": driver.address}
+    assert subprocess.check_output(example, env=environment).startswith(b"The dog is a ")

@@ -95,7 +95,7 @@ def test_onnx_operators(model, blamed, saved):
     session = models.in_process(path)
     apart = np.concatenate([session.run(None, {"x": row[None]})[0] for row in x])
     assert np.allclose(apart, *session.run(None, {"x": x}), atol=1e-6) == (not blamed)
-    assert blamed in (found := row_mixing(path)) and bool(found) == bool(blamed)
+    assert blamed in (found := row_mixing(path, {"x": 0})) and bool(found) == bool(blamed)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -1,6 +1,8 @@
 """Third-party models, which are not part of the repository."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,3 +38,40 @@ def minilm(download=True):
 def minilm_feeds(tokens=32):
     ids = np.random.default_rng(tokens).integers(1000, 30000, (1, tokens))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def export_distilgpt2(folder):
+    """Exports it with its past, as optimum does, and returns the model's path."""
+    arguments = "--model", "distilbert/distilgpt2", "--task", "text-generation-with-past"
+    command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "onnx", *arguments]
+    subprocess.run([*command, folder], check=True, capture_output=True)
+    return Path(folder, "model.onnx")
+
+
+DECODER_STATE = {"present.*": "past_key_values.*"}
+
+
+def generate(step, count, prompt=(464, 3290, 318)):
+    """Greedy decoding. `step` takes the inputs other than the past, and returns the logits."""
+    tokens, seen = list(prompt), 0
+    for _ in range(count):
+        feeds = {
+            "input_ids": np.array([tokens[seen:]]),
+            "attention_mask": np.ones((1, len(tokens)), np.int64),
+            "position_ids": np.arange(seen, seen := len(tokens))[None],
+        }
+        tokens.append(int(step(feeds)[0, -1].argmax()))
+    return tokens
+
+
+def decoder_step(session):
+    """A `step` for `generate` that carries the past itself."""
+    names = [spec.name.replace("present", "past_key_values") for spec in session.get_outputs()[1:]]
+    past = dict.fromkeys(names, np.zeros((1, 12, 0, 64), np.float32))
+
+    def step(feeds):
+        logits, *present = session.run(None, feeds | past)
+        past.update(zip(names, present, strict=True))
+        return logits
+
+    return step

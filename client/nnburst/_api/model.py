@@ -9,7 +9,7 @@ from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlo
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.elements import byte_size
 from nnburst_shared.contract.errors import InvalidArgumentError
-from nnburst_shared.contract.types import Array, Interface
+from nnburst_shared.contract.types import Array, Interface, PadValue
 from nnburst_shared.system import forking
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after
@@ -40,6 +40,8 @@ def load(
     options: Mapping[str, object] | None = None,
     signature: str | None = None,
     max_batch: int = 1,
+    state: Mapping[str, str] | None = None,
+    pad: Mapping[str, PadValue] | None = None,
     timeout: float | None = None,
     feature_level: int | None = None,
     transport: str = "channel",
@@ -51,6 +53,9 @@ def load(
     `threads` is for each execution, `options` are the engine's own, `timeout` is the seconds that
     loading may take, and `feature_level` is a ceiling. A `max_batch` above 1 is your word that rows
     are independent, and lets waiting requests of all clients run together.
+
+    `state` maps outputs, which then stay in the driver, to the inputs that they become in this
+    Model's next call. `pad` maps inputs to the values that fill them to a batch's longest.
     """
     deadline = deadline_after(timeout)
     engine = {
@@ -59,6 +64,8 @@ def load(
         "signature": signature,
         "max_batch": max_batch,
     }
+    # Only if given, so that other models' pickles open in a release that has neither.
+    engine |= {name: copy.copy(given) for name, given in (("state", state), ("pad", pad)) if given}
     source = hal.resolve_source(model)
     resilient = ResilientPreparedModel(
         LoadSpec(source, chosen_path(address), device, feature_level, transport, engine)
@@ -81,8 +88,10 @@ class Model(Closing):
         inputs, outputs, is_stateful, *_ = self._interface = interface
         self.inputs = tuple(spec for spec in inputs if not spec.optional)
         self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
-        """Initialisers that a call may override, and inputs of an optional type."""
-        self.outputs = outputs
+        """Initialisers that a call may override, state, and inputs of an optional type."""
+        self.outputs = tuple(spec for spec in outputs if not spec.optional)
+        self.optional_outputs = tuple(spec for spec in outputs if spec.optional)
+        """State, which a call gets only if it asks."""
         self._resilient = resilient
         self._signature = ModelSignature(inputs, outputs)
         # Calls on a model with state run one at a time, in the order in which they were made.

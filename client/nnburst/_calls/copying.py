@@ -23,10 +23,12 @@ Copier: TypeAlias = "_copying.Copier"
 def can_copy(interface: Interface) -> bool:
     specs = *interface.inputs, *interface.outputs
     has_inputs = any(not spec.optional for spec in interface.inputs)
+    has_outputs = any(not spec.optional for spec in interface.outputs)
     # NumPy's own number types are the ones that have a buffer.
     return (
         _BUILT
         and has_inputs
+        and has_outputs
         and all(spec.dtype.isbuiltin != 2 and spec.dtype.kind in "biufc" for spec in specs)
     )
 

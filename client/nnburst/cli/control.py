@@ -36,6 +36,7 @@ _COLUMNS = (
     "per_second",
     "errors",
     "mean_batch",
+    "state_bytes",
     "restarts",
     "reason",
 )
@@ -118,6 +119,8 @@ def _show(found: dict[str, Any]) -> None:
         if apart := model["unbatched_reason"]:
             model["reason"] = "; ".join(filter(None, (model["reason"], f"not batched: {apart}")))
     columns = [c for c in _COLUMNS if all(c in model for model in found["models"])]
+    if not any(model["streams"] for model in found["models"]):
+        columns.remove("state_bytes")
     rows = [["-" if m[c] is None else m[c] for c in columns] for m in found["models"]]
     print_table([[column.upper() for column in columns], *rows] if rows else [["no models"]])
 

@@ -19,6 +19,7 @@ from nnburst_shared.contract.types import (
     Capabilities,
     DeviceType,
     ExecutionPreference,
+    PadValue,
     PerformanceInfo,
     Priority,
 )
@@ -28,7 +29,7 @@ from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.paths import portable_path, read_model
 
 from ._buffer import Buffer
-from ._options import check_options, shared_data
+from ._options import check_options, encode_sequence_options, shared_data
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
 from ._sources import ModelSource, PythonObject, described
@@ -143,6 +144,8 @@ class Device:
         options: Mapping[str, object] | None = None,
         signature: str | None = None,
         max_batch: int = 1,
+        state: Mapping[str, str] | None = None,
+        pad: Mapping[str, PadValue] | None = None,
         digest: bytes = b"",
         cache: Cache | None = None,
     ) -> PreparedModel:
@@ -175,6 +178,7 @@ class Device:
                 "threads and max_batch are ints, signature is a str, options is a dict of JSON "
                 f"values and arrays, and hints are (token, bytes) pairs: {error}"
             ) from None
+        engine.MergeFrom(encode_sequence_options(state, pad, self._session.features))
 
         def prepare(source: ModelSource | PythonObject) -> PreparedModel:
             with described(source) as message, shared_data(encoded) as data:

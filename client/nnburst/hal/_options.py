@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from nnburst_shared.contract.errors import DeviceUnavailableError
+import numpy as np
+
+from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
 from nnburst_shared.contract.options import EncodedOptions, encode_options
+from nnburst_shared.contract.types import PadValue
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.paths import portable_path
 
@@ -22,6 +25,32 @@ def check_options(options: Mapping[str, object], features: Collection[str]) -> E
     if encoded.tensors and "option_data" not in features:
         raise DeviceUnavailableError("the driver is too old for tensors in options; restart it")
     return encoded
+
+
+def encode_sequence_options(
+    state: Mapping[str, str] | None, pad: Mapping[str, PadValue] | None, features: Collection[str]
+) -> pb.EngineOptions:
+    if (state or pad) and "sequences" not in features:
+        raise DeviceUnavailableError("the driver is too old for `state` and `pad`; restart it")
+    try:
+        values = {name: _pad_value(value) for name, value in (pad or {}).items()}
+        return pb.EngineOptions(state=dict((state or {}).items()), pad=values)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            "`state` is a dict from outputs' names to inputs' names, and `pad` from inputs' names "
+            f"to numbers or strings: {error}"
+        ) from None
+
+
+def _pad_value(value: object) -> pb.PadValue:
+    match value.item() if isinstance(value, np.generic) else value:
+        case int(number):
+            return pb.PadValue(integer=int(number))
+        case float(number):
+            return pb.PadValue(real=number)
+        case str(text):
+            return pb.PadValue(text=text)
+    raise TypeError(f"got {type(value).__name__}")
 
 
 @contextmanager

@@ -108,7 +108,8 @@ class _GrpcTransport:
         return wire.decode_result(reply)
 
     def cancel(self) -> None:
-        self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+        if not self.is_released:
+            self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
 
     def wait_until_released(self, deadline: int | None) -> None:
         if not self.is_released:

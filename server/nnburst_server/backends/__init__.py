@@ -21,6 +21,7 @@ from nnburst_shared.contract.types import (
     ExecutionConfig,
     Interface,
     PrepareOptions,
+    Shape,
     TensorSpec,
 )
 
@@ -29,6 +30,10 @@ from ..contexts.cpu import CpuContext
 from ..counters import Counters
 from ..native import NativeCall
 from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
+from .runner import Runner, RunnerOutputs
+from .sizes import next_half_step
+
+_SHORTEST_CLASS = 8
 
 __all__ = [
     "Backend",
@@ -40,6 +45,7 @@ __all__ = [
     "Load",
     "ModelFile",
     "Program",
+    "Runner",
     "TensorSpec",
 ]
 
@@ -125,6 +131,8 @@ class Program(ABC):
 
     batches_at_once = 0
     """How many batches should overlap. 0: as many as the thread budget allows."""
+    rounds_shapes = False
+    """Whether batches, lone calls included, should run at a few sizes only."""
     has_state_for_each_client = False
     """Whether to call `with_own_state` although the interface has no state."""
     joins_own_calls = False
@@ -151,7 +159,25 @@ class Program(ABC):
         """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
         return None
 
-    def row_mixing(self) -> str:
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner | None:
+        """For batches and `state`. None has the worker copy the inputs, and `bind` them."""
+        return None
+
+    def length_class(self, length: int) -> int:
+        """Requests whose padded extents are of one class share a batch."""
+        return next_half_step(max(length, _SHORTEST_CLASS))
+
+    def rounded_extents(self, rows: int, lengths: Sequence[int]) -> tuple[int, Sequence[int]]:
+        """With `rounds_shapes`: the rows and padded lengths at which a batch should run."""
+        return rows, lengths
+
+    def takes_shapes(self, shapes: Mapping[str, Shape]) -> bool:
+        """With `rounds_shapes`: if not, the batch runs at its own extents."""
+        return True
+
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
         """Asked once, of a model that is to batch: what in it is seen to mix rows, if anything."""
         return ""
 

@@ -3,8 +3,8 @@
 Each backend describes its graph in these terms. What is not seen here rests on the user's word.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 EVERY_AXIS = range(-64, 64)
 
@@ -27,9 +27,12 @@ def blame(operator: str) -> str:
     return f"its {operator} makes each row depend on the others"
 
 
-def first_mixing(inputs: Iterable[Hashable], operations: Iterable[Operation]) -> str:
-    """Says which operator mixes rows, or returns "". `operations` are in the order of a run."""
-    row_axis: dict[Hashable, int] = dict.fromkeys(inputs, 0)
+def first_mixing(inputs: Mapping[Any, int], operations: Iterable[Operation]) -> str:
+    """Says which operator mixes rows, or returns "".
+
+    `inputs` have the axes of their rows. `operations` are in the order of a run.
+    """
+    row_axis: dict[Hashable, int] = dict(inputs)
     for operation in operations:
         if not (fed := [value for value in operation.reads if value in row_axis]):
             continue

@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import PurePath
 
 from nnburst_shared.contract import handshake, serve_options
-from nnburst_shared.contract.errors import Error, os_errors
+from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
+from nnburst_shared.contract.types import PrepareOptions
 from nnburst_shared.system import address, ownership
 from nnburst_shared.system.lockfile import remove
 from nnburst_shared.system.paths import portable_model
@@ -63,10 +64,13 @@ def _serve(
     driver.lowered_limits = lowered_limits
     signals.direct_to(driver)
     cpu = driver.devices.named("cpu")
+    if arguments.state and not arguments.models:
+        raise InvalidArgumentError("--state is for served models; name a MODEL, or leave it out")
+    options = PrepareOptions(state=tuple(sorted(arguments.state)))
     for model in arguments.models:
         found = portable_model(model)  # Workers open it too, so it must not be /dev/fd/N.
         source = Source(found) if isinstance(found, str) else upload(found)
-        driver.models.serve(PurePath(model).stem, source, cpu)
+        driver.models.serve(PurePath(model).stem, source, cpu, options)
     runner = InferenceRunner(driver.models)
     servers = Servers(driver, runner)
     if arguments.metrics:

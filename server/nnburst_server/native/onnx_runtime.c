@@ -79,6 +79,44 @@ EXPORT int run_onnx(Request *request, int executor) {
     return has_run ? RAN : FAILED;
 }
 
+static Status *describe(const OnnxApi *api, Value *value, int64_t *words) {
+    void *shape, *data = NULL;
+    size_t rank = 0;
+    Status *status = api->get_shape(value, &shape);
+    if (status) return status;
+    if (!(status = api->get_rank(shape, &rank)) && rank <= MOST_RANK)
+        status = api->get_extents(shape, words + 3, rank);
+    api->release_shape(shape);
+    if (!status) status = api->get_data(value, &data);
+    words[0] = (int64_t)(intptr_t)value;
+    words[1] = (int64_t)(intptr_t)data;
+    words[2] = (int64_t)rank;
+    return status;
+}
+
+/* One run for Python, which would otherwise give up and retake the GIL for each tensor.
+ * `words` has each input's address, bytes, rank and extents. For each output, `results` gets its
+ * value, its address and its rank, and has room for MOST_RANK extents. The caller frees the values. */
+EXPORT Status *run_onnx_on_arrays(OnnxCall *call, void *session, size_t inputs, size_t outputs,
+                                  const int64_t *words, int64_t *results) {
+    const OnnxApi *api = call->api;
+    Value **values = call->values;
+    Status *status = NULL;
+    for (size_t n = 0; n < inputs && !status; n++, words += 3 + words[2])
+        status = api->wrap_tensor(api->memory_info, (void *)(intptr_t)words[0], (size_t)words[1],
+                                  words + 3, (size_t)words[2], call->element_types[n], &values[n]);
+    if (!status)
+        status = api->run(session, call->run_options, call->names, values, inputs,
+                          call->names + inputs, outputs, values + inputs);
+    for (size_t n = 0; n < outputs && !status; n++)
+        status = describe(api, values[inputs + n], results + n * (3 + MOST_RANK));
+    for (size_t n = 0; n < inputs + outputs; n++) {
+        if (n < inputs || status) api->release_value(values[n]);
+        values[n] = NULL;
+    }
+    return status;
+}
+
 /* ONNX Runtime calls this when it is given this library as one of custom operators. That is how a
  * library gets the C API of the Python module, and a SessionOptions as that API knows it. */
 static _Thread_local void *registered[2];

@@ -19,6 +19,8 @@ from .mappings import ClientMappings
 from .model import WorkerModel
 from .native_channel import NativeChannel
 from .request import BoundRequest
+from .streams.program import StreamBinding
+from .streams.stream import Step, Stream
 
 _MOST_VARIANTS = 256
 
@@ -48,6 +50,7 @@ class WorkerBurst:
         self._variants: dict[tuple[BoundRequest, bytes], BoundRequest] = {}
         """Requests with the shapes that reshaped calls have brought."""
         self._kept: dict[str, Array] | None = None
+        self._latest_step: Step | None = None
         self._running: BoundRequest | None = None
         self._cancelled = -1
         self._abandoned = False
@@ -126,9 +129,37 @@ class WorkerBurst:
         """`arrays` are the request's rows of a batch that has run, if it was in one."""
         if mode:
             return self._execute_in_mode(bound, deadline, mode)
+        if not (stream := self.model.stream):
+            return self._run(bound, deadline, arrays)
+        if arrays is not None:  # The batch holds the lock.
+            return self._step(stream, bound, deadline, arrays)
+        with stream.lock:
+            return self._step(stream, bound, deadline, None)
+
+    def _step(
+        self, stream: Stream, bound: BoundRequest, deadline: int, arrays: Sequence[Array] | None
+    ) -> ExecutionResult:
+        """Runs a stream's call. Its state advances only if the client gets the results."""
+        binding = bound.engine_binding
+        assert isinstance(binding, StreamBinding)
+        if self._kept is not None and self._latest_step:
+            stream.take_back(self._latest_step)
+        try:
+            result = self._run(bound, deadline, arrays)
+            if self._kept is not None or all(shape.is_sufficient for shape in result.output_shapes):
+                self.check_wanted(deadline)
+                self._latest_step = Step(self.given_up, self.sequence)
+                stream.advance(binding.next_state, self._latest_step)
+        finally:
+            binding.next_state = ()
+        return result
+
+    def _run(
+        self, bound: BoundRequest, deadline: int, arrays: Sequence[Array] | None
+    ) -> ExecutionResult:
         entered = now() if bound.measure else 0
         self._kept, sequence = None, self.sequence
-        if bound.staged_inputs and not arrays:
+        if bound.staged_inputs and arrays is None:
             bound.copy_inputs()  # Before the check: a call that is still wanted has its own inputs.
         if deadline != -1 or self._abandoned or self.given_up[0] == sequence + 1:
             self.check_wanted(deadline)
@@ -137,7 +168,7 @@ class WorkerBurst:
             if self._cancelled == sequence:
                 raise _cancelled()
             began = entered and now()
-            arrays = arrays or bound.binding.run()
+            arrays = bound.binding.run() if arrays is None else arrays
         except Exception:
             if self._cancelled == sequence:
                 raise _cancelled() from None
@@ -169,6 +200,8 @@ class WorkerBurst:
 
     def is_ready(self, bound: BoundRequest, deadline: int) -> bool:
         """Copies a request's inputs for a batch. After False, `execute` gives the error."""
+        if self._kept is not None and self.model.stream:
+            return False  # Its last step must be taken back first.
         try:
             self.check_wanted(deadline)
             bound.copy_inputs()
@@ -300,6 +333,8 @@ class WorkerBurst:
         result, fits = bound.store(list(self._kept.values()))
         if fits:
             self._kept = None
+            if (stream := self.model.stream) and self._latest_step:
+                stream.confirm_by(self._latest_step, Step(self.given_up, self.sequence))
         return result
 
     def _resolve(self, pool: Pool, token: int) -> Segment:

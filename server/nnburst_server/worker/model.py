@@ -7,12 +7,15 @@ from .. import control
 from ..backends import Program
 from ..counters import Counters
 from ..tensors import FactoryRegistry
+from .streams.stream import Stream
 
 
 @dataclass(slots=True, eq=False)
 class WorkerModel:
     number: int
     program: Program
+    engine: Program
+    """The backend's own program. With `state`, `program` wraps it."""
     registry: FactoryRegistry
     counters: Counters
     notify: Callable[[control.FirstAnswer | control.RunningAlone], None]
@@ -20,3 +23,5 @@ class WorkerModel:
     batch_rows: int = 1
     batches_at_once: int = 0
     """0 for a model that does not batch."""
+    stream: Stream | None = None
+    """With `state`, that of the one client whose model this is."""

@@ -13,12 +13,15 @@ from .. import control
 from ..backends import Environment, Program
 from ..contexts.cpu import CpuContext
 from . import heap
+from .batch_layout import plan_batches
 from .channel import Channel
 from .discovery import Backends
 from .model import WorkerModel
-from .scheduling.batching import check_batchable
 from .scheduling.load_monitor import LoadMonitor
 from .scheduling.scheduler import Scheduler
+from .scheduling.stacking import Stacker
+from .streams.pairs import find_pairs
+from .streams.program import StreamingProgram, StreamProgram
 
 
 class WorkerModels:
@@ -43,22 +46,27 @@ class WorkerModels:
         number, budget = command.model, self._cpu.threads
         threads = min(command.options.threads, budget) or max(1, budget // command.models_on_cpu)
         options = replace(command.options, threads=threads)
-        # A model that batches keeps its share of the cores busy with a few large runs.
-        is_automatic = not command.options.threads and options.max_batch == 1 and budget > 1
+        is_automatic = not command.options.threads and budget > 1
         environment = Environment(self._cpu, most_threads=budget if is_automatic else 0)
         environment.depends_on = self._note_source
         environment.run_between_calls = self._scheduler.run_between_calls
-        program = self._backends.prepare(command.file, command.device, options, environment)
-        environment.counters.placement = dict(program.placement)
-        model = WorkerModel(
-            number, program, environment.registry, environment.counters, self._notify
+        program = engine = self._backends.prepare(
+            command.file, command.device, options, environment
         )
-        if options.max_batch > 1 and not program.joins_own_calls:
-            check_batchable(program.interface, command.file.label)
-            model.counters.unbatched_reason = program.row_mixing()
-        if options.max_batch > 1 and not model.counters.unbatched_reason:
+        registry, counters, label = environment.registry, environment.counters, command.file.label
+        counters.placement = dict(engine.placement)
+        if pairs := find_pairs(engine.interface, options.state, label):
+            program = StreamingProgram(engine, pairs, registry, counters)
+        model = WorkerModel(number, program, engine, registry, counters, self._notify)
+        if options.pad or (options.max_batch > 1 and not engine.joins_own_calls):
+            layout = plan_batches(engine.interface, pairs, options, label)
+            counters.unbatched_reason = engine.row_mixing(layout.input_rows)
+            self._scheduler.batches.stackers[number] = Stacker(engine, layout, registry)
+        if options.max_batch > 1 and not counters.unbatched_reason:
+            # With two at once, one runs while the other is put together or answered.
+            at_once = max(budget // threads, 2 if is_automatic else 1)
             model.batch_rows = options.max_batch
-            model.batches_at_once = program.batches_at_once or budget // threads
+            model.batches_at_once = engine.batches_at_once or at_once
         self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model
         return program.interface
@@ -68,7 +76,7 @@ class WorkerModels:
         self._loaded.pop(number, None)
         self.finish_calls(number)
         self._monitor.forget(number)
-        self._scheduler.batches.forget(number)
+        self._scheduler.batches.stackers.pop(number, None)
         gc.collect()
         self._backends.release_caches()
 
@@ -80,7 +88,9 @@ class WorkerModels:
         model = self._loaded[number]
         has_state = model.program.interface.is_stateful or model.program.has_state_for_each_client
         if has_state and owner not in self._with_state:
-            self._with_state[owner] = replace(model, program=model.program.with_own_state())
+            own = model.program.with_own_state()
+            stream = own.stream if isinstance(own, StreamProgram) else None
+            self._with_state[owner] = replace(model, program=own, stream=stream)
         return self._with_state.get(owner, model)
 
     def reset_state(self, owner: int) -> None:

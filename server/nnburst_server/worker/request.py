@@ -97,7 +97,8 @@ class BoundRequest:
                 )
         self.output_names = [output.name for output in self._outputs]
         outputs = {output.name: output.handle for output in self._outputs}
-        self.binding = model.program.bind(self.inputs, outputs, invocation.config)
+        self.engine_binding = model.program.bind(self.inputs, outputs, invocation.config)
+        self.binding = self.engine_binding
         if self.uses_buffers:
             self.binding = BufferBinding(self.binding, read, written)
 
@@ -186,7 +187,7 @@ class BoundRequest:
 
     def _take_input(self, tensor: CheckedArgument, shape: Shape) -> TensorHandle:
         # A caller that has given up may overwrite its inputs, which must not reach the state.
-        is_stateful = self._model.program.interface.is_stateful
+        is_stateful = self._model.engine.interface.is_stateful
         handle, is_imported = self._handle(tensor, shape, may_import=not is_stateful)
         if is_imported:
             self.input_bytes_imported += tensor.argument.length

@@ -171,8 +171,13 @@ class Caller(ChannelEnd):
         """Cancels a call, by default the latest that was posted. Any thread may call this."""
         if sequence is None:
             sequence = self._request_word.read()
-        self._given_up[0] = sequence + 1  # This keeps it from starting. The daemon ends its run.
+        if self._is_unanswered and sequence == self.sequence:
+            self.give_up(sequence)
         self._cancel(sequence)
+
+    def give_up(self, sequence: int) -> None:
+        """Keeps a call from starting. If it has run, its step of a stream is undone."""
+        self._given_up[0] = sequence + 1
 
     @property
     def is_released(self) -> bool:

@@ -35,6 +35,14 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "models", nargs="*", metavar="MODEL", help="a file to keep loaded, served under its stem"
     )
     parser.add_argument(
+        "--state",
+        type=_state_pair,
+        action="append",
+        default=[],
+        metavar="OUTPUT=INPUT",
+        help="keep this output of the served models for a sequence's next request (repeatable)",
+    )
+    parser.add_argument(
         "--feature-level",
         type=int,
         choices=FEATURE_LEVELS,
@@ -86,6 +94,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--insecure", action="store_true", help="listen beyond loopback without TLS or a token"
     )
     parser.add_argument(ON_DEMAND, action="store_true", help=argparse.SUPPRESS)
+
+
+def _state_pair(text: str) -> tuple[str, str]:
+    output, _, input_ = text.partition("=")
+    if not output or not input_:
+        raise argparse.ArgumentTypeError(f"expected OUTPUT=INPUT, got {text!r}")
+    return output, input_
 
 
 def _threads(text: str) -> int:

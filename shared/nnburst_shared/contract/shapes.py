@@ -82,3 +82,13 @@ def predict(spec: TensorSpec, extents: dict[str, int]) -> Shape | None:
         for extent, name in zip_longest(spec.shape, spec.dimension_names)
     )
     return shape if is_known(shape) else None
+
+
+def open_axes(spec: TensorSpec) -> list[int]:
+    """Of a tensor whose rank is open, only the first is known to be open."""
+    declared = (UNKNOWN,) if spec.shape is None else spec.shape
+    return [axis for axis, extent in enumerate(declared) if extent == UNKNOWN]
+
+
+def name_at(spec: TensorSpec, axis: int) -> str:
+    return spec.dimension_names[axis] if axis < len(spec.dimension_names) else ""

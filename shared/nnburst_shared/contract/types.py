@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+PadValue = int | float | str
 
 UNKNOWN = -1
 """An extent that is not known yet."""
@@ -109,6 +110,9 @@ class PrepareOptions:
     max_batch: int = 1
     data_path: str = ""
     """In a worker, the file that holds the tensors of `options_json`."""
+    state: tuple[tuple[str, str], ...] = ()
+    """Patterns of outputs, each with that of the inputs which they become."""
+    pad: tuple[tuple[str, PadValue], ...] = ()
 
 
 class ExecutionConfig(NamedTuple):

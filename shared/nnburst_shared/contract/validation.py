@@ -44,7 +44,7 @@ def check_invocation(interface: Interface, invocation: Invocation) -> CheckedReq
         _check_arguments("input", interface.inputs, invocation.inputs, invocation),
         _check_arguments("output", interface.outputs, invocation.outputs, invocation),
     )
-    if not request.outputs:
+    if not request.outputs and not any(spec.optional for spec in interface.outputs):
         raise InvalidArgumentError("the request asks for no output")
     _check_overlap(request, invocation)
     return request

@@ -405,6 +405,7 @@ class OpenSessionReply(google.protobuf.message.Message):
           "hand_off"     version 2 of the burst channel
           "option_data"  EngineOptions.data
           "python_objects" Model.python_object
+          "sequences"    EngineOptions.state and EngineOptions.pad
         """
 
     @property
@@ -650,6 +651,8 @@ class ModelStatus(google.protobuf.message.Message):
     ERRORS_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     UNBATCHED_REASON_FIELD_NUMBER: builtins.int
+    STREAMS_FIELD_NUMBER: builtins.int
+    STATE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The file's stem."""
     state: builtins.str
@@ -676,6 +679,9 @@ class ModelStatus(google.protobuf.message.Message):
     """The pools that its bursts keep mapped."""
     unbatched_reason: builtins.str
     """Why it runs its requests apart, although it was loaded with a max_batch above 1. Else ""."""
+    streams: builtins.int
+    """For EngineOptions.state: the prepared models that hold state, and its size."""
+    state_bytes: builtins.int
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -704,8 +710,10 @@ class ModelStatus(google.protobuf.message.Message):
         errors: builtins.int = ...,
         shared_memory_bytes: builtins.int = ...,
         unbatched_reason: builtins.str = ...,
+        streams: builtins.int = ...,
+        state_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "unbatched_reason", b"unbatched_reason", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -1050,7 +1058,9 @@ class TensorSpec(google.protobuf.message.Message):
     name: builtins.str
     type: global___ElementType.ValueType
     optional: builtins.bool
-    """An input that has a default in the model, so that it may be sent with has_no_value."""
+    """An input that has a default in the model, or is state, so that it may be sent with
+    has_no_value. An output that is state, so that a call gets it only if it asks.
+    """
     value_type: builtins.str
     """For a sequence, map or optional: its type in ONNX's notation, such as "seq(tensor(float))".
     It travels as a scalar STRING that holds JSON. A sequence is an array, an absent value is null,
@@ -1710,11 +1720,47 @@ global___FileStamp = FileStamp
 class EngineOptions(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StateEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class PadEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___PadValue: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___PadValue | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     THREADS_FIELD_NUMBER: builtins.int
     OPTIONS_JSON_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     MAX_BATCH_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    PAD_FIELD_NUMBER: builtins.int
     threads: builtins.int
     """For each execution. 0: this model's share of the driver's cores."""
     options_json: builtins.str
@@ -1731,6 +1777,16 @@ class EngineOptions(google.protobuf.message.Message):
         such a tensor is {"$tensor": "float32", "shape": [2, 3], "offset": 64}.
         """
 
+    @property
+    def state(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Outputs that stay in the driver, as the inputs of this prepared model's next call. A * in a key
+        matches any text, and the * in its value stands for that text. Both tensors become optional.
+        """
+
+    @property
+    def pad(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___PadValue]:
+        """Inputs whose open extents are padded in a batch, each with the value to pad it with."""
+
     def __init__(
         self,
         *,
@@ -1739,11 +1795,36 @@ class EngineOptions(google.protobuf.message.Message):
         signature: builtins.str = ...,
         max_batch: builtins.int = ...,
         data: global___Memory | None = ...,
+        state: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        pad: collections.abc.Mapping[builtins.str, global___PadValue] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "max_batch", b"max_batch", "options_json", b"options_json", "signature", b"signature", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "max_batch", b"max_batch", "options_json", b"options_json", "pad", b"pad", "signature", b"signature", "state", b"state", "threads", b"threads"]) -> None: ...
 
 global___EngineOptions = EngineOptions
+
+@typing.final
+class PadValue(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INTEGER_FIELD_NUMBER: builtins.int
+    REAL_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    integer: builtins.int
+    real: builtins.float
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        integer: builtins.int = ...,
+        real: builtins.float = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["integer", b"integer", "real", b"real", "text", b"text", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["integer", b"integer", "real", b"real", "text", b"text", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["integer", "real", "text"] | None: ...
+
+global___PadValue = PadValue
 
 @typing.final
 class TokenValuePair(google.protobuf.message.Message):

@@ -142,8 +142,10 @@ class GraphProgram(Program):
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._whole.create_buffer(info) if self._whole else None
 
-    def row_mixing(self) -> str:
-        return row_mixing(self._main.graph)
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        graph = self._main.graph
+        inputs = zip(graph.inputs, self.interface.inputs, strict=True)
+        return row_mixing(graph, {at: row_axes[s.name] for at, s in inputs if s.name in row_axes})
 
     def compile(self) -> bytes:
         return self._whole.compile() if self._whole else b""

@@ -1,5 +1,7 @@
 """A HAL graph, for the search for operators that mix rows."""
 
+from collections.abc import Mapping
+
 from ..rows import Operation, first_mixing
 from .graph import LoweringGraph, OperationCall
 
@@ -7,8 +9,8 @@ from .graph import LoweringGraph, OperationCall
 _ONLY_RESHAPE = "EXPAND_DIMS", "PACK", "SQUEEZE"
 
 
-def row_mixing(graph: LoweringGraph) -> str:
-    return first_mixing(graph.inputs, (_operation(graph, call) for call in graph.calls))
+def row_mixing(graph: LoweringGraph, row_axes: Mapping[int, int]) -> str:
+    return first_mixing(row_axes, (_operation(graph, call) for call in graph.calls))
 
 
 def _operation(graph: LoweringGraph, call: OperationCall) -> Operation:

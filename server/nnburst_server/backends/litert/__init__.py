@@ -56,11 +56,14 @@ class LiteRtBackend(Backend):
         interface = Interface(inputs, outputs, facts.has_state)
         program = LiteRtProgram(interface, new_interpreter, options.threads)
         program.placement = {"cpu": facts.operators}
-        program.find_row_mixing = partial(row_mixing, content, first.subgraph)
+        indices = {name: details["index"] for name, details in first.inputs.items()}
+        program.find_row_mixing = partial(row_mixing, content, first.subgraph, indices)
         if facts.has_state or not is_allocated:
             return program
         program.idle.append(first)
-        is_plain = facts.has_fixed_shapes and not given and options.max_batch == 1
+        is_plain = (
+            facts.has_fixed_shapes and not given and options.max_batch == 1 and not options.state
+        )
         if (
             is_plain
             and native.path()

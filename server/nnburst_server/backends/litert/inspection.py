@@ -1,5 +1,6 @@
 """Facts about a .tflite file that the interpreter does not tell."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,10 @@ def inspect(content: bytes) -> Facts:
     return Facts(has_state, sum(graph.OperatorsLength() for graph in graphs), not is_open)
 
 
-def row_mixing(content: bytes, subgraph: int) -> str:
+def row_mixing(
+    content: bytes, subgraph: int, indices: Mapping[str, int], row_axes: Mapping[str, int]
+) -> str:
+    """`indices` has each input's number among the tensors."""
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.ModelT.InitFromPackedBuf(content)
@@ -75,4 +79,5 @@ def row_mixing(content: bytes, subgraph: int) -> str:
         rank = 0 if shape is None else len(shape)
         return Operation(name, reads, [*operator.outputs], along, rank, permutation=permutation)
 
-    return first_mixing([*graph.inputs], map(describe, graph.operators or ()))
+    inputs = {indices[name]: axis for name, axis in row_axes.items()}
+    return first_mixing(inputs, map(describe, graph.operators or ()))

@@ -15,6 +15,7 @@ from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
 from ...native import NativeCall
 from ...tensors import TensorHandle
 from .. import Binding, Load, Program
+from ..runner import FunctionRunner, Runner, RunnerOutputs
 from .compiled import CompiledModels
 from .interpreter import Interpreter
 
@@ -29,7 +30,7 @@ class LiteRtProgram(Program):
         self, interface: Interface, new_interpreter: Callable[[int], Interpreter], threads: int
     ) -> None:
         self.interface = interface
-        self.find_row_mixing: Callable[[], str] = str
+        self.find_row_mixing: Callable[[Mapping[str, int]], str] = lambda row_axes: ""
         self.compiled: CompiledModels | None = None
         self.idle: deque[Interpreter] = deque()
         self._new_interpreter = new_interpreter
@@ -44,8 +45,16 @@ class LiteRtProgram(Program):
             with self._in_order:
                 self.idle.clear()  # Only a new interpreter resets every kind of state.
 
-    def row_mixing(self) -> str:
-        return self.find_row_mixing()
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        return self.find_row_mixing(row_axes)
+
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner:
+        def run(feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
+            return list(map(_with_text, wanted, self.run(feeds, wanted)))
+
+        return FunctionRunner(run, outputs)
 
     def follow_load(self, load: Load) -> None:
         if load.threads != self._threads:

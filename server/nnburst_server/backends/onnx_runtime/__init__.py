@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -95,15 +95,17 @@ class OnnxRuntimeBackend(Backend):
                 profiling_start_ns=session.get_profiling_start_time_ns(),
             )
             program = OnnxProgram(session, interface, given.get(DENORMALS_OPTION) in (1, "1"))
+            if device.partition(":")[0] in _CUDA_DEVICES and options.max_batch == 1:
+                program.state_device = "cuda", int(overrides["provider_options"]["device_id"])
         program.placement, program.compiler = {device: outline.nodes}, compiler.compile
         program.find_row_mixing = partial(find_row_mixing, file)
         return program
 
 
-def find_row_mixing(file: ModelFile) -> str:
+def find_row_mixing(file: ModelFile, row_axes: Mapping[str, int]) -> str:
     from .rows import row_mixing  # Imports onnx, which is slow.
 
-    return row_mixing(file.path)
+    return row_mixing(file.path, row_axes)
 
 
 def _device_options(device: str, given: dict[str, Any]) -> dict[str, Any]:

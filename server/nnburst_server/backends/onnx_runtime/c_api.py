@@ -89,7 +89,11 @@ def address_of(name: str) -> int:
 
 def call(name: str, *arguments: Any) -> None:
     """Calls a function that returns a status. Raises EngineError."""
-    if status := _function(name, len(arguments))(*arguments):
+    check(_function(name, len(arguments))(*arguments))
+
+
+def check(status: int | None) -> None:
+    if status:
         code = _function("GetErrorCode", 1)(status) or 0
         message = ctypes.string_at(_function("GetErrorMessage", 1)(status))
         release("Status", status)

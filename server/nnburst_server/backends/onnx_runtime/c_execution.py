@@ -1,39 +1,26 @@
 """Runs a model through the C API: from Python, and from the worker's C loop."""
 
 import ctypes
-import functools
-import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_int64, c_void_p
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
-from nnburst_shared.system.raw_tensors import onnx_type
 
 from ...native import NativeCall
 from ...tensors import TensorHandle
 from .. import Binding, Load
+from ..runner import Runner, RunnerOutputs
 from . import c_api
+from .c_call import OnnxCall, release_values
+from .c_runner import COnnxRunner
 from .c_session import extents_of
 from .execution import BaseOnnxProgram
 from .session import run_error
 from .sessions import Sessions
-from .settings import run_settings
-
-_FUNCTIONS_OF_THE_LOOP = (  # `OnnxApi` in onnx_runtime.c
-    "Run",
-    "CreateTensorWithDataAsOrtValue",
-    "GetTensorMutableData",
-    "GetTensorTypeAndShape",
-    "GetDimensionsCount",
-    "GetDimensions",
-    "ReleaseTensorTypeAndShapeInfo",
-    "ReleaseValue",
-    "ReleaseStatus",
-)
 
 
 class COnnxProgram(BaseOnnxProgram):
@@ -44,6 +31,11 @@ class COnnxProgram(BaseOnnxProgram):
     def follow_load(self, load: Load) -> None:
         self.sessions.follow_load(load)
 
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner:
+        return COnnxRunner(self.sessions, self.interface, inputs, outputs, config)
+
     def bind(
         self,
         inputs: Mapping[str, TensorHandle],
@@ -51,42 +43,6 @@ class COnnxProgram(BaseOnnxProgram):
         config: ExecutionConfig,
     ) -> Binding:
         return _Binding(self, inputs, outputs, config)
-
-
-class _OnnxCall(Structure):
-    """As in onnx_runtime.c. It frees its options and its values."""
-
-    _fields_ = (
-        ("api", POINTER(c_void_p)),
-        ("sessions", POINTER(c_void_p)),
-        ("run_options", c_void_p),
-        ("names", POINTER(c_char_p)),
-        ("element_types", POINTER(c_int)),
-        ("values", POINTER(c_void_p)),
-    )
-
-    def __init__(
-        self,
-        sessions: Sessions,
-        tensors: Sequence[tuple[str, np.dtype[Any]]],
-        config: ExecutionConfig,
-    ) -> None:
-        given, entries = run_settings(config)
-        count, options = len(tensors), c_api.get("CreateRunOptions")
-        c_api.call("RunOptionsSetRunLogSeverityLevel", options, given.log_severity_level)
-        c_api.call("RunOptionsSetRunLogVerbosityLevel", options, given.log_verbosity_level)
-        c_api.call("RunOptionsSetRunTag", options, given.logid.encode())
-        for key, value in entries.items():
-            c_api.call("AddRunConfigEntry", options, key.encode(), value.encode())
-        names = (c_char_p * count)(*(name.encode() for name, _ in tensors))
-        types = (c_int * count)(*(onnx_type(dtype) for _, dtype in tensors))
-        values = (c_void_p * count)()
-        super().__init__(_loop_api(), sessions.of_executor, options, names, types, values)
-        self._sessions = sessions
-        weakref.finalize(self, _release, options, values)
-
-    def cancel(self) -> None:
-        c_api.call("RunOptionsSetTerminate", self.run_options)
 
 
 class _Binding(Binding):
@@ -102,7 +58,7 @@ class _Binding(Binding):
         self._feeds = feeds = {name: handle.array for name, handle in inputs.items()}
         self._dtypes = {name: program.output_dtypes[name] for name in outputs}
         self._tensors = [*((name, a.dtype) for name, a in feeds.items()), *self._dtypes.items()]
-        self._call = call = _OnnxCall(program.sessions, self._tensors, config)
+        self._call = call = OnnxCall(program.sessions, self._tensors, config)
         # The engine never writes an output that is just an input.
         targets = [handle.array for name, handle in outputs.items() if handle and name not in feeds]
         self._targets = targets if len(targets) == len(outputs) else []
@@ -136,7 +92,7 @@ class _Binding(Binding):
         except c_api.EngineError as error:
             raise run_error(error, self._feeds) from None
         finally:
-            _release(None, values)
+            release_values(None, values)
         if is_in_place:
             program.declares_true_shapes = False
         return results
@@ -152,17 +108,11 @@ class _Binding(Binding):
             else replace(spec, shape=None)
             for spec in interface.outputs
         )
-        call = _OnnxCall(program.sessions, self._tensors, self._config)
+        call = OnnxCall(program.sessions, self._tensors, self._config)
         threads = program.sessions.uses_threads
         return NativeCall(
             "run_onnx", call, threads, interface._replace(outputs=outputs), call.cancel
         )
-
-
-@functools.cache
-def _loop_api() -> "ctypes.Array[c_void_p]":
-    fields = *map(c_api.address_of, _FUNCTIONS_OF_THE_LOOP), c_api.cpu_memory()
-    return (c_void_p * len(fields))(*fields)
 
 
 def _wrap(array: Array, element_type: int) -> int:
@@ -179,9 +129,3 @@ def _copy(value: int, dtype: np.dtype[Any]) -> Array:
         c_api.release("TensorTypeAndShapeInfo", info)
     ctypes.memmove(array.ctypes.data, c_api.get("GetTensorMutableData", value), array.nbytes)
     return array
-
-
-def _release(options: int | None, values: "ctypes.Array[c_void_p]") -> None:
-    c_api.release("RunOptions", options)
-    for value in filter(None, values):
-        c_api.release("Value", value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import onnxruntime as ort
 
 from nnburst_shared.contract.elements import is_foreign
@@ -11,8 +12,10 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 
 from ...tensors import TensorHandle
 from .. import Binding, Program
+from ..runner import Runner, RunnerOutputs
 from . import values
 from .denormals import flushing_denormals
+from .device_runner import DeviceRunner
 from .session import CPU_PROVIDER, run_error
 from .settings import run_settings
 
@@ -25,13 +28,13 @@ class BaseOnnxProgram(Program):
         self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
         self.declares_true_shapes = True
         self.compiler: Callable[[], bytes] = bytes
-        self.find_row_mixing: Callable[[], str] = str
+        self.find_row_mixing: Callable[[Mapping[str, int]], str] = lambda row_axes: ""
 
     def compile(self) -> bytes:
         return self.compiler()
 
-    def row_mixing(self) -> str:
-        return self.find_row_mixing()
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        return self.find_row_mixing(row_axes)
 
 
 class OnnxProgram(BaseOnnxProgram):
@@ -40,10 +43,20 @@ class OnnxProgram(BaseOnnxProgram):
     ) -> None:
         super().__init__(interface)
         self.session = session
-        self._flushes_denormals = flushes_denormals
+        self.flushes_denormals = flushes_denormals
         self.structures = {s.name for s in (*interface.inputs, *interface.outputs) if s.value_type}
         # Another provider may copy an input to its device as it is bound, and never again.
         self._reads_inputs_in_place = session.get_providers() == [CPU_PROVIDER]
+        self.state_device: tuple[str, int] | None = None
+
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner | None:
+        specs = *self.interface.inputs, *self.interface.outputs
+        is_plain = not any(spec.dtype.hasobject or is_foreign(spec.dtype) for spec in specs)
+        if self.state_device and is_plain and not self.flushes_denormals:
+            return DeviceRunner(self.session, self.state_device, outputs, config)
+        return _Runner(self, outputs, config)
 
     def call_engine(self, function: str) -> object:
         if function in ("end_profiling", "get_tuning_results"):
@@ -65,7 +78,7 @@ class OnnxProgram(BaseOnnxProgram):
         config: ExecutionConfig,
     ) -> Binding:
         feeds = {name: handle.array for name, handle in inputs.items()}
-        if self._flushes_denormals:
+        if self.flushes_denormals:
             return _FlushingBinding(self, feeds, list(outputs), config)
         targets = {name: handle.array for name, handle in outputs.items() if handle}
         if (
@@ -89,15 +102,18 @@ class _AllocatingBinding(Binding):
         config: ExecutionConfig,
     ) -> None:
         self._program = program
-        self._feeds = feeds
+        self.feed(feeds)
         self._wanted = wanted
         self._dtypes = [program.output_dtypes[name] for name in wanted]
-        self._foreign_inputs = [name for name in feeds if is_foreign(feeds[name].dtype)]
         self._has_foreign_output = any(map(is_foreign, self._dtypes))
         self._options, _ = run_settings(config)
         # The Python wrapper checks what validation already has. For a run with RunOptions it also
         # raises and catches an exception, which costs more than ten small runs.
         self._engine = program.session._sess
+
+    def feed(self, feeds: dict[str, Array]) -> None:
+        self._feeds = feeds
+        self._foreign_inputs = [name for name in feeds if is_foreign(feeds[name].dtype)]
 
     def run(self) -> Sequence[Array] | None:
         feeds, structures = self._feeds, self._program.structures
@@ -123,6 +139,27 @@ class _AllocatingBinding(Binding):
         feeds = {name: values.to_value(array) for name, array in self._feeds.items()}
         results = self._program.session.run_with_ort_values(self._wanted, feeds, self._options)
         return list(map(values.from_value, results, self._dtypes))
+
+
+class _Runner(Runner):
+    def __init__(
+        self, program: OnnxProgram, outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> None:
+        self._asked = outputs.read + outputs.kept
+        self._wanted = list(dict.fromkeys(self._asked))
+        kind = _FlushingBinding if program.flushes_denormals else _AllocatingBinding
+        self._binding = kind(program, {}, self._wanted, config)
+
+    def run(self, feeds: Mapping[str, Array]) -> Sequence[Array]:
+        self._binding.feed({name: np.asarray(array, order="C") for name, array in feeds.items()})
+        try:
+            results = dict(zip(self._wanted, self._binding.run() or (), strict=True))
+        finally:
+            self._binding.feed({})
+        return [results[name] for name in self._asked]
+
+    def cancel(self) -> None:
+        self._binding.cancel()
 
 
 class _FlushingBinding(_AllocatingBinding):

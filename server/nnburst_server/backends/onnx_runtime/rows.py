@@ -25,28 +25,26 @@ _Extents = list[int | str | None]
 """None is an extent of which nothing is known."""
 
 
-def row_mixing(path: str) -> str:
+def row_mixing(path: str, row_axes: Mapping[str, int]) -> str:
     content = Path(path).read_bytes()
     if content[4:8] == b"ORTM":  # The engine's own format, of which only the names can be read.
         names = [name for name in _DYNAMIC_QUANTISERS if name.encode() in content]
-        return first_mixing([0], (Operation(name, [0], [], EVERY_AXIS) for name in names))
+        return first_mixing({0: 0}, (Operation(name, [0], [], EVERY_AXIS) for name in names))
     model = onnx.load_model_from_string(content)
     del content
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
     for tensor in model.graph.initializer:
         if len(tensor.dims) > 1:  # Inference would copy all the weights twice.
             tensor.ClearField("raw_data")
-    for value in inputs:
-        for first in value.type.tensor_type.shape.dim[:1]:
-            first.dim_param = _ROWS
-    names = [value.name for value in inputs]
+    for value in model.graph.input:
+        if (axis := row_axes.get(value.name)) is not None:
+            for extent in value.type.tensor_type.shape.dim[axis : axis + 1]:
+                extent.dim_param = _ROWS
     # What the file declares of these has its own names for the rows.
     del model.graph.value_info[:], model.graph.output[:]
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    return first_mixing(names, _operations(graph, {}, {}, opset))
+    return first_mixing(row_axes, _operations(graph, {}, {}, opset))
 
 
 def _operations(

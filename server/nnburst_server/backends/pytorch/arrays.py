@@ -13,11 +13,16 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return dtype_named(str(dtype).removeprefix("torch."))
 
 
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
 def as_tensor(array: Array) -> torch.Tensor:
     if not is_foreign(array.dtype):
         return torch.from_numpy(array)
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name))
+    return bits.view(torch_dtype(array.dtype))
 
 
 def as_array(tensor: torch.Tensor) -> Array:

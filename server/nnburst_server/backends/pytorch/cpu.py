@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from nnburst_shared.contract.types import Array, ExecutionConfig
 
 from ...tensors import TensorHandle
 from .. import Binding, Load, Program
+from ..runner import FunctionRunner, Runner, RunnerOutputs
 from .arrays import as_array, as_tensor
 from .exported import Exported, engine_errors
 
@@ -30,8 +32,25 @@ class CpuProgram(Program):
     def follow_load(self, load: Load) -> None:
         self.threads = load.threads
 
-    def row_mixing(self) -> str:
-        return self.function.row_mixing()
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        return self.function.row_mixing(row_axes)
+
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner:
+        def run(feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
+            self.function.check_shapes({name: array.shape for name, array in feeds.items()})
+            tensors = [as_tensor(np.asarray(array, order="C")) for array in feeds.values()]
+            return self.run(tensors, self.function.output_positions(wanted))
+
+        return FunctionRunner(run, outputs)
+
+    def run(self, inputs: Sequence[torch.Tensor], wanted: Sequence[int]) -> list[Array]:
+        if torch.get_num_threads() != (threads := (self.origin or self).threads):
+            torch.set_num_threads(threads)  # Each thread has its own setting.
+        with self.function.in_order, engine_errors("the model failed"):
+            results = self.function(inputs)
+        return [as_array(results[position]) for position in wanted]
 
     def reset(self) -> None:
         self.function.reset()
@@ -52,14 +71,7 @@ class _CpuBinding(Binding):
     ) -> None:
         self._program = program
         self._inputs = [as_tensor(handle.array) for handle in inputs.values()]
-        self._wanted = [
-            i for i, spec in enumerate(program.interface.outputs) if spec.name in wanted
-        ]
+        self._wanted = program.function.output_positions(wanted)
 
     def run(self) -> Sequence[Array] | None:
-        function, threads = self._program.function, (self._program.origin or self._program).threads
-        if torch.get_num_threads() != threads:  # Each thread has its own setting.
-            torch.set_num_threads(threads)
-        with function.in_order, engine_errors("the model failed"):
-            results = function(self._inputs)
-        return [as_array(results[position]) for position in self._wanted]
+        return self._program.run(self._inputs, self._wanted)

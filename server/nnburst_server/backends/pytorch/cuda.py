@@ -3,28 +3,32 @@
 import logging
 import os
 import queue
-import threading
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
-from nnburst_shared.contract.errors import DeviceUnavailableError, Error
+from nnburst_shared.contract.errors import DeviceUnavailableError, Error, InvalidArgumentError
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 
 from ...counters import Counters
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Program
+from ..runner import Runner, RunnerOutputs, Stack, Value
+from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
 from .arrays import as_array
+from .cuda_stream import CudaStream
 from .exported import Exported, engine_errors
 from .pinning import Pin
 from .tensors import CudaFactory, tensor_of
 
 # While one stream computes, the other copies.
 _STREAMS = 2
-_MOST_SHAPES = 64
-_capturing = threading.Lock()
+_SHORTEST_LENGTH = 16
+# Up to this length a batch's time hardly depends on it, so all such requests share a batch.
+_SHORTEST_CLASS = 64
+_LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -37,98 +41,60 @@ def open_device(number: int) -> torch.device:
     return torch.device("cuda", number)
 
 
-class _CapturedGraph(NamedTuple):
-    replayable: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
-
-
-class _Stream:
-    """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
-
-    def __init__(self, device: torch.device, captures: bool) -> None:
-        self.stream = torch.cuda.Stream(device)
-        self._captures = captures
-        self._graphs: dict[tuple[Shape, ...], _CapturedGraph | None] = {}
-
-    def launch(
-        self, function: Exported, parts: Sequence[Sequence[torch.Tensor]]
-    ) -> list[torch.Tensor]:
-        """`parts` has, for each input, the tensors on the host whose rows make it up."""
-        shapes = tuple(
-            (sum(map(len, rows)), *rows[0].shape[1:]) if len(rows) > 1 else tuple(rows[0].shape)
-            for rows in parts
-        )
-        is_repeated = shapes in self._graphs
-        graph = self._graphs[shapes] = self._graphs.pop(shapes, None)
-        if len(self._graphs) > _MOST_SHAPES:
-            del self._graphs[next(iter(self._graphs))]
-        inputs = (
-            graph.inputs
-            if graph
-            else [
-                torch.empty(shape, dtype=rows[0].dtype, device=function.device)
-                for shape, rows in zip(shapes, parts, strict=True)
-            ]
-        )
-        for whole, rows in zip(inputs, parts, strict=True):
-            if len(rows) > 1:
-                torch._foreach_copy_(whole.split([len(part) for part in rows]), rows, True)
-            else:
-                whole.copy_(rows[0], non_blocking=True)
-        if not graph and is_repeated and self._captures:
-            graph = self._graphs[shapes] = self._capture(function, inputs)
-        if not graph:
-            return function(inputs)
-        graph.replayable.replay()
-        return graph.outputs
-
-    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> _CapturedGraph | None:
-        # A stream's graphs never run at once, so they share their working memory.
-        pool = next((graph.replayable.pool() for graph in self._graphs.values() if graph), None)
-        replayable = torch.cuda.CUDAGraph()
-        try:
-            function(inputs)  # Each thread sets up its libraries on first use, which no graph may.
-            with _capturing:
-                replayable.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    return _CapturedGraph(replayable, inputs, function(inputs))
-                finally:
-                    replayable.capture_end()
-        except torch.OutOfMemoryError:
-            self._graphs.clear()
-        except RuntimeError as error:
-            self._captures = False
-            _log.info("the model runs eagerly, since it cannot be captured: %r", str(error))
-        return None
-
-
 class CudaProgram(Program):
     batches_at_once = _STREAMS
 
     def __init__(self, function: Exported, device: str, counters: Counters) -> None:
         self.interface = function.interface
         self.placement = {device: function.operators}
-        self._function = function
+        self.function = function
         self._device = device
-        self._counters = counters
-        self._streams: queue.LifoQueue[_Stream] = queue.LifoQueue()
+        self.counters = counters
+        self._streams: queue.LifoQueue[CudaStream] = queue.LifoQueue()
         # Capturing runs the model extra times, which state would notice.
         is_plain = not (self.interface.is_stateful or function.has_numbers)
         captures = is_plain and can_be_captured(function.module)
+        self.rounds_shapes = captures
         for _ in range(_STREAMS):
-            self._streams.put(_Stream(function.device, captures))
+            self._streams.put(CudaStream(function.device, captures))
         torch.cuda.synchronize(function.device)
 
     def with_own_state(self) -> Program:
-        return CudaProgram(self._function.with_own_state(), self._device, self._counters)
+        return CudaProgram(self.function.with_own_state(), self._device, self.counters)
 
-    def row_mixing(self) -> str:
-        return self._function.row_mixing()
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        return self.function.row_mixing(row_axes)
+
+    def rounded_extents(self, rows: int, lengths: Sequence[int]) -> tuple[int, Sequence[int]]:
+        """So that a few graphs serve any traffic."""
+        if not self.rounds_shapes:
+            return rows, lengths
+        longer = [
+            next_half_step(n)
+            if n > _SHORTEST_CLASS
+            else next_power_of_two(max(n, _SHORTEST_LENGTH))
+            for n in lengths
+        ]
+        return rows and next_half_step(rows), longer
+
+    def takes_shapes(self, shapes: Mapping[str, Shape]) -> bool:
+        try:
+            self.function.check_shapes(shapes)
+        except InvalidArgumentError:
+            return False
+        return True
+
+    def length_class(self, length: int) -> int:
+        return next_power_of_two(max(length, _SHORTEST_CLASS))
+
+    def runner(
+        self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
+    ) -> Runner:
+        return _CudaRunner(self, outputs)
 
     def reset(self) -> None:
-        self._function.reset()
-        torch.cuda.synchronize(self._function.device)
+        self.function.reset()
+        torch.cuda.synchronize(self.function.device)
 
     def bind(
         self,
@@ -136,49 +102,54 @@ class CudaProgram(Program):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        self._function.check_shapes({name: handle.info.shape for name, handle in inputs.items()})
-        with torch.cuda.device(self._function.device):
+        self.function.check_shapes({name: handle.info.shape for name, handle in inputs.items()})
+        with torch.cuda.device(self.function.device):
             return _CudaBinding(self, inputs, outputs)
 
     def create_buffer(self, info: TensorInfo) -> TensorHandle:
-        buffer = TensorHandle(CudaFactory(self._function.device), info)
+        buffer = TensorHandle(CudaFactory(self.function.device), info)
         buffer.allocate()
         return buffer
 
-    def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
-        members = [binding for binding in bindings if isinstance(binding, _CudaBinding)]
-        parts = list(zip(*(member.inputs for member in members), strict=True))
-        rows = sum(map(len, parts[0]))
-        specs = zip(self.interface.inputs, parts, strict=True)
-        self._function.check_shapes({spec.name: (rows, *p[0].shape[1:]) for spec, p in specs})
-        return self.run(parts, members[0].wanted, [])
-
-    def run(
-        self,
-        parts: Sequence[Sequence[torch.Tensor]],
-        wanted: Sequence[int],
-        targets: Sequence[torch.Tensor],
-    ) -> Sequence[Array] | None:
+    @contextmanager
+    def stream(self) -> Iterator[CudaStream]:
+        """Lends a stream, and makes it the current one. Its work has ended when the block has."""
         stream = self._streams.get()
         try:
-            with self._function.in_order, engine_errors("the model failed"), stream.stream:
-                outputs = stream.launch(self._function, parts)
-                results = [outputs[position] for position in wanted]
-                fits = [t.shape for t in targets] == [r.shape for r in results]
-                ends = (*parts, targets) if fits else parts
-                self._counters.bytes_copied += sum(t.nbytes for e in ends for t in e if t.is_cpu)
-                if not fits:
-                    self._counters.bytes_copied += sum(result.nbytes for result in results)
-                    return [as_array(result.cpu()) for result in results]
-                for target, result in zip(targets, results, strict=True):
-                    target.copy_(result, non_blocking=True)
+            with self.function.in_order, engine_errors("the model failed"), stream.stream:
+                yield stream
                 stream.stream.synchronize()
-                return None
         except Error:
             _exit_if_broken(stream.stream)
             raise
         finally:
             self._streams.put(stream)
+
+
+class _CudaRunner(Runner):
+    def __init__(self, program: CudaProgram, outputs: RunnerOutputs) -> None:
+        self._program = program
+        self._read, self._kept = map(program.function.output_positions, outputs)
+
+    def run(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
+        return self.run_stacked({name: Stack([value]) for name, value in feeds.items()})
+
+    def split(self, kept: Value, places: Sequence[tuple[slice, ...]]) -> list[Value]:
+        parts = [kept[place].clone() for place in places]
+        torch.cuda.current_stream(kept.device).synchronize()
+        return parts
+
+    def run_stacked(self, stacks: Mapping[str, Stack]) -> Sequence[Value]:
+        program, function = self._program, self._program.function
+        function.check_shapes(shapes := {name: stack.shape for name, stack in stacks.items()})
+        with program.stream() as stream:
+            outputs = stream.launch(function, list(stacks.values()), tuple(shapes.values()))
+            read = [_start_download(outputs[position]) for position in self._read]
+            kept = [outputs[position].clone() for position in self._kept]
+        parts = (part for stack in stacks.values() for part in stack.parts)
+        uploaded = sum(part.nbytes for part in parts if not torch.is_tensor(part))
+        program.counters.bytes_copied += uploaded + sum(result.nbytes for result in read)
+        return [*map(as_array, read), *kept]
 
 
 class _CudaBinding(Binding):
@@ -191,14 +162,32 @@ class _CudaBinding(Binding):
         self._program = program
         handles = [handle for handle in outputs.values() if handle]
         self._pins = [Pin(h.array) for h in (*inputs.values(), *handles) if h.target == "cpu"]
-        self.inputs = list(map(tensor_of, inputs.values()))
-        self.wanted = [
-            i for i, spec in enumerate(program.interface.outputs) if spec.name in outputs
-        ]
+        tensors = list(map(tensor_of, inputs.values()))
+        self._stacks = [Stack([tensor]) for tensor in tensors]
+        self._shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        self._wanted = program.function.output_positions(outputs)
         self._targets = list(map(tensor_of, handles))
+        self._uploaded = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
 
     def run(self) -> Sequence[Array] | None:
-        return self._program.run([[tensor] for tensor in self.inputs], self.wanted, self._targets)
+        program, targets = self._program, self._targets
+        with program.stream() as stream:
+            outputs = stream.launch(program.function, self._stacks, self._shapes)
+            results = [outputs[position] for position in self._wanted]
+            if fits := [t.shape for t in targets] == [r.shape for r in results]:
+                for target, result in zip(targets, results, strict=True):
+                    target.copy_(result, non_blocking=True)
+            else:
+                targets = list(map(_start_download, results))
+        program.counters.bytes_copied += self._uploaded + sum(t.nbytes for t in targets if t.is_cpu)
+        return None if fits else list(map(as_array, targets))
+
+
+def _start_download(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, which is whole once the current stream has been synchronised."""
+    is_small = tensor.nbytes <= _LARGEST_PINNED_RESULT_BYTES
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_small)
+    return copy.copy_(tensor, non_blocking=True)
 
 
 def _exit_if_broken(stream: torch.cuda.Stream) -> None:

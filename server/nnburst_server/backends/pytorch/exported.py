@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -21,9 +21,10 @@ from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, Sh
 from .. import ModelFile, engine_options
 from .analysis import convolution_weights, mutated_arguments
 from .archive import open_program
-from .arrays import numpy_dtype
+from .arrays import numpy_dtype, torch_dtype
 from .devices import move
 from .guards import Guards
+from .precision import chosen_dtype, drop_dtype_assertions, lowered_arguments
 from .rows import row_mixing
 
 _DTYPE_OF_NUMBER = {
@@ -35,16 +36,16 @@ _DTYPE_OF_NUMBER = {
 
 def load(file: ModelFile, device: Any, options: PrepareOptions) -> "Exported":
     given = engine_options(options)
-    imports = given.pop("imports", ())
+    imports, dtype = given.pop("imports", ()), chosen_dtype(given.pop("dtype", None))
     if options.signature or given or isinstance(imports, str):
         raise InvalidArgumentError(
-            f"{file.label} is a .pt2 file; it takes no signature, and as options only a list of "
-            "'imports'"
+            f"{file.label} is a .pt2 file; it takes no signature, and as options only 'dtype' "
+            "and a list of 'imports'"
         )
     with engine_errors(f"cannot load {file.label} as a torch.export file", InvalidArgumentError):
         with open(file.path, "rb") as content:
             program = open_program(content, imports)
-        return Exported(program, torch.device(device))
+        return Exported(program, torch.device(device), dtype)
 
 
 @contextmanager
@@ -61,7 +62,11 @@ def engine_errors(action: str, kind: type[Error] = GeneralFailureError) -> Itera
 class Exported:
     """Calls the graph with its weights as arguments, so a copy with its own state is cheap."""
 
-    def __init__(self, program: torch.export.ExportedProgram, device: torch.device) -> None:
+    def __init__(
+        self, program: torch.export.ExportedProgram, device: torch.device, dtype: torch.dtype | None
+    ) -> None:
+        """With `dtype`, it computes in that precision where autocast would."""
+        self._dtype = dtype
         self.module = (program := move(program, device)).graph_module
         self.device = device
         nodes = list(program.graph.nodes)
@@ -109,6 +114,13 @@ class Exported:
         written = mutated_arguments(self.module) | {target for _, target in self._updates}
         self._written_inputs = written.intersection(self._input_positions)
         self._state_positions = written - self._written_inputs
+        if dtype:
+            drop_dtype_assertions(self.module)
+            for position in lowered_arguments(self.module) - written:
+                if getattr(weight := self._initial[position], "dtype", None) == torch.float32:
+                    self._initial[position] = weight.detach().to(dtype)
+        self.input_dtypes = list(map(torch_dtype, (spec.dtype for spec in inputs)))
+        self._output_dtypes = list(map(torch_dtype, (spec.dtype for spec in outputs)))
         if device.type == "cuda":
             # Tensor cores take this layout, so cuDNN would otherwise convert around every layer.
             for position in convolution_weights(self.module) - written:
@@ -136,8 +148,14 @@ class Exported:
         if not self._number_positions:
             self._guards.check(tuple(given[spec.name] for spec in self.interface.inputs))
 
-    def row_mixing(self) -> str:
-        return row_mixing(self.module, self._examples)
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        named = zip((spec.name for spec in self.interface.inputs), self._examples, strict=True)
+        extents = [example.shape[row_axes[name]] for name, example in named if name in row_axes]
+        return row_mixing(self.module, extents)
+
+    def output_positions(self, names: Iterable[str]) -> list[int]:
+        known = [spec.name for spec in self.interface.outputs]
+        return list(map(known.index, names))
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         arguments = list(self._arguments)
@@ -148,13 +166,22 @@ class Exported:
                 arguments[position] = arguments[position].item()
             given = (arguments[position] for position in self._input_positions)
             self._guards.check(tuple(tuple(a.shape) if torch.is_tensor(a) else a for a in given))
-        with torch.no_grad():
+        with torch.no_grad(), self._precision():
             results = self.module(*arguments)
             for result, target in self._updates:
                 arguments[target].copy_(results[result])
         outputs = [_as_tensor(results[position]) for position in self._output_positions]
+        if self._dtype:
+            outputs = list(map(torch.Tensor.to, outputs, self._output_dtypes))
         # An output may be the state itself, which the next call changes.
         return [output.clone() for output in outputs] if self._state_positions else outputs
+
+    def _precision(self) -> AbstractContextManager[object]:
+        if not self._dtype:
+            return nullcontext()
+        lowered: AbstractContextManager[object]
+        lowered = torch.autocast(self.device.type, self._dtype, cache_enabled=False)
+        return lowered
 
 
 def _as_tensor(result: Any) -> torch.Tensor:

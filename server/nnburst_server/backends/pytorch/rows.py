@@ -17,9 +17,9 @@ _ARITHMETIC = {"add", "div", "floor_divide", "mul", "pow", "remainder", "rsub", 
 _SHAPE_READERS = "sym_", "new_", "assert_", "type_as"
 
 
-def row_mixing(module: GraphModule, inputs: Iterable[Any]) -> str:
-    """`inputs` are the examples of the model's inputs."""
-    rows = {symbol for tensor in _tensors(inputs) for symbol in _symbols(tensor.shape[:1])}
+def row_mixing(module: GraphModule, row_extents: Iterable[Any]) -> str:
+    """`row_extents` are those of the examples of the model's inputs."""
+    rows = _symbols(row_extents)
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
             if (schema := getattr(node.target, "_schema", None)) and _mixes(node, schema, rows):

@@ -102,7 +102,7 @@ class LoadedModel:
     def counters(self) -> Counters:
         """The totals over all the workers that it has had, as of the latest report."""
         if not (replica := self.replica):
-            return self.past_counters
+            return replace(self.past_counters, streams=0, state_bytes=0)
         return self.past_counters + replica.worker.report.counters.get(replica.number, Counters())
 
     @property

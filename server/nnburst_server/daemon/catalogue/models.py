@@ -41,11 +41,11 @@ class Catalogue:
         self._objects = weakref.WeakValueDictionary()
         self._closed = False
 
-    def serve(self, name: str, source: Source, device: DeviceInfo) -> None:
+    def serve(self, name: str, source: Source, device: DeviceInfo, options: PrepareOptions) -> None:
         """Holds a model for as long as the daemon runs."""
         if name in self.served:
             raise InvalidArgumentError(f"two models would be served as {name!r}; rename one")
-        key = ModelKey(source.identify().digest, device, PrepareOptions())
+        key = ModelKey(source.identify().digest, device, options)
         self.served[name] = source, self._hold(key, source)
 
     def find_served(self, name: str) -> tuple[Source, bytes]:

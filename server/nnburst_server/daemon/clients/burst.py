@@ -29,6 +29,8 @@ class BurstHandle:
         self._running = 0
         self._cancelled = 0
         prepared.retain()
+        self._answered = 0, 0
+        """The latest call that succeeded, as the client counts and as the channel does."""
 
     @classmethod
     def open(
@@ -77,7 +79,11 @@ class BurstHandle:
             self._caller.wait_until_released(deadline)
             if 0 < sequence <= self._cancelled:
                 raise MissedDeadlineError("the execution was cancelled")
-            return self._caller.execute(invocation, deadline, mode)
+            result = self._caller.execute(invocation, deadline, mode)
+            self._answered = sequence, self._caller.sequence
+            if 0 < sequence <= self._cancelled:
+                self._caller.give_up(self._caller.sequence)
+            return result
         finally:
             self._in_flight.release()
 
@@ -90,6 +96,10 @@ class BurstHandle:
         posted = self._caller.sequence  # Read first, so that it cannot be a later call's.
         if self._running <= sequence and self._in_flight.locked():
             self._caller.cancel(posted)
+        # A client can give up a call whose reply is on its way, and its stream must know.
+        answered, posted = self._answered
+        if 0 < answered == sequence and posted == self._caller.sequence:
+            self._caller.give_up(posted)
 
     @property
     def is_released(self) -> bool:

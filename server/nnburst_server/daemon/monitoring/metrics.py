@@ -31,6 +31,8 @@ _GAUGES = {
     "model_ready": "Loaded copies that are ready",
     "bursts": "Open bursts",
     "shared_memory_bytes": "Pools that bursts keep mapped",
+    "streams": "Clients' models that hold state",
+    "state_bytes": "The state that they hold",
 }
 
 
@@ -86,6 +88,8 @@ class _DriverCollector(Collector):
                     "restarts": model.restarts,
                     "model_ready": model.shown_state == "ready",
                     "bursts": model.bursts,
+                    "streams": counters.streams,
+                    "state_bytes": counters.state_bytes,
                     "shared_memory_bytes": model.shared_memory_bytes,
                 }
                 for figure, value in figures.items():

@@ -50,6 +50,8 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         shared_memory_bytes=model.shared_memory_bytes,
         restarts=model.restarts,
         bursts=model.bursts,
+        streams=counters.streams,
+        state_bytes=counters.state_bytes,
         bytes_imported=counters.bytes_imported,
         bytes_copied=counters.bytes_copied,
         batch_sizes=counters.batch_sizes,

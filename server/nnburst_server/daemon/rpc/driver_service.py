@@ -18,6 +18,7 @@ _FEATURES = (
     "hand_off",
     "option_data",
     "python_objects",
+    "sequences",
 )
 
 

@@ -1,6 +1,7 @@
 """Reads what a preparation's messages ask for."""
 
 import json
+import math
 import os
 
 from nnburst_shared.contract import limits, wire
@@ -106,8 +107,21 @@ def decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> Pr
     prefixes = wire.decode_prefixes(config.extension_name_to_prefix)
     check_hints(hints, prefixes)
     canonical = json.dumps(engine_options, sort_keys=True) if engine_options else ""
+    pad = []
+    for name, value in sorted(given.pad.items()):
+        if not (kind := value.WhichOneof("value")):
+            raise InvalidArgumentError(f"`pad` has no value for {name!r}")
+        # A NaN equals only itself, and equal options must find the same loaded model.
+        pad.append((name, math.nan if math.isnan(value.real) else getattr(value, kind)))
     return PrepareOptions(
-        given.threads, canonical, given.signature, hints, prefixes, given.max_batch or 1
+        given.threads,
+        canonical,
+        given.signature,
+        hints,
+        prefixes,
+        given.max_batch or 1,
+        state=tuple(sorted(given.state.items())),
+        pad=tuple(pad),
     )
 
 

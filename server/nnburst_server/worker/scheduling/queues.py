@@ -98,7 +98,7 @@ class NativeQueues:
         self._library.open_channel(
             self._loop, number, channel.mailbox_address, channel.descriptor, version, poll_ns
         )
-        if version and not burst.model.batches_at_once:
+        if version and not (burst.model.batches_at_once or burst.model.stream):
             interface = burst.model.program.interface
             burst.native = NativeChannel(self._loop, number, version, interface, recall)
 

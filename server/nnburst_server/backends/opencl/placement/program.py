@@ -146,8 +146,8 @@ class _PlacedProgram(Program):
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._accelerator.create_buffer(info)
 
-    def row_mixing(self) -> str:
-        return find_row_mixing(self._file)
+    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+        return find_row_mixing(self._file, row_axes)
 
 
 def _by_side(

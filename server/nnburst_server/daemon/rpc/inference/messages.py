@@ -98,7 +98,7 @@ def decode_call(
             raise InvalidArgumentError("this server lacks the classification extension")
         call.outputs[spec.name] = _region_slice(wanted.parameters, find)
     if not call.outputs:
-        call.outputs.update((spec.name, None) for spec in interface.outputs)
+        call.outputs.update((spec.name, None) for spec in interface.outputs if not spec.optional)
     return call
 
 

@@ -99,7 +99,7 @@ class InferenceService:
             versions=[VERSION],
             platform="nnburst",
             inputs=[messages.describe(spec) for spec in interface.inputs if not spec.optional],
-            outputs=map(messages.describe, interface.outputs),
+            outputs=[messages.describe(spec) for spec in interface.outputs if not spec.optional],
         )
 
     def ModelInfer(

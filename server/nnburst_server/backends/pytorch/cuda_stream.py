@@ -1,0 +1,122 @@
+"""A CUDA stream, with the graphs that it has captured."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple
+
+import torch
+
+from nnburst_shared.contract.types import Shape
+
+from ..runner import Stack, Value
+from .arrays import as_tensor
+from .exported import Exported
+
+_MOST_GRAPHS = 64
+_MOST_SEEN_SHAPES = 1024
+# After a capture, the stream only runs calls for this many times as long.
+_PAUSE_AFTER_CAPTURE = 2
+# Below this, stacking on the host is quicker than a transfer for each part.
+_SMALL_PART_BYTES = 32 << 10
+
+_capturing = threading.Lock()
+_log = logging.getLogger(__name__)
+
+
+class _CapturedGraph(NamedTuple):
+    replayable: torch.cuda.CUDAGraph
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+
+class CudaStream:
+    """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
+
+    def __init__(self, device: torch.device, captures: bool) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self._captures = captures
+        self._graphs: dict[tuple[Shape, ...], _CapturedGraph] = {}
+        self._seen: set[tuple[Shape, ...]] = set()
+        self._no_capture_until = 0.0
+
+    def launch(
+        self, function: Exported, stacks: Sequence[Stack], shapes: tuple[Shape, ...]
+    ) -> list[torch.Tensor]:
+        """`shapes` are the stacks'. The next launch may overwrite the results."""
+        if graph := self._graphs.pop(shapes, None):
+            self._graphs[shapes], inputs = graph, graph.inputs
+        else:
+            inputs = [
+                torch.empty(shape, dtype=dtype, device=function.device)
+                for shape, dtype in zip(shapes, function.input_dtypes, strict=True)
+            ]
+        for whole, stack in zip(inputs, stacks, strict=True):
+            _fill(whole, stack)
+        if not graph and not (graph := self._capture_if_due(function, inputs, shapes)):
+            return function(inputs)
+        graph.replayable.replay()
+        return graph.outputs
+
+    def _capture_if_due(
+        self, function: Exported, inputs: list[torch.Tensor], shapes: tuple[Shape, ...]
+    ) -> _CapturedGraph | None:
+        if len(self._seen) >= _MOST_SEEN_SHAPES:
+            self._seen.clear()
+        is_repeated, began = shapes in self._seen, monotonic()
+        self._seen.add(shapes)
+        if not (self._captures and is_repeated) or began < self._no_capture_until:
+            return None
+        # Two captures cannot overlap, and running eagerly is quicker than waiting for the other.
+        if not _capturing.acquire(blocking=False):
+            return None
+        try:
+            graph = self._capture(function, inputs)
+        finally:
+            _capturing.release()
+        self._no_capture_until = (now := monotonic()) + _PAUSE_AFTER_CAPTURE * (now - began)
+        if graph:
+            self._graphs[shapes] = graph
+        if len(self._graphs) > _MOST_GRAPHS:  # The shapes do not repeat soon enough to pay.
+            del self._graphs[next(iter(self._graphs))]
+            self._seen.clear()
+        return graph
+
+    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> _CapturedGraph | None:
+        # A stream's graphs never run at once, so they share their working memory.
+        pool = next((graph.replayable.pool() for graph in self._graphs.values()), None)
+        replayable = torch.cuda.CUDAGraph()
+        try:
+            function(inputs)  # Each thread sets up its libraries on first use, which no graph may.
+            replayable.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                return _CapturedGraph(replayable, inputs, function(inputs))
+            finally:
+                replayable.capture_end()
+        except torch.OutOfMemoryError:
+            self._graphs.clear()
+        except RuntimeError as error:
+            self._captures = False
+            _log.info("the model runs eagerly, since it cannot be captured: %r", str(error))
+        return None
+
+
+def _fill(whole: torch.Tensor, stack: Stack) -> None:
+    parts, axis = stack.parts, stack.row_axis
+    if axis is None:
+        whole.copy_(_tensor(parts[0]), non_blocking=True)
+        return
+    is_small = parts[0].nbytes < _SMALL_PART_BYTES and not any(map(torch.is_tensor, parts))
+    if stack.padded_extents or is_small:
+        whole.copy_(as_tensor(stack.to_array()), non_blocking=True)
+        return
+    extents = [part.shape[axis] for part in parts]
+    used = whole.narrow(axis, 0, rows := sum(extents))
+    torch._foreach_copy_(used.split(extents, axis), list(map(_tensor, parts)), True)
+    if stack.spare_rows:
+        whole.narrow(axis, rows, stack.spare_rows).copy_(used.narrow(axis, 0, 1))
+
+
+def _tensor(value: Value) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else as_tensor(value)

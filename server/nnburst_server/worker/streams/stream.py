@@ -1,0 +1,113 @@
+"""One client's state. It changes only when a call has succeeded."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.elements import byte_size
+from nnburst_shared.contract.errors import past_limit
+from nnburst_shared.contract.types import Array, Interface
+
+from ...backends.runner import Value
+from ...counters import Counters
+from .pairs import StatePair, first_shape
+
+
+class Step(NamedTuple):
+    """Tells whether the client has given up the call that made a state."""
+
+    given_up: memoryview
+    sequence: int
+
+
+_NO_STEP = Step(memoryview(bytes(4)).cast("I"), 0)
+
+
+class Stream:
+    """Hold `lock` from `state_for` until `advance`."""
+
+    def __init__(
+        self, interface: Interface, pairs: Sequence[StatePair], counters: Counters
+    ) -> None:
+        self.lock = threading.Lock()
+        self.pairs = pairs
+        self._specs = {spec.name: spec for spec in interface.inputs}
+        self._counters = counters
+        self._is_closed = False
+        self._bytes = 0
+        self._state: Sequence[Value] = ()
+        self._earlier: Sequence[Value] = ()
+        """Kept, since a client can give up a call whose reply is already on its way."""
+        self._step = _NO_STEP
+        counters.streams += 1
+
+    @property
+    def state(self) -> Sequence[Value]:
+        """In the order of `pairs`. It is empty before the first call."""
+        given_up, sequence = self._step
+        return self._earlier if given_up[0] == sequence + 1 else self._state
+
+    def state_for(self, given: Mapping[str, Array]) -> Sequence[Value]:
+        """The state inputs of a call that has these inputs of its own."""
+        if self._step is not _NO_STEP:
+            self._set(self.state)
+        state = self._state
+        return [
+            given[name]
+            if (name := pair.input.name) in given
+            else state[at]
+            if state
+            else self._zeros(pair, given)
+            for at, pair in enumerate(self.pairs)
+        ]
+
+    def check_room(self, size: int) -> None:
+        if size > limits.STATE_BYTES_PER_STREAM:
+            raise past_limit("bytes of a stream's state", size, limits.STATE_BYTES_PER_STREAM)
+        if (total := self._counters.state_bytes - self._bytes + size) > limits.STATE_BYTES:
+            raise past_limit("bytes of all the state of a model", total, limits.STATE_BYTES)
+
+    def advance(self, state: Sequence[Value], step: Step) -> None:
+        earlier = self._state
+        self._set(state)
+        self._earlier, self._step = earlier, step
+
+    def take_back(self, step: Step) -> None:
+        """Undoes a call whose results never reached the client, if it was the latest."""
+        if self._step is step:
+            self._set(self._earlier)
+
+    def confirm_by(self, step: Step, later: Step) -> None:
+        """The client gets a step's results only from a later call, which it may give up too."""
+        with self.lock:
+            if self._step is step:
+                self._step = later
+
+    def reset(self) -> None:
+        with self.lock:
+            self._set(())
+
+    def close(self) -> None:
+        """It does not wait for a call that is still running."""
+        self._is_closed = True
+        self._counters.streams -= 1
+        self._set(())
+
+    def _set(self, state: Sequence[Value]) -> None:
+        size = sum([value.nbytes for value in state]) if state is not self._state else self._bytes
+        if self._is_closed:
+            state, size = (), 0
+        elif size > self._bytes:
+            self.check_room(size)
+        self._counters.state_bytes += size - self._bytes
+        self._state, self._bytes, self._earlier, self._step = state, size, (), _NO_STEP
+
+    def _zeros(self, pair: StatePair, given: Mapping[str, Array]) -> Array:
+        spec, state = pair.input, {other.input.name for other in self.pairs}
+        own = [(self._specs[name], a.shape) for name, a in given.items() if name not in state]
+        self.check_room(byte_size(spec.dtype, shape := first_shape(pair, own)))
+        zero = "" if spec.dtype.hasobject else spec.quantisation and spec.quantisation.zero_point
+        return np.full(shape, 0 if zero is None else zero, spec.dtype)

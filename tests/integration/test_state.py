@@ -1,0 +1,226 @@
+"""Outputs that stay in the driver, as the inputs of a Model's next call."""
+
+import asyncio
+import multiprocessing
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import nnburst
+from nnburst import hal
+from nnburst_server.counters import Counters
+from nnburst_server.worker.streams.pairs import find_pairs
+from nnburst_server.worker.streams.stream import Stream
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.types import Interface, TensorSpec
+from tests.support import onnx_models as models
+from tests.support import sequence_models as sequences
+from tests.support.needs import need_opencl
+from tests.support.waiting import eventually
+from tests.support.ways import WAYS, caller
+
+TOTAL, CACHE, COUNT = {"next_total": "total"}, {"present.*": "past.*"}, {"next_count": "count"}
+ONES = np.ones((1, 3), np.float32)
+
+
+def total_of(model):
+    return model.run(ONES)["y"][0, 0]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_state_carries_over_until_reset(load, way, max_batch):
+    model = load(sequences.running_sum(), state=TOTAL, max_batch=max_batch)
+    run = caller(way, model, (1, 3))
+    assert [run(ONES * n)[0, 0] for n in (1, 2, 3, 4)] == [1, 3, 6, 10]
+    model.reset()
+    assert run(ONES)[0, 0] == 1
+
+
+def test_state_leaves_the_interface_and_can_be_set_and_read(load):
+    model = load(sequences.running_sum(), state=TOTAL)
+    sides = model.inputs, model.optional_inputs, model.outputs, model.optional_outputs
+    assert [[spec.name for spec in side] for side in sides] == [
+        ["x"],
+        ["total"],
+        ["y"],
+        ["next_total"],
+    ]
+    assert list(model.run(np.ones((5, 3), np.float32))) == ["y"]
+    for _ in range(3):
+        assert model.run({"x": ONES, "total": 10 * ONES})["y"].tolist() == [[11] * 3]
+        assert model.run(ONES, outputs=["next_total"])["next_total"].tolist() == [[12] * 3]
+        assert total_of(model) == 13
+
+
+def test_a_growing_state_needs_no_new_pool_and_shows_in_status(load, saved, driver):
+    model, sizes = load(path := saved(sequences.history()), state=CACHE), set()
+    for step in range(1, 301):
+        assert model.run(np.ones((2, 3), np.float32))["y"].tolist() == [3 * step] * 2
+        if step % 100 == 0:
+            row = driver.model(path.stem)
+            assert (row["streams"], row["state_bytes"]) == (1, 2 * 2 * 3 * step * 4)
+            sizes.add(row["shared_memory_bytes"])
+    assert len(sizes) == 1
+    read = model.run([[5], [6]], outputs=["present.0"])["present.0"]  # It outgrows its room.
+    assert read.shape == (2, 901) and read[:, -1].tolist() == [-5, -6]
+    assert model.run([[0], [0]])["y"].tolist() == [905, 906]
+    other = load(path, state=CACHE)
+    other.run([[1]])
+    model.close()
+    eventually(lambda: driver.model(path.stem)["state_bytes"] == 8)
+    assert driver.model(path.stem)["streams"] == 1
+
+
+def test_a_model_whose_only_output_is_state(load):
+    only = sequences.running_sum()
+    del only.graph.output[0]
+    model = load(only, state=TOTAL)
+    assert [model.run(ONES) for _ in range(4)] == [{}] * 4
+    assert model.run(ONES, outputs="next_total")["next_total"][0, 0] == 5
+
+
+def test_state_that_is_an_input_is_not_overwritten_with_it(load):
+    x, last = (models.value(name, [3]) for name in ("x", "last"))
+    delay = models.build(
+        [models.node("Neg", ["last"], ["y"])], [x, last], [x, models.value("y", [3])]
+    )
+    model = load(delay, state={"x": "last"})
+    assert [model.run(ONES[0] * n)["y"][0] for n in (1, 2, 3, 4)] == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_call_that_fails_leaves_the_state(load, way):
+    run = caller(way, load(sequences.slow_counter(), state=COUNT), ())
+    assert run(0) == 1
+    with pytest.raises(nnburst.InvalidArgumentError):
+        run(-1)
+    assert run(0) == 2
+    with pytest.raises(nnburst.MissedDeadlineError):
+        run(10**12, 0.05)
+    assert run(0) == 3
+
+
+def test_only_calls_that_answer_count_however_close_their_deadlines(load):
+    model, answered, random = (
+        load(sequences.slow_counter(), state=COUNT),
+        0,
+        np.random.default_rng(0),
+    )
+    for timeout in [None, *10 ** random.uniform(-4.5, -2, 300), None]:
+        try:
+            found = model.run(300, timeout=timeout)["y"]
+        except nnburst.MissedDeadlineError:
+            continue
+        answered += 1
+        assert found == answered
+
+
+def test_a_task_that_is_cancelled_after_its_run_leaves_the_state(driver, saved, cleanup):
+    path = saved(sequences.slow_counter())
+    model = cleanup.enter_context(nnburst.load(path, address=driver.address, state=COUNT))
+
+    async def cancel_late():
+        await model.run_async(0)
+        task = asyncio.create_task(model.run_async(0))
+        await asyncio.sleep(0)
+        eventually(lambda: driver.model(path.stem)["executions"] == 2)  # The loop stands still.
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return await model.run_async(0)
+
+    assert asyncio.run(cancel_late())["y"] == 2
+
+
+@pytest.mark.parametrize("max_batch", [1, 8])
+def test_threads_that_share_a_stream_lose_no_step(load, max_batch):
+    model = load(sequences.running_sum(), state=TOTAL, max_batch=max_batch)
+    with ThreadPoolExecutor(6) as threads:
+        assert sorted(threads.map(total_of, [model] * 300)) == list(range(1, 301))
+
+
+def test_each_load_copy_and_child_starts_afresh(load, saved):
+    model = load(path := saved(sequences.running_sum()), state=TOTAL)
+    assert [total_of(model), total_of(load(path, state=TOTAL))] == [1, 1]
+    with pickle.loads(pickle.dumps(model)) as copy:
+        assert [total_of(copy), total_of(copy)] == [1, 2]
+    context = multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    (child := context.Process(target=lambda: answers.put(total_of(model)))).start()
+    child.join()
+    assert [child.exitcode, answers.get(), total_of(model)] == [0, 1, 2]
+
+
+def test_a_crash_is_reported_once(load, saved, driver):
+    model = load(path := saved(sequences.running_sum()), state=TOTAL)
+    total_of(model)
+    driver.worker(path.stem).kill()
+    eventually(lambda: driver.model(path.stem)["restarts"])
+    with pytest.raises(nnburst.StateLostError):
+        total_of(model)
+    assert [total_of(model), total_of(model)] == [1, 2]
+
+
+def test_a_first_shape_that_cannot_be_known_must_be_passed(load):
+    model = load(sequences.running_sum(state_shape=("batch", "width")), state=TOTAL)
+    with pytest.raises(nnburst.InvalidArgumentError, match="pass 'total' as an input"):
+        model.run(ONES)
+    model.run({"x": ONES, "total": ONES})
+    assert total_of(model) == 3
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        ({"presents.*": "past.*"}, "matches none of its outputs, which are 'y'"),
+        ({"present.*": "gone.*"}, "no input 'gone.0'"),
+        ({"present.*": "past.0"}, r"same number of \*"),
+        ({"present.0": "past.0", "present.1": "past.0"}, "would both be 'past.0'"),
+        ({"y": "past.0"}, r"types differ: 'y' is float32 of shape \(batch,\)"),
+        (["present.0"], "`state` is a dict"),
+        ({"present.0": 1}, "`state` is a dict"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_at_load(driver, saved, state, reason):
+    with pytest.raises(nnburst.InvalidArgumentError, match=reason):
+        nnburst.load(saved(sequences.history()), address=driver.address, state=state)
+
+
+def test_state_past_a_limit_is_refused_and_the_earlier_state_stays(monkeypatch):
+    monkeypatch.setattr(limits, "STATE_BYTES_PER_STREAM", 100)
+    monkeypatch.setattr(limits, "STATE_BYTES", 150)
+    specs = [(TensorSpec(name, np.dtype("u1"), (-1,)),) for name in ("in", "out")]
+    interface, counters = Interface(*specs), Counters()
+    pairs, step = find_pairs(interface, [("out", "in")], ""), (memoryview(bytes(4)).cast("I"), 1)
+    first, second = (Stream(interface, pairs, counters) for _ in range(2))
+    first.advance([np.zeros(100, "u1")], step)
+    for stream, size, reason in (first, 101, "a stream's state"), (second, 51, "all the state"):
+        with pytest.raises(nnburst.ResourceExhaustedError, match=reason):
+            stream.advance([np.zeros(size, "u1")], step)
+    assert (len(first.state[0]), second.state, counters.state_bytes) == (100, (), 100)
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl", "cuda"])
+def test_other_devices_and_sessions_of_the_python_module(driver, saved, cleanup, device):
+    if device == "opencl":
+        need_opencl()
+    if device == "cuda" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs ONNX Runtime's CUDA provider")
+    options = {"session.set_denormal_as_zero": 1} if device == "cpu" else {}
+    keywords = {"address": driver.address, "device": device, "state": CACHE, "options": options}
+    model = cleanup.enter_context(nnburst.load(saved(sequences.history()), **keywords))
+    assert [model.run([[n, 1]])["y"][0] for n in (1, 2, 3)] == [2, 5, 9]
+    assert model.run([[0]], outputs="present.1")["present.1"].tolist() == [[1, 1, 2, 1, 3, 1, 0]]
+
+
+def test_a_hal_graph(load):
+    b = hal.ModelBuilder()
+    total = b.add(b.input("x", [1, 3]), b.input("total", [1, 3]), out=hal.tensor([1, 3]))
+    model = load(
+        b.build({"y": b.abs(total, out=hal.tensor([1, 3])), "next_total": total}), state=TOTAL
+    )
+    assert [total_of(model) for _ in range(3)] == [1, 2, 3]
