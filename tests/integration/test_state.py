@@ -13,12 +13,13 @@ import nnburst
 from nnburst import hal
 from nnburst_server.counters import Counters
 from nnburst_server.worker.streams.pairs import find_pairs
-from nnburst_server.worker.streams.stream import Stream
+from nnburst_server.worker.streams.stream import Step, Stream
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.types import Interface, TensorSpec
 from tests.support import onnx_models as models
 from tests.support import sequence_models as sequences
-from tests.support.needs import need_opencl
+from tests.support.needs import need_module, need_opencl
+from tests.support.tflite_models import chain
 from tests.support.waiting import eventually
 from tests.support.ways import WAYS, caller
 
@@ -195,7 +196,10 @@ def test_state_past_a_limit_is_refused_and_the_earlier_state_stays(monkeypatch):
     monkeypatch.setattr(limits, "STATE_BYTES", 150)
     specs = [(TensorSpec(name, np.dtype("u1"), (-1,)),) for name in ("in", "out")]
     interface, counters = Interface(*specs), Counters()
-    pairs, step = find_pairs(interface, [("out", "in")], ""), (memoryview(bytes(4)).cast("I"), 1)
+    pairs, step = (
+        find_pairs(interface, [("out", "in")], ""),
+        Step(memoryview(bytes(8)).cast("I"), 1),
+    )
     first, second = (Stream(interface, pairs, counters) for _ in range(2))
     first.advance([np.zeros(100, "u1")], step)
     for stream, size, reason in (first, 101, "a stream's state"), (second, 51, "all the state"):
@@ -224,3 +228,27 @@ def test_a_hal_graph(load):
         b.build({"y": b.abs(total, out=hal.tensor([1, 3])), "next_total": total}), state=TOTAL
     )
     assert [total_of(model) for _ in range(3)] == [1, 2, 3]
+
+
+def test_executions_without_a_burst(connect, saved):
+    prepared = connect().device("cpu").prepare_model(saved(sequences.running_sum()), state=TOTAL)
+    with prepared, hal.Memory(128) as memory:
+        memory.array((1, 3), np.float32)[...] = 1
+        x, y = hal.Argument(0, 0, 12, (1, 3)), hal.Argument(0, 64, 12)
+        for total in 1, 2, 3:
+            prepared.execute(hal.Request([x, None], [y, None], [memory]))
+            assert memory.array(3, np.float32, 64).tolist() == [total] * 3
+
+
+def test_litert_streams_alone_and_batched(together, folder):
+    need_module("ai_edge_litert")
+    rows = {"shape": [1, 3], "shapeSignature": [-1, 3]}
+    tensors = [{"name": name, **rows} for name in ("x", "total", "next_total", "y")]
+    operators = [("ADD", [0, 1], [2]), ("ABS", [2], [3])]
+    (path := folder / "sum.tflite").write_bytes(chain(tensors, operators, [0, 1], [2, 3]))
+
+    def client(model, number):
+        model.reset()
+        assert [model.run(ONES * number)["y"][0, 0] for _ in range(20)][-1] == 20 * number
+
+    assert together(path, client, state=TOTAL)

@@ -21,6 +21,8 @@ class Operation(NamedTuple):
     row_axes: Collection[int] | None = None
     """Where its first value has its rows, if the model tells. Otherwise they are followed."""
     permutation: Sequence[int] | None = None
+    result_row_axis: int | None = None
+    """Where its first result has its rows, if the model tells."""
 
 
 def blame(operator: str) -> str:
@@ -44,5 +46,7 @@ def first_mixing(inputs: Mapping[Any, int], operations: Iterable[Operation]) -> 
                 return blame(operation.name)
         if operation.permutation and axis in operation.permutation:
             axis = operation.permutation.index(axis)
+        if operation.result_row_axis is not None:
+            axis = operation.result_row_axis
         row_axis.update(dict.fromkeys(operation.writes, axis))
     return ""

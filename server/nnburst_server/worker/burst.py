@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from nnburst_shared.channel import packed_shapes
-from nnburst_shared.channel.mailbox import CHECK, COLLECT, RUN
+from nnburst_shared.channel.mailbox import CHECK, COLLECT, RUN, RUN_ALONE
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.contract.types import NO_TOKEN, Array, ExecutionResult, Invocation, Pool, Timing
@@ -41,8 +41,8 @@ class WorkerBurst:
         self.native: NativeChannel | None = None
         self.sequence = 0
         """The sequence number of the call that is being served."""
-        self.given_up = memoryview(bytes(4)).cast("I")
-        """The word of the mailbox in which the client marks a call that it has given up."""
+        self.given_up = memoryview(bytes(8)).cast("I")
+        """The words of the mailbox in which the client marks the calls that it has given up."""
         self._mappings = mappings
         self._buffers = buffers
         self._lock = threading.Lock()
@@ -142,8 +142,6 @@ class WorkerBurst:
         """Runs a stream's call. Its state advances only if the client gets the results."""
         binding = bound.engine_binding
         assert isinstance(binding, StreamBinding)
-        if self._kept is not None and self._latest_step:
-            stream.take_back(self._latest_step)
         try:
             result = self._run(bound, deadline, arrays)
             if self._kept is not None or all(shape.is_sufficient for shape in result.output_shapes):
@@ -198,10 +196,13 @@ class WorkerBurst:
             return result._replace(timing=Timing(ran - began, now() - entered))
         return result
 
+    def settle_step(self, mode: int) -> None:
+        """For a stream, as a call arrives: notes whether the client got its last step's results."""
+        if (step := self._latest_step) and not step.is_given_up():
+            step.was_given_up = self._kept is not None and mode in (RUN, RUN_ALONE)
+
     def is_ready(self, bound: BoundRequest, deadline: int) -> bool:
         """Copies a request's inputs for a batch. After False, `execute` gives the error."""
-        if self._kept is not None and self.model.stream:
-            return False  # Its last step must be taken back first.
         try:
             self.check_wanted(deadline)
             bound.copy_inputs()
@@ -251,7 +252,7 @@ class WorkerBurst:
     def forget_cancellations(self) -> None:
         """Called as the sequence number wraps, so that they cannot hit later calls."""
         self.cancel(-1)
-        self.given_up[0] = 0
+        self.given_up[0] = self.given_up[1] = 0
 
     def abandon(self, posted: int) -> None:
         self._abandoned = True
@@ -333,8 +334,8 @@ class WorkerBurst:
         result, fits = bound.store(list(self._kept.values()))
         if fits:
             self._kept = None
-            if (stream := self.model.stream) and self._latest_step:
-                stream.confirm_by(self._latest_step, Step(self.given_up, self.sequence))
+            if self._latest_step:  # The client may give up this call too.
+                self._latest_step.sequence = self.sequence
         return result
 
     def _resolve(self, pool: Pool, token: int) -> Segment:

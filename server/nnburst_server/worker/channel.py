@@ -118,6 +118,8 @@ class Channel(ChannelEnd):
         """Finds the call's request. Returns False if it has answered the call instead."""
         burst = self.burst
         self._started[0] = burst.sequence
+        if burst.model.stream:
+            burst.settle_step(call.mode)
         try:
             if call.body and not call.is_reshaped:
                 call.request = burst.bind(call.slot, call.body, call.deadline)

@@ -177,6 +177,8 @@ class Caller(ChannelEnd):
 
     def give_up(self, sequence: int) -> None:
         """Keeps a call from starting. If it has run, its step of a stream is undone."""
+        if not 0 < sequence <= self._given_up[0] <= sequence + 1:
+            self._given_up[1] = sequence + 1
         self._given_up[0] = sequence + 1
 
     @property

@@ -26,8 +26,8 @@ typedef struct {
     _Atomic uint32_t sleeps_on_word;
     char unused1[24];
     volatile int64_t posted_at;
-    _Atomic uint32_t given_up;
-    char unused2[60];
+    _Atomic uint32_t given_up, first_given_up;
+    char unused2[56];
     _Atomic uint32_t reply_word, worker_cpu;
     volatile uint32_t kind, reply_length, wants_hand_off;
     char unused3[36];

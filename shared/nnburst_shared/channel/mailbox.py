@@ -11,7 +11,8 @@ REPLY_HEAD = slice(128, 192)
 CLIENT_CPU = slice(4, 8)
 HANDS_OFF = slice(24, 28)
 POSTED = slice(56, 64)
-GIVEN_UP = slice(64, 68)
+GIVEN_UP = slice(64, 72)
+"""Two words: the latest call that was given up, and the first of an unbroken row of such."""
 STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline

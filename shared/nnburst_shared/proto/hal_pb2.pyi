@@ -3054,6 +3054,7 @@ class Invocation(google.protobuf.message.Message):
       28   u32   1 while it sleeps on a futex
       56   i64   CLOCK_MONOTONIC now, or 0
       64   u32   1 + a sequence that it has given up, or 0
+      68   u32   1 + the first of the calls in a row that it has given up, up to that one; or 0
       4096       an Invocation, up to 1 MiB     4096 + 1 MiB   an ExecutionReply, up to 1 MiB
 
     Write the fields, then exchange the first word for the next sequence (31 bits, from 1). If the
@@ -3063,6 +3064,7 @@ class Invocation(google.protobuf.message.Message):
     its sequence. Stray bytes are harmless. The socket closes when the burst or its worker ends.
 
     A call that is marked as given up does not start. To end one that has started, cancel it too.
+    If it has run, its change to EngineOptions.state is undone, so mark no call whose results you use.
 
     A request of length 0 repeats the Invocation in its slot. The kinds of reply:
       1  Success, with the same ExecutionReply as this slot's last. Nothing is sent.

@@ -1338,6 +1338,7 @@ class IBurstServicer(object):
     def cancel(self, request, context):
         """Cancels an execution that the caller stopped waiting for, and returns once the driver has
         let go of its memory. Call it before reusing that memory after a missed deadline.
+        The execution's change to EngineOptions.state is undone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

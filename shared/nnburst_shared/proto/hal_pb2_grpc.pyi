@@ -622,6 +622,7 @@ class IBurstStub:
     ]
     """Cancels an execution that the caller stopped waiting for, and returns once the driver has
     let go of its memory. Call it before reusing that memory after a missed deadline.
+    The execution's change to EngineOptions.state is undone.
     """
 
     reset: grpc.UnaryUnaryMultiCallable[
@@ -666,6 +667,7 @@ class IBurstAsyncStub:
     ]
     """Cancels an execution that the caller stopped waiting for, and returns once the driver has
     let go of its memory. Call it before reusing that memory after a missed deadline.
+    The execution's change to EngineOptions.state is undone.
     """
 
     reset: grpc.aio.UnaryUnaryMultiCallable[
@@ -718,6 +720,7 @@ class IBurstServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
         """Cancels an execution that the caller stopped waiting for, and returns once the driver has
         let go of its memory. Call it before reusing that memory after a missed deadline.
+        The execution's change to EngineOptions.state is undone.
         """
 
     @abc.abstractmethod

@@ -72,6 +72,7 @@ def _operations(
         known = [_numbers(constants.get(name)) for name in (*node.input, "", "", "", "", "")]
         shape = shapes.get(reads[0]) if reads else None
         along = _along(node, attributes, known, len(shape or ()), opset)
+        result = shapes.get(node.output[0], []) if node.output else []
         yield Operation(
             f"{node.op_type} {node.name!r}" if node.name else node.op_type,
             reads,
@@ -82,6 +83,7 @@ def _operations(
                 shape, is_sure=node.op_type in ("Concat", "GatherElements", "Slice", "Split")
             ),
             attributes.get("perm") if node.op_type == "Transpose" else None,
+            result.index(_ROWS) if _ROWS in result else None,
         )
 
 

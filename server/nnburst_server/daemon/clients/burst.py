@@ -96,9 +96,12 @@ class BurstHandle:
         posted = self._caller.sequence  # Read first, so that it cannot be a later call's.
         if self._running <= sequence and self._in_flight.locked():
             self._caller.cancel(posted)
-        # A client can give up a call whose reply is on its way, and its stream must know.
+
+    def give_up(self, sequence: int) -> None:
+        """`cancel` by the client's own word. It may come when the reply is already on its way."""
+        self.cancel(sequence)
         answered, posted = self._answered
-        if 0 < answered == sequence and posted == self._caller.sequence:
+        if self._caller and 0 < answered == sequence and posted == self._caller.sequence:
             self._caller.give_up(posted)
 
     @property

@@ -59,4 +59,4 @@ def _act_on(notice: pb.Notice, session: Session) -> None:
         if notice.kind == pb.Notice.RELEASE_MEMORY:
             burst.release_memory(notice.value, wait=False)
         elif notice.kind == pb.Notice.CANCEL:
-            burst.cancel(notice.value)
+            burst.give_up(notice.value)

@@ -35,7 +35,7 @@ class BurstService(ExecutingService):
     def cancel(self, request: pb.CancelRequest, context: ServicerContext) -> pb.StatusReply:
         with self._driver.sessions.get(request.burst.session) as session:
             burst = session.get(request.burst.id, BurstHandle)
-            burst.cancel(request.sequence)
+            burst.give_up(request.sequence)
             burst.wait_until_released(deadline_of(request))
         return pb.StatusReply()
 
@@ -54,6 +54,6 @@ class BurstService(ExecutingService):
         with self._driver.sessions.get(request.burst.session) as session:
             burst = session.get(request.burst.id, BurstHandle)
             if request.cancel_first:
-                burst.cancel(request.cancel_first)
+                burst.give_up(request.cancel_first)
             result = burst.execute(invocation, deadline_of(request), request.sequence, request.mode)
         return wire.encode_result(result)

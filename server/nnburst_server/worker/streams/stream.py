@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,14 +16,23 @@ from ...counters import Counters
 from .pairs import StatePair, first_shape
 
 
-class Step(NamedTuple):
-    """Tells whether the client has given up the call that made a state."""
+@dataclass(slots=True)
+class Step:
+    """The call that has made a state."""
 
-    given_up: memoryview
+    marks: memoryview
+    """The mailbox's words in which the client marks the calls that it has given up."""
     sequence: int
+    was_given_up: bool = False
+
+    def is_given_up(self) -> bool:
+        """Ask before the channel's next call is answered. After that the marks may move on."""
+        last, first = self.marks
+        self.was_given_up |= (first or last) <= self.sequence + 1 <= last
+        return self.was_given_up
 
 
-_NO_STEP = Step(memoryview(bytes(4)).cast("I"), 0)
+_NO_STEP = Step(memoryview(bytes(8)).cast("I"), 0)
 
 
 class Stream:
@@ -47,8 +56,7 @@ class Stream:
     @property
     def state(self) -> Sequence[Value]:
         """In the order of `pairs`. It is empty before the first call."""
-        given_up, sequence = self._step
-        return self._earlier if given_up[0] == sequence + 1 else self._state
+        return self._earlier if self._step.is_given_up() else self._state
 
     def state_for(self, given: Mapping[str, Array]) -> Sequence[Value]:
         """The state inputs of a call that has these inputs of its own."""
@@ -74,17 +82,6 @@ class Stream:
         earlier = self._state
         self._set(state)
         self._earlier, self._step = earlier, step
-
-    def take_back(self, step: Step) -> None:
-        """Undoes a call whose results never reached the client, if it was the latest."""
-        if self._step is step:
-            self._set(self._earlier)
-
-    def confirm_by(self, step: Step, later: Step) -> None:
-        """The client gets a step's results only from a later call, which it may give up too."""
-        with self.lock:
-            if self._step is step:
-                self._step = later
 
     def reset(self) -> None:
         with self.lock:
