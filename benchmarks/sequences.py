@@ -53,7 +53,7 @@ def against_private_copies(report, folder, title, path, work, target):
         ways = driver.address, "private"
         sides = [start_clients(stack, *CLIENTS, way, path, *work) for way in ways]
         driver.await_spare()
-        ours, private = all_rates(*sides, rounds=9)
+        ours, private = all_rates(*sides, rounds=7)
         mean = mean_batch(driver, Path(path).stem)
     ratios = ours / private
     report.heading(f"{title}: {CLIENTS[0]} private copies make {np.median(private):.0f} calls/s")

@@ -12,3 +12,5 @@ packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 sed -i "s|^NNBURST = \[sys.executable|NNBURST = [\"$PWD/.venv/bin/python\"|" \
     "$2/source/tests/support/drivers.py"
 grep -q "$PWD/.venv/bin/python" "$2/source/tests/support/drivers.py"
+# Its embedding service was written for a version that the libraries of today's tests do not take.
+"$2/bin/pip" install --quiet --no-deps --target "$2/libraries" 'tokenizers>=1'

@@ -19,6 +19,8 @@ from tests.support.needs import need
 
 RELEASE = ROOT / ".venv-release"
 OLD_PYTHON, OLD_SOURCE = RELEASE / "bin/python", RELEASE / "source"
+REFUSAL = [["_", "VAR_POSITIONAL", None], ["__", "VAR_KEYWORD", None]]
+"""The parameters of the release's methods that only raised, whatever they were given."""
 pytestmark = pytest.mark.timeout(1200)
 
 
@@ -40,7 +42,7 @@ def test_names_arguments_flags_and_wire_fields_remain():
     old, new = (json.loads(output_of(python, script)) for python in (OLD_PYTHON, sys.executable))
     assert len(old) > 1000 and not old.keys() - new.keys()
     for name, parameters in old.items():
-        if parameters is not None:
+        if parameters is not None and parameters != REFUSAL:
             positional = [p for p in parameters if p[1] != "KEYWORD_ONLY"]
             assert new[name][: len(positional)] == positional, name
             assert all(parameter in new[name] for parameter in parameters), name
@@ -52,7 +54,7 @@ def old_tests(python, *selection):
     paths = [f"tests/integration/{name}" for name in selection]
     # The one test that is left out expects client and driver to have one version.
     command = python, "-m", "pytest", "-q", "-k", "not test_device_describes_itself", *paths
-    folders = {"NNBURST_TEST_MODELS": str(real_models.MODELS)}
+    folders = {"NNBURST_TEST_MODELS": str(real_models.MODELS), "PYTHONPATH": f"{RELEASE}/libraries"}
     output_of(*command, cwd=OLD_SOURCE, env=os.environ | folders)
 
 

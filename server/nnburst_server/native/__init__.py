@@ -99,7 +99,7 @@ def path() -> str | None:
 
 @functools.cache
 def library() -> ctypes.PyDLL:
-    """Its functions keep the GIL, since they return at once. `serve` is the exception."""
+    """Its functions keep the GIL, since they return at once. The two below are exceptions."""
     loaded = ctypes.PyDLL(path())
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -110,6 +110,11 @@ def library() -> ctypes.PyDLL:
 def blocking_serve() -> Callable[[int, int, int], int]:
     """The library's `serve`, which lets go of the GIL."""
     return ctypes.CFUNCTYPE(c_int, _LOOP, c_int, c_int)(address_of("serve"))
+
+
+def blocking_wake() -> Callable[[int, bytes, int], None]:
+    """The library's `wake_callers`, which lets go of the GIL."""
+    return ctypes.CFUNCTYPE(None, _LOOP, ctypes.c_char_p, c_int)(address_of("wake_callers"))
 
 
 def address_of(function: Any) -> int:

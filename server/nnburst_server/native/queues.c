@@ -142,6 +142,17 @@ EXPORT int release_from_python(Loop *loop, int index) {
     return is_released;
 }
 
+/* Wakes the callers of a batch, whose channels the caller holds. It runs without the GIL, since
+ * each one that wakes may take this thread's core. */
+EXPORT void wake_callers(Loop *loop, const int *indices, int count) {
+    for (int n = 0; n < count; n++) {
+        Channel *channel = &loop->channels[indices[n]];
+        Mailbox *mailbox = channel->mailbox;
+        if (mailbox->sleeps_on_word) wake_word(&mailbox->reply_word);
+        else ring_socket(channel->socket, sequence_in(&mailbox->reply_word));
+    }
+}
+
 EXPORT int take_waiting_channel(Loop *loop, int number) {
     return take_channel(loop, &loop->executors[number]);
 }

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from nnburst_shared.channel import mailbox, packed_shapes
+from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.end import ChannelEnd
 from nnburst_shared.channel.mailbox import (
     CALL_AT,
@@ -63,6 +63,8 @@ class Channel(ChannelEnd):
         self.mailbox_address = ctypes.addressof(ctypes.c_char.from_buffer(self._mailbox))
         self.has_rivals = False
         """Whether its client has a channel of higher priority."""
+        self.to_wake: list[Channel] | None = None
+        """While a batch is answered, the list of those whose callers it will wake together."""
         self.closing = False
         self.closed = threading.Event()
         burst.given_up = self._given_up
@@ -159,6 +161,9 @@ class Channel(ChannelEnd):
         if result and call.mode == RUN and burst.native:
             burst.offer_to_loop(call.slot, bound, result, call.is_reshaped)
 
+    def ring(self) -> None:
+        self._ring(self.burst.sequence)
+
     def abandon(self) -> None:
         self.burst.abandon(self.posted)
 
@@ -176,9 +181,7 @@ class Channel(ChannelEnd):
         if not call.is_reshaped:
             if bound.note_reply(result):
                 return self._publish(mailbox.REPEATED, b"")
-        elif all(shape.is_sufficient for shape in result.output_shapes):
-            wanted = [at for at, argument in enumerate(bound.invocation.outputs) if argument]
-            shapes = packed_shapes.pack_outputs(result.output_shapes, wanted)
+        elif shapes := bound.packed_output_shapes(result):
             return self._publish(mailbox.SHAPES, shapes)
         return self._reply(call.slot, wire.encode_result(result))
 
@@ -202,8 +205,12 @@ class Channel(ChannelEnd):
         if body:
             self._mailbox[REPLY_BODY_AT : REPLY_BODY_AT + len(body)] = body
         sequence = self.burst.sequence
-        if self._reply_word.publish(sequence, REPLY.pack(kind, len(body), False)):
-            self._ring(sequence)
+        fields = REPLY.pack(kind, len(body), False, self.to_wake is not None)
+        if self.to_wake is None:
+            if self._reply_word.publish(sequence, fields):
+                self._ring(sequence)
+        elif self._reply_word.publish_quietly(sequence, fields):
+            self.to_wake.append(self)
         return None
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnburst_shared.channel import packed_shapes
 from nnburst_shared.contract import shapes
 from nnburst_shared.contract.elements import byte_size, decode_strings, encode_strings
 from nnburst_shared.contract.errors import InvalidArgumentError
@@ -57,6 +58,7 @@ class BoundRequest:
         """The request as the C loop runs it."""
         self.python_runs = 0
         self._last_result: ExecutionResult | None = None
+        self._packed: tuple[ExecutionResult | None, bytes] = None, b""
         self.staged_inputs: list[tuple[memoryview, TensorHandle]] = []
         self.input_bytes_imported = self.input_bytes_copied = 0
         self.output_bytes_imported = 0
@@ -108,6 +110,17 @@ class BoundRequest:
             return self.native.note_reply(result)
         earlier, self._last_result = self._last_result, result
         return result is earlier or result == earlier
+
+    def packed_output_shapes(self, result: ExecutionResult) -> bytes:
+        """The reply to a reshaped call. Empty if an output did not fit."""
+        if result is not self._packed[0]:
+            fits = all(shape.is_sufficient for shape in result.output_shapes)
+            wanted = [output.position for output in self._outputs]
+            self._packed = (
+                result,
+                packed_shapes.pack_outputs(result.output_shapes, wanted) if fits else b"",
+            )
+        return self._packed[1]
 
     def regions(self) -> list[memoryview]:
         """Of the inputs, then the outputs, with any room for other shapes."""

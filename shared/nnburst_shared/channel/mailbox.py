@@ -17,7 +17,7 @@ STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline
 CALL_AT = 8
-REPLY = struct.Struct("=III")  # kind, length, whether the next call should hand off
+REPLY = struct.Struct("=IIII")  # kind, length, whether the next call should hand off, or not poll
 REPLY_AT = 136
 REQUEST_BODY_AT = 4096
 REPLY_BODY_AT = REQUEST_BODY_AT + MESSAGE_BYTES

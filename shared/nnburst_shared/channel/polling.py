@@ -32,6 +32,9 @@ class Word(Protocol):
     def publish(self, sequence: int, fields: bytes, /) -> bool:
         """Stores both and the time, and says whether the waiter needs a byte on the socket."""
 
+    def publish_quietly(self, sequence: int, fields: bytes, /) -> bool:
+        """As `publish`, but it wakes no waiter that sleeps on the word."""
+
     def read(self) -> int: ...
 
     def mark_asleep(self, seen: int, /) -> bool:
@@ -67,6 +70,8 @@ class _PlainWord:
         self._time[0] = time.monotonic_ns()
         self._words[0] = sequence << 1
         return True
+
+    publish_quietly = publish
 
     def read(self) -> int:
         return self._words[0] >> 1

@@ -23,7 +23,7 @@ static PyObject *Word_mark_asleep(PyObject *self, PyObject *seen) {
 
 /* The fields share the word's cache line. Written here, all at once, they move it between the cores
  * once. Written from Python, the polling peer would take it back after every store. */
-static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *store(PyObject *self, PyObject *const *args, Py_ssize_t count, int wakes) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "publish() takes 2 arguments");
     _Atomic uint32_t *word = ((Word *)self)->word;
     uint32_t sequence = (uint32_t)PyLong_AsUnsignedLongMask(args[0]);
@@ -38,8 +38,16 @@ static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t 
     memcpy(line + FIELDS_AT, fields, (size_t)size);
     memcpy(line + TIME_AT, &now, sizeof now);
     int is_asleep = publish(word, sequence);
-    if (is_asleep) wake_word(word);
+    if (is_asleep && wakes) wake_word(word);
     return PyBool_FromLong(is_asleep);
+}
+
+static PyObject *Word_publish(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    return store(self, args, count, 1);
+}
+
+static PyObject *Word_publish_quietly(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    return store(self, args, count, 0);
 }
 
 static PyObject *Word_read(PyObject *self, PyObject *Py_UNUSED(ignored)) {
@@ -65,6 +73,7 @@ static void Word_dealloc(PyObject *self) {
 
 static PyMethodDef methods[] = {
     {"publish", FASTCALL(Word_publish), NULL},
+    {"publish_quietly", FASTCALL(Word_publish_quietly), NULL},
     {"read", Word_read, METH_NOARGS, NULL},
     {"mark_asleep", Word_mark_asleep, METH_O, NULL},
     {NULL, NULL, 0, NULL},

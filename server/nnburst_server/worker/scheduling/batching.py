@@ -2,12 +2,12 @@
 
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
 from nnburst_shared.contract.types import Array
 
-from ..channel import Call
+from ..channel import Call, Channel
 from ..model import WorkerModel
 from ..request import BoundRequest
 from .stacking import Entry, Member, Stacker
@@ -16,7 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class Batches:
-    def __init__(self) -> None:
+    def __init__(self, wake_callers: Callable[[Sequence[Channel]], None]) -> None:
+        self._wake_callers = wake_callers
         self.stackers: dict[int, Stacker] = {}
         """By model. One that joins its own calls has none."""
         self._members: weakref.WeakKeyDictionary[BoundRequest, Member | None] = (
@@ -52,17 +53,24 @@ class Batches:
             # Two calls of one stream run one after the other.
             if not (stream := burst.model.stream) or stream.lock.acquire(blocking=False):
                 ready.append(call)
+        to_wake: list[Channel] = []
         try:
             results = self._run_together(model, ready) if ready else {}
             sizes = model.counters.batch_sizes
             if results:
                 sizes[len(results)] = sizes.get(len(results), 0) + 1
+            # A shared object's binding may still have work to do, which no other caller waits for.
+            is_quick = len(results) > 1 and model.number in self.stackers
             for call, arrays in results.items():
+                call.channel.to_wake = to_wake if is_quick else None
                 call.channel.answer(call, began, arrays)
+                call.channel.to_wake = None
         finally:
             for call in ready if model.stream else ():
                 if stream := call.channel.burst.model.stream:
                     stream.lock.release()
+        if to_wake:
+            self._wake_callers(to_wake)
         for call in batch:
             if call not in results:
                 if call.mode in (RUN, RUN_ALONE):

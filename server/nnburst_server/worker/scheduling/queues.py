@@ -6,7 +6,8 @@ One thread at a time holds a channel. Channels and executors are known by their 
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -52,6 +53,9 @@ class Queues(Protocol):
     def release(self, number: int, /) -> bool:
         """Returns False, and keeps the channel held, if it has been claimed meanwhile."""
 
+    def wake_callers(self, channels: Sequence[Channel]) -> None:
+        """For held channels that have replied quietly."""
+
     def summon(self) -> bool:
         """Has the next free executor return from `serve`. Returns False if none was asleep."""
 
@@ -82,6 +86,7 @@ class NativeQueues:
             raise MemoryError
         self._times = ctypes.c_int64 * executors
         self.serve = partial(native.blocking_serve(), loop)
+        self._wake = native.blocking_wake()
         self.close = partial(library.close_channel, loop)
         self.take_waiting = partial(library.take_waiting_channel, loop)
         self.claim = partial(library.claim_channel, loop)
@@ -101,6 +106,10 @@ class NativeQueues:
         if version and not (burst.model.batches_at_once or burst.model.stream):
             interface = burst.model.program.interface
             burst.native = NativeChannel(self._loop, number, version, interface, recall)
+
+    def wake_callers(self, channels: Sequence[Channel]) -> None:
+        numbers = array("i", [channel.number for channel in channels])
+        self._wake(self._loop, numbers.tobytes(), len(numbers))
 
     def runs_began(self) -> list[float]:
         self._library.read_running_since(self._loop, times := self._times())
@@ -154,6 +163,10 @@ class PlainQueues:
             if is_claimed := self._held.pop(number):
                 self._held[number] = False
             return not is_claimed
+
+    def wake_callers(self, channels: Sequence[Channel]) -> None:
+        for channel in channels:
+            channel.ring()
 
     def summon(self) -> bool:
         with self._changed:

@@ -43,7 +43,6 @@ class Scheduler:
         self._start = start
         self._jobs: deque[Callable[[], None]] = deque()
         self.channels: dict[int, Channel] = {}
-        self.batches = Batches()
         self.monitor_alarm = os.eventfd(0)
         self._doorbells = Doorbells(self._on_ring, self._start_executor)
         self._queues: Queues = (
@@ -51,6 +50,7 @@ class Scheduler:
             if native.path()
             else PlainQueues(executors)
         )
+        self.batches = Batches(self._queues.wake_callers)
         self._lock = threading.Lock()
         self._arrived: deque[Channel] = deque()
         """Held channels that no executor has looked at yet."""
