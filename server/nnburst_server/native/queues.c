@@ -147,9 +147,7 @@ EXPORT int release_from_python(Loop *loop, int index) {
 EXPORT void wake_callers(Loop *loop, const int *indices, int count) {
     for (int n = 0; n < count; n++) {
         Channel *channel = &loop->channels[indices[n]];
-        Mailbox *mailbox = channel->mailbox;
-        if (mailbox->sleeps_on_word) wake_word(&mailbox->reply_word);
-        else ring_socket(channel->socket, sequence_in(&mailbox->reply_word));
+        ring_socket(channel->socket, sequence_in(&channel->mailbox->reply_word));
     }
 }
 

@@ -33,7 +33,7 @@ class Word(Protocol):
         """Stores both and the time, and says whether the waiter needs a byte on the socket."""
 
     def publish_quietly(self, sequence: int, fields: bytes, /) -> bool:
-        """As `publish`, but it wakes no waiter that sleeps on the word."""
+        """As `publish`, for a waiter that was not told to hand off, and so is on the socket."""
 
     def read(self) -> int: ...
 

@@ -89,14 +89,6 @@ static int has_reply(Sender *self, uint32_t seen) {
     return sequence_in(&self->mailbox->reply_word) != seen;
 }
 
-static void sleep_on_word(Mailbox *mailbox, uint32_t seen) {
-    struct timespec patience = {0, SLEEP_NS};
-    mailbox->sleeps_on_word = 1;
-    if (mark_asleep(&mailbox->reply_word, seen))
-        syscall(SYS_futex, &mailbox->reply_word, FUTEX_WAIT, seen << 1 | 1, &patience, NULL, 0);
-    mailbox->sleeps_on_word = 0;
-}
-
 /* Lets the executor on this core run. It yields only once: if the worker is in another scheduling
  * group, the kernel may give the core straight back, until this process has had half of the time. */
 static void wait_here(Sender *self, uint32_t seen) {
@@ -104,7 +96,11 @@ static void wait_here(Sender *self, uint32_t seen) {
     if (has_reply(self, seen)) return;
     if (try_yield(&self->yielding) && has_reply(self, seen))
         return judge_yield(&self->yielding, since(mailbox->replied_at, now_ns()));
-    sleep_on_word(mailbox, seen);
+    struct timespec patience = {0, SLEEP_NS};
+    mailbox->sleeps_on_word = 1;
+    if (mark_asleep(&mailbox->reply_word, seen))
+        syscall(SYS_futex, &mailbox->reply_word, FUTEX_WAIT, seen << 1 | 1, &patience, NULL, 0);
+    mailbox->sleeps_on_word = 0;
 }
 
 /* Returns whether the reply came within the window. Gives up early on a crowded core. */
@@ -155,8 +151,8 @@ static void post_and_wait(Sender *self, uint32_t sequence, int waits) {
     } else {
         is_here = is_quick && mailbox->worker_cpu == (uint32_t)cpu;
     }
-    if (!waits) return;
-    if (!is_here && mailbox->is_queueing) return sleep_on_word(mailbox, seen);
+    /* Polling would take a core from the batch that this call waits for. */
+    if (!waits || mailbox->is_queueing) return;
     if (!is_here) return wait_elsewhere(self, seen, now);
     wait_here(self, seen);
     /* The call before it has turned out to be a long one. */

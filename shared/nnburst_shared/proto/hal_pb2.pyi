@@ -3049,6 +3049,7 @@ class Invocation(google.protobuf.message.Message):
       8    u16   slot, below 256                136  u32   kind of reply
       10   u16   ExecutionMode                  140  u32   length of the reply
       12   u32   length of the request          144  u32   1 if the next call should hand off
+                                                148  u32   1 if the next call will queue, so should not poll
       16   i64   deadline                       184  i64   CLOCK_MONOTONIC now, or 0
       24   u32   1 if this call hands off       256  u32   the last sequence that it started
       28   u32   1 while it sleeps on a futex
