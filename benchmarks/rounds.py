@@ -28,6 +28,8 @@ def start_clients(stack, count, module, *arguments):
     command, root = [sys.executable, "-m", module, *arguments], Path(__file__).parents[1]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": root}
     clients = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)]
+    for client in clients:  # Runs before their exits, so that they all end at once.
+        stack.callback(client.stdin.close)
     calls_per_second(clients, 0)
     calls_per_second(clients, 1)
     return clients

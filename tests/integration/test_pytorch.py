@@ -320,3 +320,16 @@ def test_half_precision_is_autocasts_with_the_same_interface(torch, export, devi
     assert not np.array_equal(half, full)
     with pytest.raises(nnburst.InvalidArgumentError, match="'float16' or 'bfloat16', not 'int8'"):
         export(lambda self, x: -x, (x,), device, options={"dtype": "int8"})
+
+
+def test_batches_of_large_rows_give_each_caller_its_own(torch, export, device, folder, together):
+    dynamic = [{0: torch.export.Dim("batch")}]
+    export(lambda self, x: 2 * x, (torch.ones(2, 10_000),), device, dynamic)
+
+    def client(model, number):
+        random = np.random.default_rng(number)
+        for _ in range(30):
+            x = random.normal(size=(random.integers(1, 6), 10_000)).astype(np.float32)
+            np.testing.assert_array_equal(model.run(x)["output"], 2 * x, strict=True)
+
+    assert together(folder / "network", client, device=device)

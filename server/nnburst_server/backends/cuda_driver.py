@@ -1,6 +1,8 @@
-"""Facts from NVIDIA's driver itself, since importing an engine for them takes seconds."""
+"""NVIDIA's driver itself. Importing an engine takes seconds, and its calls give up the GIL."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 
 from nnburst_shared.contract.errors import DeviceUnavailableError
 
@@ -17,6 +19,15 @@ def capabilities() -> Capabilities:
     cuda.cuDeviceGetName(name, len(name), 0)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(size), 0)
     return {"hardware": name.value.decode(), "memory_bytes": size.value}
+
+
+@functools.cache
+def async_copier() -> Callable[[int, int, int, int], int]:
+    """Takes a target, a source, a size and a stream, and returns 0 if it has queued the copy.
+
+    It keeps the GIL, since getting that back from another executor costs more than the call.
+    """
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(("cuMemcpyAsync", _driver()))
 
 
 def _driver() -> ctypes.CDLL:

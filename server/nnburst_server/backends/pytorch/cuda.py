@@ -17,7 +17,6 @@ from .. import Binding, Program
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
-from .arrays import as_array
 from .cuda_stream import CudaStream
 from .exported import Exported, engine_errors
 from .pinning import Pin
@@ -28,7 +27,6 @@ _STREAMS = 2
 _SHORTEST_LENGTH = 16
 # Up to this length a batch's time hardly depends on it, so all such requests share a batch.
 _SHORTEST_CLASS = 64
-_LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -113,12 +111,11 @@ class CudaProgram(Program):
 
     @contextmanager
     def stream(self) -> Iterator[CudaStream]:
-        """Lends a stream, and makes it the current one. Its work has ended when the block has."""
+        """Lends a stream, and makes it the current one."""
         stream = self._streams.get()
         try:
             with self.function.in_order, engine_errors("the model failed"), stream.stream:
                 yield stream
-                stream.stream.synchronize()
         except Error:
             _exit_if_broken(stream.stream)
             raise
@@ -144,12 +141,12 @@ class _CudaRunner(Runner):
         function.check_shapes(shapes := {name: stack.shape for name, stack in stacks.items()})
         with program.stream() as stream:
             outputs = stream.launch(function, list(stacks.values()), tuple(shapes.values()))
-            read = [_start_download(outputs[position]) for position in self._read]
             kept = [outputs[position].clone() for position in self._kept]
+            read = stream.finish([outputs[position] for position in self._read])
         parts = (part for stack in stacks.values() for part in stack.parts)
         uploaded = sum(part.nbytes for part in parts if not torch.is_tensor(part))
         program.counters.bytes_copied += uploaded + sum(result.nbytes for result in read)
-        return [*map(as_array, read), *kept]
+        return [*read, *kept]
 
 
 class _CudaBinding(Binding):
@@ -177,17 +174,10 @@ class _CudaBinding(Binding):
             if fits := [t.shape for t in targets] == [r.shape for r in results]:
                 for target, result in zip(targets, results, strict=True):
                     target.copy_(result, non_blocking=True)
-            else:
-                targets = list(map(_start_download, results))
-        program.counters.bytes_copied += self._uploaded + sum(t.nbytes for t in targets if t.is_cpu)
-        return None if fits else list(map(as_array, targets))
-
-
-def _start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the host, which is whole once the current stream has been synchronised."""
-    is_small = tensor.nbytes <= _LARGEST_PINNED_RESULT_BYTES
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_small)
-    return copy.copy_(tensor, non_blocking=True)
+            arrays = stream.finish([] if fits else results)
+        downloaded = [target for target in targets if target.is_cpu] if fits else results
+        program.counters.bytes_copied += self._uploaded + sum(t.nbytes for t in downloaded)
+        return None if fits else arrays
 
 
 def _exit_if_broken(stream: torch.cuda.Stream) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from nnburst_shared.contract.types import Shape
+from nnburst_shared.contract.types import Array, Shape
 
+from .. import cuda_driver
 from ..runner import Stack, Value
-from .arrays import as_tensor
+from .arrays import as_array, as_tensor, numpy_dtype
 from .exported import Exported
 
 _MOST_GRAPHS = 64
@@ -20,6 +22,11 @@ _MOST_SEEN_SHAPES = 1024
 _PAUSE_AFTER_CAPTURE = 2
 # Below this, stacking on the host is quicker than a transfer for each part.
 _SMALL_PART_BYTES = 32 << 10
+# A copy from memory that is not pinned blocks, and must not keep the GIL for long.
+_LARGE_PART_BYTES = 8 << 20
+_SMALL_RESULT_BYTES = 256 << 10
+_LARGEST_PINNED_RESULT_BYTES = 64 << 20
+_NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float32, torch.int64)}
 
 _capturing = threading.Lock()
 _log = logging.getLogger(__name__)
@@ -36,6 +43,7 @@ class CudaStream:
 
     def __init__(self, device: torch.device, captures: bool) -> None:
         self.stream = torch.cuda.Stream(device)
+        self._handle = self.stream.cuda_stream
         self._captures = captures
         self._graphs: dict[tuple[Shape, ...], _CapturedGraph] = {}
         self._seen: set[tuple[Shape, ...]] = set()
@@ -53,11 +61,28 @@ class CudaStream:
                 for shape, dtype in zip(shapes, function.input_dtypes, strict=True)
             ]
         for whole, stack in zip(inputs, stacks, strict=True):
-            _fill(whole, stack)
+            if not _queue_rows(whole, stack, self._handle):
+                _fill(whole, stack)
         if not graph and not (graph := self._capture_if_due(function, inputs, shapes)):
             return function(inputs)
         graph.replayable.replay()
         return graph.outputs
+
+    def finish(self, results: Sequence[torch.Tensor]) -> list[Array]:
+        """Waits for all of the stream's work, and returns copies of `results` on the host."""
+        copies = [None if _is_small(result) else _start_download(result) for result in results]
+        self.stream.synchronize()
+        return [
+            self._download_small(result) if copy is None else as_array(copy)
+            for result, copy in zip(results, copies, strict=True)
+        ]
+
+    def _download_small(self, result: torch.Tensor) -> Array:
+        array = np.empty(result.shape, _NUMPY_DTYPES[result.dtype])
+        # A copy to memory that is not pinned has ended when the call returns.
+        copy = cuda_driver.async_copier()
+        has_failed = copy(array.ctypes.data, result.data_ptr(), array.nbytes, self._handle)
+        return as_array(result.cpu()) if has_failed else array
 
     def _capture_if_due(
         self, function: Exported, inputs: list[torch.Tensor], shapes: tuple[Shape, ...]
@@ -100,6 +125,34 @@ class CudaStream:
             self._captures = False
             _log.info("the model runs eagerly, since it cannot be captured: %r", str(error))
         return None
+
+
+def _is_small(result: torch.Tensor) -> bool:
+    is_plain = result.dtype in _NUMPY_DTYPES and result.is_cuda and result.is_contiguous()
+    return is_plain and result.nbytes <= _SMALL_RESULT_BYTES and not result.is_neg()
+
+
+def _start_download(result: torch.Tensor) -> torch.Tensor:
+    is_pinned = result.nbytes <= _LARGEST_PINNED_RESULT_BYTES
+    copy = torch.empty(result.shape, dtype=result.dtype, pin_memory=is_pinned)
+    return copy.copy_(result, non_blocking=True)
+
+
+def _queue_rows(whole: torch.Tensor, stack: Stack, stream: int) -> bool:
+    """The short way, for plain rows on the host. After False, `_fill` must do it all."""
+    if stack.row_axis != 0 or stack.padded_extents:
+        return False
+    copy, first = cuda_driver.async_copier(), whole.data_ptr()
+    target, row_bytes = first, whole.nbytes // max(1, whole.shape[0])
+    for part in stack.parts:
+        is_plain = isinstance(part, np.ndarray) and part.flags.c_contiguous
+        if not (is_plain and _SMALL_PART_BYTES <= part.nbytes <= _LARGE_PART_BYTES):
+            return False
+        if part.shape[1:] != whole.shape[1:] or copy(target, part.ctypes.data, part.nbytes, stream):
+            return False
+        target += part.nbytes
+    spare = (target + row * row_bytes for row in range(stack.spare_rows))
+    return not any(copy(row, first, row_bytes, stream) for row in spare)
 
 
 def _fill(whole: torch.Tensor, stack: Stack) -> None:
