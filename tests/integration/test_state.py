@@ -156,14 +156,19 @@ def test_each_load_copy_and_child_starts_afresh(load, saved):
     assert [child.exitcode, answers.get(), total_of(model)] == [0, 1, 2]
 
 
-def test_a_crash_is_reported_once(load, saved, driver):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_crash_is_reported_once_also_after_a_reset(load, saved, driver, way):
     model = load(path := saved(sequences.running_sum()), state=TOTAL)
-    total_of(model)
-    driver.worker(path.stem).kill()
-    eventually(lambda: driver.model(path.stem)["restarts"])
-    with pytest.raises(nnburst.StateLostError):
-        total_of(model)
-    assert [total_of(model), total_of(model)] == [1, 2]
+    run = caller(way, model, (1, 3))
+    for restarts in 1, 2:
+        run(ONES)
+        model.reset()
+        run(ONES)
+        driver.worker(path.stem).kill()
+        eventually(lambda n=restarts: driver.model(path.stem)["restarts"] == n)
+        with pytest.raises(nnburst.StateLostError):
+            run(ONES)
+        assert [run(ONES)[0, 0] for _ in range(2)] == [1, 2]
 
 
 def test_a_first_shape_that_cannot_be_known_must_be_passed(load):

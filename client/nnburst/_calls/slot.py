@@ -101,6 +101,7 @@ class CallSlot(BaseCallSlot):
         except BaseException:
             self.state = _ON_GIVE_UP[self.state]
             raise
+        self._model.has_run = True
         self.state = _ON_FINISH[self.state]
         return results
 
