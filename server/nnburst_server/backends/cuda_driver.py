@@ -30,6 +30,15 @@ def async_copier() -> Callable[[int, int, int, int], int]:
     return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(("cuMemcpyAsync", _driver()))
 
 
+def stream_context(stream: int) -> int | None:
+    _driver().cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context := ctypes.c_void_p()))
+    return context.value
+
+
+def function_addresses(*names: str) -> list[int | None]:
+    return [ctypes.c_void_p.from_buffer(getattr(_driver(), name)).value for name in names]
+
+
 def _driver() -> ctypes.CDLL:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import POINTER, Structure, c_int, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_int, c_int64, c_uint32, c_void_p
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ from nnburst_shared.contract.types import Interface
 ENGINE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 """Makes a Python function an `Engine` of request.h, which returns one of these."""
 RAN, DECLINED = 0, 1
+MOST_MEMBERS, NO_ROWS = 256, -1
 
 _LOOP = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "board_bytes": (c_int64, c_int),
     "create_loop": (_LOOP, c_void_p, c_int, c_int, c_int),
-    "open_channel": (None, _LOOP, c_int, c_void_p, c_int, c_int, c_int64),
+    "open_channel": (None, _LOOP, c_int, c_void_p, c_int, c_int, c_int64, c_void_p),
     "close_channel": (None, _LOOP, c_int),
     "claim_channel": (c_int, _LOOP, c_int),
     "release_from_python": (c_int, _LOOP, c_int),
@@ -34,6 +35,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "set_exclusive": (None, _LOOP, c_int),
     "set_monitor_asleep": (None, _LOOP),
     "read_running_since": (None, _LOOP, c_void_p),
+    "take_batch_sizes": (None, c_void_p, c_void_p),
+    "lend": (None, c_void_p),
+    "stop_lending": (c_int, c_void_p),
     "last_registration": (POINTER(c_void_p),),
 }
 
@@ -46,6 +50,7 @@ class Tensor(Structure):
         ("capacity", c_int64),
         ("item_size", c_int64),
         ("position", c_int64),
+        ("row_axis", c_int64),
         ("bytes", c_int64),
         ("rank", c_int64),
         ("extents", c_int64 * RANK),
@@ -54,11 +59,46 @@ class Tensor(Structure):
     )
 
 
+class Loan(Structure):
+    """As in request.h. It starts as not lent."""
+
+    _fields_ = (("is_lent", c_uint32), ("is_in_use", c_uint32))
+
+    def lend(self) -> None:
+        library().lend(ctypes.addressof(self))
+
+    def take_back(self) -> None:
+        """Waits for a run that has it."""
+        if library().stop_lending(address := ctypes.addressof(self)):
+            ctypes.CFUNCTYPE(None, c_void_p)(address_of("take_back"))(address)
+
+
+class StateFields(Structure):
+    """`State` in request.h."""
+
+    _fields_ = (("loan", Loan), ("sequence", c_int64), ("has_advanced", c_int64))
+
+
+class BatcherFields(Structure):
+    """`Batcher` in loop.h."""
+
+    _fields_ = (
+        ("at_once", c_int64),
+        ("most_rows", c_int64),
+        ("running", c_int64),
+        ("sizes", c_int64 * (MOST_MEMBERS + 1)),
+    )
+
+
 class RequestFields(Structure):
     """`Request` in request.h."""
 
     _fields_ = (
         ("engine", c_void_p),
+        ("batch_engine", c_void_p),
+        ("kind", POINTER(c_int64)),
+        ("state", POINTER(StateFields)),
+        ("state_tensors", c_int64),
         ("argument", c_void_p),
         ("uses_threads", POINTER(c_int64)),
         ("tensors", POINTER(Tensor)),
@@ -73,6 +113,7 @@ class RequestFields(Structure):
         ("has_new_shapes", c_int64),
         ("has_failed", c_int64),
         ("usual_ns", c_int64),
+        ("rows", c_int64),
     )
 
 
@@ -80,7 +121,7 @@ class NativeCall(NamedTuple):
     """What a binding offers to the loop. The binding must keep it valid."""
 
     engine: Any
-    """The name of an `Engine` function in the library, or an ENGINE."""
+    """The name of an `Engine` function in the library, or an ENGINE. None if it only batches."""
     argument: Structure | c_int64
     uses_threads: c_int64
     """Not 0 while a run takes more than one core. The backend may change it at any time."""
@@ -88,6 +129,8 @@ class NativeCall(NamedTuple):
     """The shapes that the function takes. An output without a shape is not written in place."""
     cancel: Callable[[], None] | None = None
     """Ends a run early, from another thread. The call never runs again."""
+    batch_engine: str | None = None
+    """The name of a `BatchEngine` function in the library."""
 
 
 @functools.cache
@@ -99,7 +142,7 @@ def path() -> str | None:
 
 @functools.cache
 def library() -> ctypes.PyDLL:
-    """Its functions keep the GIL, since they return at once. The two below are exceptions."""
+    """Its functions keep the GIL. The few that block are called by their addresses."""
     loaded = ctypes.PyDLL(path())
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -118,5 +161,7 @@ def blocking_wake() -> Callable[[int, bytes, int], None]:
 
 
 def address_of(function: Any) -> int:
+    if function is None:
+        return 0
     found = getattr(library(), function) if isinstance(function, str) else function
     return c_void_p.from_buffer(found).value or 0  # `cast` would put it in a reference cycle.

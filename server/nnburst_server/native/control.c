@@ -37,12 +37,14 @@ EXPORT Loop *create_loop(Board *board, int executors, int dispatcher_alarm, int 
 
 /* The channel must be closed, and so have no requests. */
 EXPORT void open_channel(Loop *loop, int index, Mailbox *mailbox, int socket, int version,
-                         int64_t poll_ns) {
+                         int64_t poll_ns, Batcher *batcher) {
     Channel *channel = &loop->channels[index];
     channel->mailbox = mailbox;
     channel->socket = socket;
     channel->version = version;
     channel->poll_ns = poll_ns;
+    channel->batcher = batcher;
+    channel->runs_alone = 0;
     channel->cancelled = -1;
     channel->is_python_only = 0;
     for (int what = 0; what < COUNTS; what++) channel->counts[what] = 0;
@@ -74,6 +76,11 @@ EXPORT Request *cancel_call(Loop *loop, int index, int64_t sequence) {
 
 EXPORT void read_counts(Loop *loop, int index, int64_t *counts) {
     for (int what = 0; what < COUNTS; what++) counts[what] = loop->channels[index].counts[what];
+}
+
+/* Moves the batcher's counts of sizes to `sizes`. */
+EXPORT void take_batch_sizes(Batcher *batcher, int64_t *sizes) {
+    for (int size = 0; size <= MOST_MEMBERS; size++) sizes[size] = atomic_exchange(&batcher->sizes[size], 0);
 }
 
 /* While it is set, no native run starts. */

@@ -13,10 +13,19 @@ enum { CALLS, QUEUE_NS, COMPUTE_NS, BYTES_IMPORTED, BYTES_COPIED, COUNTS };
 enum { SOCKET_ONLY, POLLS, HANDS_OFF };
 enum { UNPINNED = -1, BESIDE_CALLER = -2 };
 
+/* A model's batches. native/__init__.py has the same structure. */
+typedef struct {
+    int64_t at_once, most_rows;
+    _Atomic int64_t running;
+    _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
+} Batcher;
+
 typedef struct {
     _Alignas(128) _Atomic int claim;
     Mailbox *mailbox; /* Shared with the client. */
+    _Atomic(Batcher *) batcher; /* NULL if its model does not batch. */
     int socket, version;
+    uint32_t runs_alone; /* The sequence number of a call whose batch has failed. */
     int64_t poll_ns, answered_at, eager_calls;
     _Atomic int is_python_only;
     _Atomic int64_t sequence, cancelled;
@@ -46,14 +55,50 @@ typedef struct {
     _Atomic(Executor *) poller;
     _Atomic int64_t no_polling_until, polling_pause;
     Executor *executors;
+    Queue parked;     /* Channels that wait for a batch to end. */
+    Queue for_python; /* Channels that stay held until an executor brings them to Python. */
     Channel channels[MOST_CHANNELS];
 } Loop;
+
+/* A call that the loop has admitted. Its channel is held. */
+typedef struct {
+    Channel *channel;
+    Request *request;
+    uint32_t sequence, cpu;
+    uint16_t mode;
+} Call;
+
+/* What has become of a call. */
+enum { FOR_PYTHON, ANSWERED, TRY_AGAIN, PARKED, NEXT_HAS_COME };
+
+static inline int index_of(Loop *loop, Channel *channel) { return (int)(channel - loop->channels); }
 
 static inline int has_call(Channel *channel) {
     return sequence_in(&channel->mailbox->request_word) != sequence_in(&channel->mailbox->reply_word);
 }
 
+/* call.c */
+int admit(Loop *loop, Executor *executor, Channel *channel, Call *call, int64_t now);
+void dismiss(Call *call);
+int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended);
+void send_reply(Loop *loop, Call *call, int is_quick, int members);
+
+/* state.c */
+int begin_step(Request *request, Mailbox *mailbox);
+int end_step(Request *request, uint32_t sequence, int outcome);
+
+/* batch.c */
+int begin_batch(Loop *loop, Call *first);
+int gather(Loop *loop, Executor *executor, Call *calls, int is_quick);
+void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int answered);
+
 /* queues.c */
+int dequeue(Loop *loop, Queue *queue, int *cursor);
+int take_from(Loop *loop, Queue *queue, int index);
+int let_go(Loop *loop, Queue *queue, int index, int has_new_call);
+void pass_on(Loop *loop, Queue *queue, int index);
+void hand_to_python(Loop *loop, int index);
+void share_calls(Loop *loop, Executor *executor, Queue *queue);
 int has_other_work(Loop *loop, Executor *executor);
 int take_channel(Loop *loop, Executor *executor);
 int release_channel(Loop *loop, Queue *queue, int index);

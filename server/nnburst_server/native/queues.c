@@ -8,6 +8,9 @@
 
 #include <sys/eventfd.h>
 
+/* Python leaves a call to the loop's batches for this long. Then all executors may be in Python. */
+#define LEFT_TO_LOOP_NS 2000000
+
 static int is_empty(Loop *loop, Queue *queue) {
     for (int word = 0, words = loop->words_in_use; word < words; word++)
         if (atomic_load(&queue->calls[word])) return 0;
@@ -16,21 +19,26 @@ static int is_empty(Loop *loop, Queue *queue) {
 
 int has_other_work(Loop *loop, Executor *executor) {
     return loop->has_python_work || !is_empty(loop, executor->queue) ||
-           !is_empty(loop, &loop->board->shared);
+           !is_empty(loop, &loop->board->shared) || !is_empty(loop, &loop->for_python);
+}
+
+/* Returns whether this thread was the one to clear it. */
+static int clear_bit(Queue *queue, int index) {
+    uint64_t bit = UINT64_C(1) << index % 64;
+    return (atomic_fetch_and(&queue->calls[index / 64], ~bit) & bit) != 0;
 }
 
 /* Takes the first bit from the cursor on, so that channels get their turns in a ring. */
-static int dequeue(Loop *loop, Queue *queue, int *cursor) {
+int dequeue(Loop *loop, Queue *queue, int *cursor) {
     int words = loop->words_in_use;
     for (int step = 0; words && step <= words; step++) {
         int word = (*cursor / 64 + step) % words;
         uint64_t bits = atomic_load(&queue->calls[word]);
         if (!step) bits &= UINT64_MAX << *cursor % 64;
-        if (!bits) continue;
-        int bit = __builtin_ctzll(bits);
-        atomic_fetch_and(&queue->calls[word], ~(UINT64_C(1) << bit));
-        *cursor = word * 64 + bit + 1;
-        return word * 64 + bit;
+        for (; bits; bits &= bits - 1) {
+            int index = word * 64 + __builtin_ctzll(bits);
+            if (clear_bit(queue, index)) return *cursor = index + 1, index;
+        }
     }
     return -1;
 }
@@ -41,6 +49,11 @@ static int claim(Channel *channel, int mark) {
         if (atomic_compare_exchange_weak(&channel->claim, &found, found == FREE ? HELD : mark))
             return found == FREE;
     return 0;
+}
+
+/* Returns whether the caller holds the channel now. */
+int take_from(Loop *loop, Queue *queue, int index) {
+    return clear_bit(queue, index) && claim(&loop->channels[index], RUNG);
 }
 
 /* Returns a channel that it has claimed, or -1. */
@@ -55,20 +68,30 @@ int take_channel(Loop *loop, Executor *executor) {
     }
 }
 
-/* Lets go of a channel. If its next call has come meanwhile, that goes into `queue`.
- * Returns 0, and keeps the channel, if Python wants it. */
-int release_channel(Loop *loop, Queue *queue, int index) {
+/* Returns 0, and keeps the channel, if Python wants it. */
+int let_go(Loop *loop, Queue *queue, int index, int has_new_call) {
     Channel *channel = &loop->channels[index];
-    /* A call that was posted before this mark has not rung, since its client thought us awake. */
-    int has_new_call =
-        channel->version != SOCKET_ONLY &&
-        !mark_asleep(&channel->mailbox->request_word, sequence_in(&channel->mailbox->reply_word));
     int found = channel->claim;
     while (!atomic_compare_exchange_weak(&channel->claim, &found, found == WANTED ? HELD : FREE)) {
     }
     if (found == WANTED) return 0;
     if (has_new_call || found == RUNG) enqueue(queue, (uint32_t)index);
     return 1;
+}
+
+/* As `let_go`. If the channel has a call, that goes into `queue`. */
+int release_channel(Loop *loop, Queue *queue, int index) {
+    Channel *channel = &loop->channels[index];
+    /* A call that was posted before this mark has not rung, since its client thought us awake. */
+    int has_new_call =
+        channel->version != SOCKET_ONLY &&
+        !mark_asleep(&channel->mailbox->request_word, sequence_in(&channel->mailbox->reply_word));
+    return let_go(loop, queue, index, has_new_call);
+}
+
+/* As `release_channel`, for a thread that cannot bring the channel to Python itself. */
+void pass_on(Loop *loop, Queue *queue, int index) {
+    if (!release_channel(loop, queue, index)) hand_to_python(loop, index);
 }
 
 void set_state(Executor *executor, int state) {
@@ -86,15 +109,25 @@ static int wake_one(Loop *loop) {
     return 0;
 }
 
-/* Finds another executor for the calls in the shared queue, if there are any. */
-void call_for_help(Loop *loop) {
-    if (is_empty(loop, &loop->board->shared) || wake_one(loop)) return;
+static void find_executor(Loop *loop) {
+    if (wake_one(loop)) return;
     for (int n = 0; n < loop->count; n++)
         if (loop->executors[n].state == ABSENT) return (void)eventfd_write(loop->dispatcher_alarm, 1);
 }
 
-static void share_own_calls(Loop *loop, Executor *executor) {
-    for (int index; (index = dequeue(loop, executor->queue, &executor->cursor)) >= 0;)
+/* Finds another executor for the calls in the shared queue, if there are any. */
+void call_for_help(Loop *loop) {
+    if (!is_empty(loop, &loop->board->shared)) find_executor(loop);
+}
+
+void hand_to_python(Loop *loop, int index) {
+    enqueue(&loop->for_python, (uint32_t)index);
+    find_executor(loop);
+}
+
+/* Moves a queue's calls to the shared one. */
+void share_calls(Loop *loop, Executor *executor, Queue *queue) {
+    for (int index, cursor = executor->cursor; (index = dequeue(loop, queue, &cursor)) >= 0;)
         enqueue(&loop->board->shared, (uint32_t)index);
     call_for_help(loop);
 }
@@ -103,7 +136,7 @@ static void share_own_calls(Loop *loop, Executor *executor) {
 void become_occupied(Loop *loop, Executor *executor) {
     stop_polling(loop, executor);
     set_state(executor, OCCUPIED);
-    share_own_calls(loop, executor);
+    share_calls(loop, executor, executor->queue);
     pin(loop, executor, UNPINNED);
 }
 
@@ -151,8 +184,23 @@ EXPORT void wake_callers(Loop *loop, const int *indices, int count) {
     }
 }
 
+/* The caller has the GIL, so no request is freed meanwhile. */
+static int is_left_to_loop(Loop *loop, Channel *channel) {
+    if (!channel->batcher || channel->is_python_only || loop->is_exclusive || !has_call(channel)) return 0;
+    Request *request = channel->requests[channel->mailbox->slot % SLOTS];
+    return request && !request->has_failed && since(channel->mailbox->posted_at, now_ns()) < LEFT_TO_LOOP_NS;
+}
+
 EXPORT int take_waiting_channel(Loop *loop, int number) {
-    return take_channel(loop, &loop->executors[number]);
+    Executor *executor = &loop->executors[number];
+    int index = dequeue(loop, &loop->for_python, &executor->cursor), left[MOST_MEMBERS], count = 0;
+    if (index >= 0) return index;
+    while ((index = take_channel(loop, executor)) >= 0 && count < MOST_MEMBERS &&
+           is_left_to_loop(loop, &loop->channels[index]))
+        left[count++] = index;
+    for (int n = 0; n < count; n++) pass_on(loop, &loop->board->shared, left[n]);
+    if (count) call_for_help(loop);
+    return index;
 }
 
 /* Has the next free executor return to Python. Returns 0 if none was asleep. */

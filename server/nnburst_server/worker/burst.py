@@ -94,6 +94,7 @@ class WorkerBurst:
             invocation = reshape(interface, template.invocation, shapes)
             request = check_invocation(interface, invocation)
             variant = BoundRequest(self.model, b"", invocation, request, template.pools)
+            variant.template = template
         with self._lock:
             if len(self._variants) >= _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
@@ -148,6 +149,8 @@ class WorkerBurst:
                 self.check_wanted(deadline)
                 self._latest_step = Step(self.given_up, self.sequence)
                 stream.advance(binding.next_state, self._latest_step)
+                if self._kept is None and (request := bound.in_loop) and request.state:
+                    stream.lend(request.state)
         finally:
             binding.next_state = ()
         return result
@@ -198,7 +201,11 @@ class WorkerBurst:
 
     def settle_step(self, mode: int) -> None:
         """For a stream, as a call arrives: notes whether the client got its last step's results."""
-        if (step := self._latest_step) and not step.is_given_up():
+        if not (step := self._latest_step):
+            return
+        step.leave_loop()
+        step.was_given_up |= step.sequence == self.sequence  # It ran in C, but got no reply.
+        if not step.is_given_up():
             step.was_given_up = self._kept is not None and mode in (RUN, RUN_ALONE)
 
     def is_ready(self, bound: BoundRequest, deadline: int) -> bool:

@@ -49,6 +49,12 @@ class Call:
     """Calls of one kind can share a batch. None if it cannot be in one."""
     rows: int = 0
 
+    @property
+    def suits_loop(self) -> bool:
+        """Whether the C loop could have run it in a batch."""
+        native = self.channel.burst.native
+        return bool(native and not native.is_python_only and self.request and self.request.in_loop)
+
 
 class Channel(ChannelEnd):
     """Only the thread that holds the channel may take, bind and answer its calls."""

@@ -7,6 +7,7 @@ from .. import control
 from ..backends import Program
 from ..counters import Counters
 from ..tensors import FactoryRegistry
+from .native_batcher import NativeBatcher
 from .streams.stream import Stream
 
 
@@ -23,5 +24,7 @@ class WorkerModel:
     batch_rows: int = 1
     batches_at_once: int = 0
     """0 for a model that does not batch."""
+    native_batcher: NativeBatcher | None = None
+    """For a model whose batches the C loop may run."""
     stream: Stream | None = None
     """With `state`, that of the one client whose model this is."""

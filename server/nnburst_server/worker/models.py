@@ -9,7 +9,7 @@ from time import monotonic
 
 from nnburst_shared.contract.types import Interface
 
-from .. import control
+from .. import control, native
 from ..backends import Environment, Program
 from ..contexts.cpu import CpuContext
 from . import heap
@@ -17,6 +17,7 @@ from .batch_layout import plan_batches
 from .channel import Channel
 from .discovery import Backends
 from .model import WorkerModel
+from .native_batcher import NativeBatcher
 from .scheduling.load_monitor import LoadMonitor
 from .scheduling.scheduler import Scheduler
 from .scheduling.stacking import Stacker
@@ -58,6 +59,7 @@ class WorkerModels:
         if pairs := find_pairs(engine.interface, options.state, label):
             program = StreamingProgram(engine, pairs, registry, counters)
         model = WorkerModel(number, program, engine, registry, counters, self._notify)
+        layout = None
         if options.pad or (options.max_batch > 1 and not engine.joins_own_calls):
             layout = plan_batches(engine.interface, pairs, options, label)
             counters.unbatched_reason = engine.row_mixing(layout.input_rows)
@@ -67,6 +69,10 @@ class WorkerModels:
             at_once = max(budget // threads, 2 if is_automatic else 1)
             model.batch_rows = options.max_batch
             model.batches_at_once = engine.batches_at_once or at_once
+            if layout and not options.pad and native.path():
+                model.native_batcher = NativeBatcher(
+                    layout, model.batches_at_once, model.batch_rows
+                )
         self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model
         return program.interface
@@ -117,6 +123,9 @@ class WorkerModels:
         bursts = [channel.burst for channel in self._channels]
         for burst in bursts:
             burst.add_native_counts()
+        for model in self._loaded.copy().values():
+            if model.native_batcher:
+                model.native_batcher.add_sizes(model.counters)
         began = self._scheduler.runs_began()
         shared_bytes: Counter[int] = Counter()
         mapped = {(b.model.number, s.inode, s.size) for b in bursts for s in b.cached_segments()}

@@ -8,8 +8,10 @@ from nnburst_shared.contract.types import ExecutionResult, Interface
 
 from .. import native
 from ..counters import Counters
+from .model import WorkerModel
 from .native_request import NativeRequest, output_rules
 from .request import BoundRequest
+from .streams.program import StreamBinding
 
 _COUNTS = 5
 
@@ -18,9 +20,10 @@ class NativeChannel:
     """Its burst's lock guards it. `recall` has an executor bring the channel to Python."""
 
     def __init__(
-        self, loop: int, number: int, version: int, interface: Interface, recall: Callable[[], None]
+        self, loop: int, number: int, version: int, model: WorkerModel, recall: Callable[[], None]
     ) -> None:
-        self._interface = interface
+        self._interface = model.program.interface
+        self._batcher = model.native_batcher
         self.is_python_only = False
         self.withdrawn: NativeRequest | None = None
         """One that left its slot while it ran. Clear it when Python holds the channel."""
@@ -38,7 +41,13 @@ class NativeChannel:
         outputs = bound.checked.outputs
         is_plain = not (bound.measure or bound.uses_buffers or bound.staged_inputs)
         is_aligned = not any(argument.offset % spec.dtype.itemsize for spec, argument, _ in outputs)
-        if not is_plain or not is_aligned or not (call := ran.binding.native_call()):
+        if not is_plain or not is_aligned:
+            return None
+        if isinstance(ran.binding, StreamBinding):
+            call, state = ran.binding.native_step() or (None, None)
+        else:
+            call, state = ran.binding.native_call(), None
+        if not call or not (call.batch_engine if self._batcher else call.engine):
             return None
         if _names(call.interface) != _names(self._interface):
             return None  # The backend has handed on the binding of another one.
@@ -51,7 +60,9 @@ class NativeChannel:
             return None
         if None in rules and (is_given or not self._reads_shapes):
             return None
-        return NativeRequest(call, bound.invocation, bound.checked, bound.regions(), rules)
+        return NativeRequest(
+            call, bound.invocation, bound.checked, bound.regions(), rules, state, self._batcher
+        )
 
     def set_request(self, slot: int, request: NativeRequest | None) -> None:
         running = self._library.set_request(*self._place, slot, request and request.address)

@@ -1,19 +1,30 @@
 """A bound request, in the form in which the C loop runs it."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_int64
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from nnburst_shared.channel import packed_shapes
 from nnburst_shared.contract.limits import RANK
-from nnburst_shared.contract.types import UNKNOWN, ExecutionResult, Invocation, Shape, TensorSpec
+from nnburst_shared.contract.types import (
+    UNKNOWN,
+    Array,
+    ExecutionResult,
+    Interface,
+    Invocation,
+    Shape,
+    TensorSpec,
+)
 from nnburst_shared.contract.validation import CheckedRequest
 
 from .. import native
 from ..native import NativeCall
+from .native_batcher import NativeBatcher
+from .streams.native_state import NativeState
 
 _WORD_BYTES = ctypes.sizeof(c_int64)
 
@@ -49,6 +60,15 @@ def output_rules(
     return [rule_of(spec, shape.dimensions) for spec, shape in described if spec.name in wanted]
 
 
+class _Place(NamedTuple):
+    """Where one of a request's tensors lies."""
+
+    position: int
+    spec: TensorSpec
+    memory: memoryview | Array
+    rule: Shape | None
+
+
 class NativeRequest:
     """It keeps alive all that the loop reads while it runs the request."""
 
@@ -59,36 +79,45 @@ class NativeRequest:
         request: CheckedRequest,
         regions: Sequence[memoryview],
         rules: Sequence[Shape | None],
+        state: NativeState | None,
+        batcher: NativeBatcher | None,
     ) -> None:
         self.cancel = call.cancel
         self.has_rules = any(rule is not None for rule in rules)
+        self.state = state
         self._retained = call, regions
-        inputs = [at for at, argument in enumerate(invocation.inputs) if argument]
+        interface, given = call.interface, len(request.inputs)
+        fed = [at for at, argument in enumerate(invocation.inputs) if argument]
         self._outputs = [at for at, argument in enumerate(invocation.outputs) if argument]
-        declared = [call.interface.inputs[at].shape for at in inputs]
-        tensors = (native.Tensor * len(regions))()
-        for tensor, (spec, _, _), region, position, rule in zip(
-            tensors,
-            request.inputs + request.outputs,
-            regions,
-            inputs + self._outputs,
-            (*declared, *rules),
-            strict=True,
-        ):
-            tensor.data = np.frombuffer(region, np.uint8).ctypes.data
-            tensor.capacity, tensor.item_size = len(region), spec.dtype.itemsize
-            tensor.position, tensor.rule_rank = position, -1 if rule is None else len(rule)
-            tensor.rule[: len(rule or ())] = rule or ()
+        inputs = [
+            _Place(at, interface.inputs[at], region, interface.inputs[at].shape)
+            for at, region in zip(fed, regions[:given], strict=True)
+        ]
+        outputs = [
+            _Place(at, interface.outputs[at], region, rule)
+            for at, region, rule in zip(self._outputs, regions[given:], rules, strict=True)
+        ]
+        if state:
+            _add_state(inputs, outputs, interface, state)
+        tensors = (native.Tensor * (len(inputs) + len(outputs)))(
+            *(_tensor(place, batcher.layout.input_rows if batcher else {}) for place in inputs),
+            *(_tensor(place, batcher.layout.output_rows if batcher else {}) for place in outputs),
+        )
+        kind = tuple(fed), tuple(self._outputs), invocation.config
         own_shapes = packed_shapes.pack_inputs(tensor.shape or () for tensor in request.inputs)
         reply = c_int64 * (len(self._outputs) * (3 + RANK))
         self._last_reply = reply()
         self._fields = native.RequestFields(
             engine=native.address_of(call.engine),
+            batch_engine=native.address_of(call.batch_engine),
+            kind=batcher and ctypes.pointer(batcher.kind_of(kind)),
+            state=state and ctypes.pointer(state.fields),
+            state_tensors=len(inputs) - given,
             argument=ctypes.addressof(call.argument),
             uses_threads=ctypes.pointer(call.uses_threads),
             tensors=tensors,
             inputs=len(inputs),
-            outputs=len(self._outputs),
+            outputs=len(outputs),
             is_reshapable=invocation.reshapable_inputs,
             own_shapes=own_shapes,
             own_words=len(own_shapes) // _WORD_BYTES,
@@ -112,3 +141,28 @@ class NativeRequest:
         ctypes.memmove(self._last_reply, packed, len(packed))
         self._fields.last_words = len(packed) // _WORD_BYTES
         return bool(packed) and packed == earlier
+
+
+def _add_state(
+    inputs: list[_Place], outputs: list[_Place], interface: Interface, state: NativeState
+) -> None:
+    input_names, output_names = ([s.name for s in side] for side in interface[:2])
+    for pair, earlier, later in zip(state.pairs, state.earlier, state.later, strict=True):
+        inputs.append(
+            _Place(input_names.index(pair.input.name), pair.input, earlier, earlier.shape)
+        )
+        spec = interface.outputs[at := output_names.index(pair.output.name)]
+        outputs.append(_Place(at, spec, later, later.shape if spec.shape == later.shape else None))
+
+
+def _tensor(place: _Place, row_axes: Mapping[str, int]) -> native.Tensor:
+    position, spec, memory, rule = place
+    array = memory if isinstance(memory, np.ndarray) else np.frombuffer(memory, np.uint8)
+    tensor = native.Tensor(array.ctypes.data, array.nbytes, spec.dtype.itemsize, position)
+    tensor.row_axis = row_axes.get(spec.name, native.NO_ROWS)
+    tensor.rule_rank = -1 if rule is None else len(rule)
+    tensor.rule[: len(rule or ())] = rule or ()
+    if array is memory:  # It is state, whose shape no call brings.
+        tensor.bytes, tensor.rank = array.nbytes, array.ndim
+        tensor.extents[: array.ndim] = array.shape
+    return tensor

@@ -56,6 +56,8 @@ class BoundRequest:
         self.pools = pools
         self.native: NativeRequest | None = None
         """The request as the C loop runs it."""
+        self.template: BoundRequest | None = None
+        """The request in a slot, if this is that one with other shapes."""
         self.python_runs = 0
         self._last_result: ExecutionResult | None = None
         self._packed: tuple[ExecutionResult | None, bytes] = None, b""
@@ -103,6 +105,12 @@ class BoundRequest:
         self.binding = self.engine_binding
         if self.uses_buffers:
             self.binding = BufferBinding(self.binding, read, written)
+
+    @property
+    def in_loop(self) -> NativeRequest | None:
+        """What the C loop would run for its next call."""
+        request = (self.template or self).native
+        return None if not request or request.has_failed else request
 
     def note_reply(self, result: ExecutionResult | None) -> bool:
         """Records what the client is told, and returns whether it has been told so already."""

@@ -110,9 +110,8 @@ class _Binding(Binding):
         )
         call = OnnxCall(program.sessions, self._tensors, self._config)
         threads = program.sessions.uses_threads
-        return NativeCall(
-            "run_onnx", call, threads, interface._replace(outputs=outputs), call.cancel
-        )
+        interface = interface._replace(outputs=outputs)
+        return NativeCall("run_onnx", call, threads, interface, call.cancel, "run_stacked")
 
 
 def _wrap(array: Array, element_type: int) -> int:

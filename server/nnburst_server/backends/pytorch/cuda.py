@@ -2,9 +2,9 @@
 
 import logging
 import os
-import queue
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from ctypes import c_int64
 
 import torch
 
@@ -12,14 +12,17 @@ from nnburst_shared.contract.errors import DeviceUnavailableError, Error, Invali
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 
 from ...counters import Counters
+from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Program
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
+from .cuda_native import NativeModel
 from .cuda_stream import CudaStream
 from .exported import Exported, engine_errors
 from .pinning import Pin
+from .stream_pool import StreamPool
 from .tensors import CudaFactory, tensor_of
 
 # While one stream computes, the other copies.
@@ -48,13 +51,11 @@ class CudaProgram(Program):
         self.function = function
         self._device = device
         self.counters = counters
-        self._streams: queue.LifoQueue[CudaStream] = queue.LifoQueue()
         # Capturing runs the model extra times, which state would notice.
         is_plain = not (self.interface.is_stateful or function.has_numbers)
         captures = is_plain and can_be_captured(function.module)
         self.rounds_shapes = captures
-        for _ in range(_STREAMS):
-            self._streams.put(CudaStream(function.device, captures))
+        self.pool = StreamPool(function.device, _STREAMS, captures)
         torch.cuda.synchronize(function.device)
 
     def with_own_state(self) -> Program:
@@ -112,15 +113,13 @@ class CudaProgram(Program):
     @contextmanager
     def stream(self) -> Iterator[CudaStream]:
         """Lends a stream, and makes it the current one."""
-        stream = self._streams.get()
-        try:
-            with self.function.in_order, engine_errors("the model failed"), stream.stream:
-                yield stream
-        except Error:
-            _exit_if_broken(stream.stream)
-            raise
-        finally:
-            self._streams.put(stream)
+        with self.pool.take() as stream:
+            try:
+                with self.function.in_order, engine_errors("the model failed"), stream.stream:
+                    yield stream
+            except Error:
+                _exit_if_broken(stream.stream)
+                raise
 
 
 class _CudaRunner(Runner):
@@ -178,6 +177,14 @@ class _CudaBinding(Binding):
         downloaded = [target for target in targets if target.is_cpu] if fits else results
         program.counters.bytes_copied += self._uploaded + sum(t.nbytes for t in downloaded)
         return None if fits else arrays
+
+    def native_call(self) -> NativeCall | None:
+        program = self._program
+        if not program.pool.is_shared_with_loop:
+            return None
+        streams = [stream.in_loop for stream in program.pool.streams]
+        model = NativeModel(streams, len(program.interface.inputs), retained=self)
+        return NativeCall(None, model, c_int64(1), program.interface, batch_engine="run_cuda")
 
 
 def _exit_if_broken(stream: torch.cuda.Stream) -> None:

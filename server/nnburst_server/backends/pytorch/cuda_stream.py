@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from nnburst_shared.contract.types import Array, Shape
 from .. import cuda_driver
 from ..runner import Stack, Value
 from .arrays import as_array, as_tensor, numpy_dtype
+from .cuda_native import CapturedGraph, NativeStream, can_launch
 from .exported import Exported
 
 _MOST_GRAPHS = 64
@@ -32,12 +32,6 @@ _capturing = threading.Lock()
 _log = logging.getLogger(__name__)
 
 
-class _CapturedGraph(NamedTuple):
-    replayable: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
-
-
 class CudaStream:
     """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
 
@@ -45,9 +39,10 @@ class CudaStream:
         self.stream = torch.cuda.Stream(device)
         self._handle = self.stream.cuda_stream
         self._captures = captures
-        self._graphs: dict[tuple[Shape, ...], _CapturedGraph] = {}
+        self._graphs: dict[tuple[Shape, ...], CapturedGraph] = {}
         self._seen: set[tuple[Shape, ...]] = set()
         self._no_capture_until = 0.0
+        self.in_loop = NativeStream(self._handle)
 
     def launch(
         self, function: Exported, stacks: Sequence[Stack], shapes: tuple[Shape, ...]
@@ -86,7 +81,7 @@ class CudaStream:
 
     def _capture_if_due(
         self, function: Exported, inputs: list[torch.Tensor], shapes: tuple[Shape, ...]
-    ) -> _CapturedGraph | None:
+    ) -> CapturedGraph | None:
         if len(self._seen) >= _MOST_SEEN_SHAPES:
             self._seen.clear()
         is_repeated, began = shapes in self._seen, monotonic()
@@ -106,17 +101,23 @@ class CudaStream:
         if len(self._graphs) > _MOST_GRAPHS:  # The shapes do not repeat soon enough to pay.
             del self._graphs[next(iter(self._graphs))]
             self._seen.clear()
+        self.in_loop.is_useless |= not self._captures or bool(graph and not can_launch(graph))
+        self.in_loop.set_graphs(() if self.in_loop.is_useless else self._graphs.values())
         return graph
 
-    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> _CapturedGraph | None:
+    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> CapturedGraph | None:
         # A stream's graphs never run at once, so they share their working memory.
         pool = next((graph.replayable.pool() for graph in self._graphs.values()), None)
         replayable = torch.cuda.CUDAGraph()
+        generator = torch.cuda.default_generators[function.device.index]
         try:
+            drawn = generator.get_offset()
             function(inputs)  # Each thread sets up its libraries on first use, which no graph may.
+            # Only PyTorch's own replay gives a graph new random numbers.
+            self.in_loop.is_useless |= generator.get_offset() != drawn
             replayable.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                return _CapturedGraph(replayable, inputs, function(inputs))
+                return CapturedGraph(replayable, inputs, [t.contiguous() for t in function(inputs)])
             finally:
                 replayable.capture_end()
         except torch.OutOfMemoryError:

@@ -100,12 +100,13 @@ class NativeQueues:
     def open(self, channel: Channel, recall: Callable[[], None]) -> None:
         number, version, burst = channel.number, channel.version, channel.burst
         poll_ns = _POLL_NS[burst.settings.preference]
+        model, mailbox = burst.model, channel.mailbox_address
+        batcher = model.native_batcher.address if version and model.native_batcher else None
         self._library.open_channel(
-            self._loop, number, channel.mailbox_address, channel.descriptor, version, poll_ns
+            self._loop, number, mailbox, channel.descriptor, version, poll_ns, batcher
         )
-        if version and not (burst.model.batches_at_once or burst.model.stream):
-            interface = burst.model.program.interface
-            burst.native = NativeChannel(self._loop, number, version, interface, recall)
+        if version and (batcher or not model.batches_at_once):
+            burst.native = NativeChannel(self._loop, number, version, model, recall)
 
     def wake_callers(self, channels: Sequence[Channel]) -> None:
         numbers = array("i", [channel.number for channel in channels])

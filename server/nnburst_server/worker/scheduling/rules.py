@@ -9,7 +9,7 @@
    waiting calls that fit it. It never waits for more.
 5. The thread budget is shared equally between the runs that are under way, in all workers.
 
-The C loop answers a call only while rules 2 to 4 cannot apply to it.
+The C loop answers a call only while rules 2 and 3 cannot apply to it. Its batch.c applies rule 4.
 """
 
 import math

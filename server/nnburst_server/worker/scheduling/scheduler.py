@@ -120,15 +120,18 @@ class Scheduler:
             began, channel = self._began[executor], batch[0].channel
             if channel.burst.model.batches_at_once:
                 self.batches.answer(batch, began)
+                for_loop = [call for call in batch if call.suits_loop]
             else:
                 channel.answer(batch[0], began)
+                for_loop = []
             with self._lock:
                 del self._running[executor], self._began[executor]
                 has_more = self._waiting or self._arrived or self._watched or self._is_quiet
                 if not has_more and len(batch) == 1 and not channel.closing:
                     return channel.number
                 until = monotonic() + _WATCH_SECONDS
-                self._watched += [(call.channel, until) for call in batch]
+                self._watched += [(call.channel, until) for call in batch if call not in for_loop]
+            self._release([call.channel for call in for_loop])
             self._run_jobs(executor)
         return NO_CHANNEL
 
@@ -157,12 +160,15 @@ class Scheduler:
                 self._waiting = [call for call in self._waiting if call not in batch]
             needs_help = batch and rules.next_batch(self._waiting, running, is_loop_busy)
             unwatched = self._stop_watching()
-        for channel in unwatched:
-            if channel.closing or not self._queues.release(channel.number):
-                self._bring(channel)
+        self._release(unwatched)
         if needs_help:
             self._summon()
         return batch
+
+    def _release(self, channels: list[Channel]) -> None:
+        for channel in channels:
+            if channel.closing or not self._queues.release(channel.number):
+                self._bring(channel)
 
     def _is_ordinary(self, call: Call) -> bool:
         """Whether no rule applies to the only waiting call, and nothing else needs attention."""
@@ -187,7 +193,9 @@ class Scheduler:
             with self._lock:
                 while self._arrived:
                     found.append(self._arrived.popleft())
-            while self._waiting and (number := self._queues.take_waiting(executor)) != NO_CHANNEL:
+            # Only for Python's own calls, or a busy model's batches would never return to C.
+            takes_more = not all(call.suits_loop for call in self._waiting)
+            while takes_more and (number := self._queues.take_waiting(executor)) != NO_CHANNEL:
                 found.append(self.channels[number])
             if not found:
                 return

@@ -10,8 +10,10 @@ from nnburst_shared.contract.types import Array, ExecutionConfig
 from ...backends import Binding, Load, Program
 from ...backends.runner import Runner, RunnerOutputs, Value
 from ...counters import Counters
-from ...tensors import FactoryRegistry, TensorHandle
+from ...native import NativeCall
+from ...tensors import HOST, FactoryRegistry, TensorHandle, TensorInfo
 from ..runners import RunnerKey, Runners
+from .native_state import NativeState
 from .pairs import StatePair, with_state
 from .stream import Stream
 
@@ -67,6 +69,11 @@ class StreamProgram(StreamingProgram):
         self.stream = Stream(engine.interface, pairs, counters)
         self.runners = Runners(engine, registry)
 
+    def allocate_like(self, array: Array) -> TensorHandle:
+        factory = self._registry.edge(HOST, HOST)[1]
+        (handle := TensorHandle(factory, TensorInfo(array.dtype, array.shape))).allocate()
+        return handle
+
     def reset(self) -> None:
         self.stream.reset()
         if self.engine.interface.is_stateful:
@@ -81,7 +88,7 @@ class StreamProgram(StreamingProgram):
         outputs: Mapping[str, TensorHandle | None],
         config: ExecutionConfig,
     ) -> Binding:
-        return StreamBinding(self, {n: h.array for n, h in inputs.items()}, tuple(outputs), config)
+        return StreamBinding(self, inputs, tuple(outputs), config)
 
 
 class StreamBinding(Binding):
@@ -90,7 +97,7 @@ class StreamBinding(Binding):
     def __init__(
         self,
         program: StreamProgram,
-        given: dict[str, Array],
+        handles: Mapping[str, TensorHandle],
         wanted: tuple[str, ...],
         config: ExecutionConfig,
     ) -> None:
@@ -98,7 +105,9 @@ class StreamBinding(Binding):
         """From its latest run, until the stream has taken it."""
         self._stream = stream = program.stream
         self._runners = program.runners
-        self._given = given
+        self._program = program
+        self._handles = handles
+        self._given = given = {name: handle.array for name, handle in handles.items()}
         self._state_names = [pair.input.name for pair in stream.pairs]
         fed = {*given, *self._state_names}
         inputs = tuple(spec.name for spec in program.interface.inputs if spec.name in fed)
@@ -126,6 +135,22 @@ class StreamBinding(Binding):
         read = len(key.outputs.read)
         self.next_state = [_own(value, given) for value in results[read:]]
         return results[:read]
+
+    def native_step(self) -> tuple[NativeCall, NativeState] | None:
+        """The same run for the C loop, with room for the state, if the loop can keep that."""
+        program, (_, (wanted, kept), config) = self._program, self.runner_key
+        is_touched = self._given.keys() & self._state_names or set(wanted) & set(kept)
+        if is_touched or not (like := self._stream.state_for_loop()):
+            return None
+        state = dict(zip(self._state_names, map(program.allocate_like, like), strict=True))
+        inputs, outputs = {**self._handles, **state}, dict.fromkeys(wanted + kept)
+        try:
+            call = program.engine.bind(inputs, outputs, config).native_call()
+        except Exception:  # Its runner works, so the calls just stay in Python.
+            return None
+        if not call:
+            return None
+        return call, NativeState(self._stream.pairs, list(state.values()))
 
     def cancel(self) -> None:
         self._is_cancelled = True

@@ -13,6 +13,7 @@ from nnburst_shared.contract.types import Array, Interface
 
 from ...backends.runner import Value
 from ...counters import Counters
+from .native_state import NativeState, suits_loop
 from .pairs import StatePair, first_shape
 
 
@@ -24,6 +25,12 @@ class Step:
     """The mailbox's words in which the client marks the calls that it has given up."""
     sequence: int
     was_given_up: bool = False
+    in_loop: NativeState | None = None
+    """While it is set, the C loop may have made later states. This then stands for the latest."""
+
+    def leave_loop(self) -> None:
+        if state := self.in_loop:
+            self.sequence, self.in_loop = state.stop(), None
 
     def is_given_up(self) -> bool:
         """Ask before the channel's next call is answered. After that the marks may move on."""
@@ -51,15 +58,20 @@ class Stream:
         self._earlier: Sequence[Value] = ()
         """Kept, since a client can give up a call whose reply is already on its way."""
         self._step = _NO_STEP
+        self._lent: NativeState | None = None
         counters.streams += 1
 
     @property
     def state(self) -> Sequence[Value]:
-        """In the order of `pairs`. It is empty before the first call."""
+        """In the order of `pairs`. It is empty before the first call.
+
+        Without `lock`, only the shapes are sure to be current.
+        """
         return self._earlier if self._step.is_given_up() else self._state
 
     def state_for(self, given: Mapping[str, Array]) -> Sequence[Value]:
         """The state inputs of a call that has these inputs of its own."""
+        self._take_back()
         if self._step is not _NO_STEP:
             self._set(self.state)
         state = self._state
@@ -83,8 +95,19 @@ class Stream:
         self._set(state)
         self._earlier, self._step = earlier, step
 
+    def state_for_loop(self) -> Sequence[Array]:
+        """Arrays like the state's, if the C loop could keep it. Else it is empty."""
+        state = self._state
+        return state if suits_loop(state, self._earlier) else ()
+
+    def lend(self, room: NativeState) -> None:
+        """After `advance`: has the C loop run the next steps, until Python needs the state."""
+        if self._state and room.lend(self._state, self._step.sequence):
+            self._lent = self._step.in_loop = room
+
     def reset(self) -> None:
         with self.lock:
+            self._take_back()
             self._set(())
 
     def close(self) -> None:
@@ -92,6 +115,16 @@ class Stream:
         self._is_closed = True
         self._counters.streams -= 1
         self._set(())
+
+    def _take_back(self) -> None:
+        room, self._lent = self._lent, None
+        if not room:
+            return
+        room.stop()
+        self._step.leave_loop()
+        if room.fields.has_advanced and not self._is_closed:
+            self._state = [array.copy() for array in room.later]
+            self._earlier = [array.copy() for array in room.earlier]
 
     def _set(self, state: Sequence[Value]) -> None:
         size = sum([value.nbytes for value in state]) if state is not self._state else self._bytes

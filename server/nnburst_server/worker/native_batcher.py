@@ -1,0 +1,29 @@
+"""A model's batches, as the C loop knows them."""
+
+import ctypes
+import weakref
+from collections.abc import Hashable
+from ctypes import c_int64
+
+from .. import native
+from ..counters import Counters
+from .batch_layout import BatchLayout
+
+
+class NativeBatcher:
+    def __init__(self, layout: BatchLayout, at_once: int, most_rows: int) -> None:
+        self.layout = layout
+        self._fields = native.BatcherFields(at_once, most_rows)
+        self.address = ctypes.addressof(self._fields)
+        self._kinds: weakref.WeakValueDictionary[Hashable, c_int64] = weakref.WeakValueDictionary()
+
+    def kind_of(self, key: Hashable) -> c_int64:
+        """The same object for equal keys. The loop compares their addresses."""
+        return self._kinds.setdefault(key, c_int64())
+
+    def add_sizes(self, counters: Counters) -> None:
+        """Adds the batches that the loop has run since the last time."""
+        native.library().take_batch_sizes(self.address, sizes := type(self._fields.sizes)())
+        for size, batches in enumerate(sizes):
+            if batches:
+                counters.batch_sizes[size] = counters.batch_sizes.get(size, 0) + batches
