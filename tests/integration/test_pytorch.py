@@ -286,6 +286,33 @@ def test_a_growing_state_alone_and_batched(torch, export, device, folder, togeth
     assert together(folder / "network", client, device=device, state=state)
 
 
+def test_repeated_batches_of_any_rows_get_their_own_answers(
+    torch, export, device, folder, together
+):
+    def forward(self, x, scale):
+        return {"turned": (x * scale[:, None, None]).transpose(1, 2), "large": x.sum((1, 2)) > 9}
+
+    batch, examples = torch.export.Dim("batch"), (torch.ones(2, 3, 4), torch.ones(2))
+    export(forward, examples, device, [{0: batch}, {0: batch}])
+
+    def client(model, number):
+        x = np.arange((1 + number % 3) * 12, dtype=np.float32).reshape(-1, 3, 4)
+        for step in range(300):
+            found = model.run({"x": x - step % 9, "scale": np.full(len(x), number, np.float32)})
+            np.testing.assert_array_equal(found["turned"], ((x - step % 9) * number).swapaxes(1, 2))
+            np.testing.assert_array_equal(found["large"], (x - step % 9).sum((1, 2)) > 9)
+
+    assert together(folder / "network", client, device=device)
+
+
+def test_a_batched_model_draws_new_random_numbers_in_every_call(torch, export, device):
+    dynamic = [{0: torch.export.Dim("batch")}]
+    model = export(
+        lambda self, x: x + torch.rand_like(x), (torch.ones(2, 8),), device, dynamic, max_batch=4
+    )
+    assert len({model.run(np.zeros((1, 8), "f4"))["output"].tobytes() for _ in range(20)}) == 20
+
+
 def test_padded_batches_within_the_exported_range(torch, export, device, folder, together):
     def forward(self, x, mask):
         return {"y": 2 * x, "sum": (x * mask).sum(1)}

@@ -11,11 +11,13 @@ import pytest
 
 import nnburst
 from nnburst import hal
+from nnburst_server.backends.onnx_runtime.device_runner import DeviceRunner
+from nnburst_server.backends.runner import RunnerOutputs
 from nnburst_server.counters import Counters
 from nnburst_server.worker.streams.pairs import find_pairs
 from nnburst_server.worker.streams.stream import Step, Stream
 from nnburst_shared.contract import limits
-from nnburst_shared.contract.types import Interface, TensorSpec
+from nnburst_shared.contract.types import ExecutionConfig, Interface, TensorSpec
 from tests.support import onnx_models as models
 from tests.support import sequence_models as sequences
 from tests.support.needs import need_module, need_opencl
@@ -224,6 +226,20 @@ def test_other_devices_and_sessions_of_the_python_module(driver, saved, cleanup,
     model = cleanup.enter_context(nnburst.load(saved(sequences.history()), **keywords))
     assert [model.run([[n, 1]])["y"][0] for n in (1, 2, 3)] == [2, 5, 9]
     assert model.run([[0]], outputs="present.1")["present.1"].tolist() == [[1, 1, 2, 1, 3, 1, 0]]
+
+
+def test_the_runner_that_keeps_state_on_a_device():
+    session = onnxruntime.InferenceSession(sequences.history().SerializeToString())
+    outputs = RunnerOutputs(("y",), ("present.0", "present.1"))
+    runner = DeviceRunner(session, ("cpu", 0), outputs, ExecutionConfig())
+    state = [np.zeros((1, 0), np.float32)] * 2
+    for step in 1, 2, 3:
+        y, *state = runner.run({"x": ONES, "past.0": state[0], "past.1": state[1]})
+        assert (y.tolist(), state[0].shape, state[1].nbytes) == (
+            [3 * step],
+            (1, 3 * step),
+            12 * step,
+        )
 
 
 def test_a_hal_graph(load):

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.support import onnx_models
+from tests.support import onnx_models, sequence_models
 from tests.support.drivers import ROOT, Driver, kill, mapped_pools, shm_entries
 from tests.support.onnx_models import node, value
 from tests.support.waiting import PATIENCE, eventually
 
-from .client import CALLS, ERRORS, OBJECT_CALLS, SLOWEST_MS, WRONG
+from .client import CALLS, COLUMNS, ERRORS, OBJECT_CALLS, SLOWEST_MS, STEPS, WRONG
 
 CLIENTS = 8
 HANG_TIMEOUT = 2
@@ -34,7 +34,10 @@ FAULTS = {
     ("kill", "object"): 3,
     ("stop", "object"): 2,
     ("freeze", "object"): 1,
+    ("kill", "stream"): 3,
+    ("stop", "stream"): 2,
 }
+MODEL_NAMES = {"worker": "soak", "object": "negator", "stream": "stream"}
 GROWTH_MB = 8
 
 
@@ -55,13 +58,16 @@ class Soak:
     def __init__(self, folder, seed):
         self.folder, self.chance = folder, random.Random(seed)
         self.path = onnx_models.save(model(), folder / "soak.onnx")
+        onnx_models.save(sequence_models.running_sum(), folder / "stream.onnx")
         self.driver = Driver(folder, self.path, f"--hang-timeout={HANG_TIMEOUT}")
         self.numbers, self.tallies, self.faults = itertools.count(), [], Counter()
         self.clients = [self.start_client() for _ in range(CLIENTS)]
 
     def start_client(self):
         number = next(self.numbers)
-        self.tallies.append(tally := np.memmap(self.folder / f"{number}", np.int64, "w+", shape=5))
+        self.tallies.append(
+            tally := np.memmap(self.folder / f"{number}", np.int64, "w+", shape=len(COLUMNS))
+        )
         arguments = self.path, self.driver.address, str(number), tally.filename
         with open(self.folder / "clients.log", "ab") as log:
             command = [sys.executable, "-m", "tests.soak.client", *arguments]
@@ -99,11 +105,11 @@ class Soak:
                 self.clients[index] = self.start_client()
 
     def worker(self, kind):
-        """Of the model, or of one of the shared object's replicas."""
+        """Of a model, or of one of the shared object's replicas."""
 
         def busiest():
             rows = [row for row in self.driver.status()["models"] if row["state"] == "ready"]
-            rows = [row for row in rows if (row["name"] == "negator") == (kind == "object")]
+            rows = [row for row in rows if row["name"] == MODEL_NAMES[kind]]
             return rows and max(rows, key=lambda row: row["bursts"])["worker_pid"]
 
         return psutil.Process(eventually(busiest))
@@ -114,7 +120,7 @@ class Soak:
         processes = {
             "client": client,
             "daemon": daemon,
-        } | {kind: self.worker(kind) for kind in ("worker", "object")}
+        } | {kind: self.worker(kind) for kind in MODEL_NAMES}
         found = {name: process.memory_info() for name, process in processes.items()}
         # The object's clients come and go with pools of megabytes, so those do not count.
         return {n: (m.rss - m.shared * (n == "object")) / 1e6 for n, m in found.items()}
@@ -163,6 +169,7 @@ def check(soak, calls, faults, end):
     slowest = max(int(tally[SLOWEST_MS]) for tally in soak.tallies)
     print(f"{soak.total(CALLS)} answers, {soak.total(WRONG)} wrong; slowest call {slowest} ms")
     print(f"{soak.total(OBJECT_CALLS)} of them came from a shared object")
+    print(f"{soak.total(STEPS)} were steps of batched streams")
     print(f"{soak.total(ERRORS)} calls ended in a timeout or a dead peer")
     print(f"{soak.faults.total()} faults: {dict(sorted(soak.faults.items()))}")
     print("resident MB:", ", ".join(f"{n} {first[n]:.1f} to {last[n]:.1f}" for n in first))

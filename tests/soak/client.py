@@ -5,13 +5,15 @@ import sys
 import threading
 import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 import nnburst
 
-CALLS, WRONG, ERRORS, SLOWEST_MS, OBJECT_CALLS = range(5)
+CALLS, WRONG, ERRORS, SLOWEST_MS, OBJECT_CALLS, STEPS = COLUMNS = range(6)
 TIMEOUTS = (None, None, 0.05, 2.0)
+STREAM = {"state": {"next_total": "total"}, "max_batch": 4}
 NEGATOR = {
     "factory": "tests.soak.negator:Negator",
     "name": "negator",
@@ -25,7 +27,7 @@ def main(path, address, seed, tally_path):
     transport = "grpc" if int(seed) % 8 == 7 else "channel"
     done = threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
-    model = negator = None
+    model = negator = stream = None
     while not done.is_set():
         try:
             model = model or nnburst.load(path, address=address, threads=1, transport=transport)
@@ -33,6 +35,10 @@ def main(path, address, seed, tally_path):
             timeout = TIMEOUTS[int(seed) % len(TIMEOUTS)]
             negator = negator or nnburst.share(**NEGATOR, address=address, call_timeout=timeout)
             call_object_a_while(negator, chance, tally, is_large=int(seed) % 2)
+            stream = stream or nnburst.load(
+                Path(path).with_name("stream.onnx"), address=address, transport=transport, **STREAM
+            )
+            step_a_while(stream, chance, tally, may_time_out=transport == "channel")
         except (nnburst.DeadObjectError, nnburst.DeviceUnavailableError):
             tally[ERRORS] += 1
             done.wait(0.02)
@@ -62,6 +68,26 @@ def call_a_while(model, chance, tally):
                 tally[WRONG] += not is_right or results["copies"].tolist() != [number] * count
                 tally[CALLS] += 1
             tally[SLOWEST_MS] = max(tally[SLOWEST_MS], 1000 * (time.monotonic() - began))
+
+
+def step_a_while(stream, chance, tally, may_time_out):
+    """Every step that answers counts once, and no other does, until the state is lost."""
+    total, timeout = 0, chance.choice((*TIMEOUTS, 0.001)) if may_time_out else None
+    try:
+        stream.reset()
+        for _ in range(100):
+            x = np.full((1, 3), chance.randrange(1000), np.float32)
+            try:
+                found = stream.run(x, timeout=timeout)["y"]
+            except nnburst.MissedDeadlineError:
+                tally[ERRORS] += 1
+                continue
+            total += x[0, 0]
+            tally[WRONG] += found.tolist() != [[total] * 3]
+            tally[CALLS] += 1
+            tally[STEPS] += 1
+    except nnburst.StateLostError:
+        tally[ERRORS] += 1
 
 
 def call_object_a_while(negator, chance, tally, is_large):

@@ -211,7 +211,8 @@ class _WholeBinding(Binding):
     def native_call(self) -> NativeCall | None:
         if not self._rename or not (call := self._lowered.native_call()):
             return None
-        return call._replace(interface=self._rename(call.interface))
+        # A variant has fixed shapes, so it cannot take a batch.
+        return call._replace(interface=self._rename(call.interface), batch_engine=None)
 
 
 class _StepwiseBinding(Binding):
