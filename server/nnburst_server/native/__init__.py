@@ -85,7 +85,10 @@ class BatcherFields(Structure):
     _fields_ = (
         ("at_once", c_int64),
         ("most_rows", c_int64),
+        ("shares_device", c_int64),
         ("running", c_int64),
+        ("running_calls", c_int64),
+        ("crowd", c_int64),
         ("sizes", c_int64 * (MOST_MEMBERS + 1)),
     )
 

@@ -10,24 +10,46 @@ typedef struct {
     int64_t room;
 } Batch;
 
-static int try_to_begin(Batcher *batcher, Request *request) {
-    /* A run on one core needs no limit, since there is only one executor for each. */
-    int64_t most = *request->uses_threads ? batcher->at_once : INT64_MAX;
+static int64_t count_waiting(Loop *loop, Batcher *batcher) {
+    int64_t count = 0;
+    for (int word = 0, words = loop->words_in_use; word < words; word++) {
+        uint64_t bits = loop->parked.calls[word] | loop->board->shared.calls[word];
+        for (; bits; bits &= bits - 1) count += loop->channels[word * 64 + __builtin_ctzll(bits)].batcher == batcher;
+    }
+    return count;
+}
+
+/* A device that is busy anyway gains more from a full batch than from an early one. */
+static int is_worth_overlapping(Loop *loop, Batcher *batcher) {
+    int64_t waiting = count_waiting(loop, batcher);
+    return waiting >= batcher->crowd / batcher->at_once || waiting >= batcher->most_rows;
+}
+
+static int try_to_begin(Batcher *batcher, int64_t most) {
     for (int64_t running = batcher->running; running < most;)
         if (atomic_compare_exchange_weak(&batcher->running, &running, running + 1)) return 1;
     return 0;
 }
 
-/* Returns 0 if the model runs as many batches as it may. The call is then parked. */
+/* Returns 0 if the call must wait for a batch to end. It is then parked. */
 int begin_batch(Loop *loop, Call *first) {
     Batcher *batcher = first->channel->batcher;
-    if (try_to_begin(batcher, first->request)) return 1;
-    enqueue(&loop->parked, (uint32_t)index_of(loop, first->channel));
-    return try_to_begin(batcher, first->request); /* A batch may have ended without seeing it. */
+    /* A run on one core needs no limit, since there is only one executor for each. */
+    int64_t most = *first->request->uses_threads ? batcher->at_once : INT64_MAX;
+    if (try_to_begin(batcher, batcher->shares_device ? 1 : most)) return 1;
+    /* It is parked before it looks again, so that a batch that ends meanwhile cannot miss it. */
+    int index = index_of(loop, first->channel);
+    enqueue(&loop->parked, (uint32_t)index);
+    if (batcher->shares_device && !is_worth_overlapping(loop, batcher)) most = 1;
+    if (!try_to_begin(batcher, most)) return 0;
+    clear_bit(&loop->parked, index);
+    return 1;
 }
 
-void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int answered) {
-    if (answered) batcher->sizes[answered]++;
+void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome) {
+    if (outcome == RAN) batcher->sizes[count]++;
+    if (batcher->shares_device) batcher->crowd = batcher->running_calls + count_waiting(loop, batcher);
+    batcher->running_calls -= count;
     batcher->running--;
     share_calls(loop, executor, &loop->parked);
 }
@@ -99,8 +121,9 @@ static int add_waiting(Loop *loop, Executor *executor, Batch *batch) {
 
 /* Fills `calls` after the first, and returns their number. */
 int gather(Loop *loop, Executor *executor, Call *calls, int is_quick) {
-    if (!can_join(calls)) return 1;
-    Batch batch = {calls, 1, calls->channel->batcher->most_rows - calls->request->rows};
+    Batcher *batcher = calls->channel->batcher;
+    Batch batch = {calls, 1, 0};
+    if (can_join(calls)) batch.room = batcher->most_rows - calls->request->rows;
     add_waiting(loop, executor, &batch);
     /* Callers that share this core can post only while they have it. A yield to nobody is free. */
     while (is_quick && has_room(&batch) && (uint32_t)batch.count < executor->queue->callers) {
@@ -109,5 +132,6 @@ int gather(Loop *loop, Executor *executor, Call *calls, int is_quick) {
         judge_yield(&executor->yielding, now_ns() - before);
         if (!add_waiting(loop, executor, &batch)) break;
     }
+    batcher->running_calls += batch.count;
     return batch.count;
 }

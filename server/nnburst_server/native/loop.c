@@ -60,7 +60,7 @@ static int answer(Loop *loop, Executor *executor, Channel *channel) {
     choose_core(loop, executor, calls, is_quick);
     int outcome = run(calls, count, executor->number);
     int64_t ended = now_ns();
-    if (batcher) end_batch(loop, executor, batcher, outcome == RAN ? count : 0);
+    if (batcher) end_batch(loop, executor, batcher, count, outcome);
     for (int n = 0; n < count; n++) fates[n] = conclude(&calls[n], outcome, count, began, ended);
     set_running_since(loop, executor, 0);
 

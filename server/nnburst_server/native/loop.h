@@ -16,7 +16,9 @@ enum { UNPINNED = -1, BESIDE_CALLER = -2 };
 /* A model's batches. native/__init__.py has the same structure. */
 typedef struct {
     int64_t at_once, most_rows;
-    _Atomic int64_t running;
+    int64_t shares_device; /* Its batches overlap on one device, and do not have cores of their own. */
+    _Atomic int64_t running, running_calls;
+    _Atomic int64_t crowd; /* The calls that ran or waited when a batch last ended. */
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
 } Batcher;
 
@@ -90,9 +92,10 @@ int end_step(Request *request, uint32_t sequence, int outcome);
 /* batch.c */
 int begin_batch(Loop *loop, Call *first);
 int gather(Loop *loop, Executor *executor, Call *calls, int is_quick);
-void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int answered);
+void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome);
 
 /* queues.c */
+int clear_bit(Queue *queue, int index);
 int dequeue(Loop *loop, Queue *queue, int *cursor);
 int take_from(Loop *loop, Queue *queue, int index);
 int let_go(Loop *loop, Queue *queue, int index, int has_new_call);

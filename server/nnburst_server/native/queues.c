@@ -23,7 +23,7 @@ int has_other_work(Loop *loop, Executor *executor) {
 }
 
 /* Returns whether this thread was the one to clear it. */
-static int clear_bit(Queue *queue, int index) {
+int clear_bit(Queue *queue, int index) {
     uint64_t bit = UINT64_C(1) << index % 64;
     return (atomic_fetch_and(&queue->calls[index / 64], ~bit) & bit) != 0;
 }

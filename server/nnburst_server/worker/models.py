@@ -71,7 +71,7 @@ class WorkerModels:
             model.batches_at_once = engine.batches_at_once or at_once
             if layout and not options.pad and native.path():
                 model.native_batcher = NativeBatcher(
-                    layout, model.batches_at_once, model.batch_rows
+                    layout, model.batches_at_once, model.batch_rows, bool(engine.batches_at_once)
                 )
         self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model

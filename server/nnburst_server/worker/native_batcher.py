@@ -11,9 +11,11 @@ from .batch_layout import BatchLayout
 
 
 class NativeBatcher:
-    def __init__(self, layout: BatchLayout, at_once: int, most_rows: int) -> None:
+    def __init__(
+        self, layout: BatchLayout, at_once: int, most_rows: int, shares_device: bool
+    ) -> None:
         self.layout = layout
-        self._fields = native.BatcherFields(at_once, most_rows)
+        self._fields = native.BatcherFields(at_once, most_rows, shares_device)
         self.address = ctypes.addressof(self._fields)
         self._kinds: weakref.WeakValueDictionary[Hashable, c_int64] = weakref.WeakValueDictionary()
 

@@ -69,7 +69,7 @@ class NativeModel(Structure):
 def can_launch(graph: CapturedGraph) -> bool:
     """Whether the loop can copy rows to and from each of its tensors."""
     tensors = *graph.inputs, *graph.outputs
-    is_plain = all(t.is_cuda and t.is_contiguous() and not t.is_neg() for t in tensors)
+    is_plain = all(t.is_cuda and t.is_contiguous() for t in tensors)
     has_rows = bool(graph.inputs) and all(0 < tensor.ndim <= RANK for tensor in tensors)
     return is_plain and has_rows and hasattr(graph.replayable, "raw_cuda_graph_exec")
 

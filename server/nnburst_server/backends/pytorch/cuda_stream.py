@@ -130,7 +130,7 @@ class CudaStream:
 
 def _is_small(result: torch.Tensor) -> bool:
     is_plain = result.dtype in _NUMPY_DTYPES and result.is_cuda and result.is_contiguous()
-    return is_plain and result.nbytes <= _SMALL_RESULT_BYTES and not result.is_neg()
+    return is_plain and result.nbytes <= _SMALL_RESULT_BYTES
 
 
 def _start_download(result: torch.Tensor) -> torch.Tensor:

@@ -171,6 +171,8 @@ class Exported:
             for result, target in self._updates:
                 arguments[target].copy_(results[result])
         outputs = [_as_tensor(results[position]) for position in self._output_positions]
+        # A lazy sign or conjugate would be lost in a copy from a GPU that does not block.
+        outputs = [output.resolve_conj().resolve_neg() for output in outputs]
         if self._dtype:
             outputs = list(map(torch.Tensor.to, outputs, self._output_dtypes))
         # An output may be the state itself, which the next call changes.
