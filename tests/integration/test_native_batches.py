@@ -66,9 +66,8 @@ def test_a_step_that_fails_in_the_loop_leaves_the_state(load, way, x, error):
     assert [run(0) for _ in range(WARM)] == list(range(WARM + 1, 2 * WARM + 1))
 
 
-def test_a_step_that_is_given_up_after_its_reply_is_undone(saved, driver, cleanup):
-    path = saved(sequences.slow_counter())
-    model = cleanup.enter_context(nnburst.load(path, address=driver.address, state=COUNT))
+def test_a_step_that_is_given_up_after_its_reply_is_undone(load, saved, driver):
+    model = load(path := saved(sequences.slow_counter()), state=COUNT)
 
     async def cancel_late():
         for _ in range(WARM):

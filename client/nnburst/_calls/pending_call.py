@@ -5,7 +5,7 @@ the rare steps that block: opening a burst, recovering from a crash, and any cal
 """
 
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
 
@@ -37,6 +37,7 @@ class PendingCall:
         self._deadline = deadline
         self._execution: hal.Execution | None = None
         self._job: BackgroundJob | None = None
+        self._ends: list[str] = []
         self._burst = burst = slot.connection.burst
         can_post = slot.state is IDLE and burst and burst.has_channel and burst.is_released
         slot.move(START)
@@ -44,7 +45,7 @@ class PendingCall:
             if can_post:
                 self._post()
             else:
-                self._job = BackgroundJob(partial(slot.execute, call, deadline))
+                self._job = self._in_background(partial(slot.execute, call, deadline))
         except BaseException:
             self.cancel()
             raise
@@ -88,6 +89,20 @@ class PendingCall:
             self._slot.move(GIVE_UP)
         if burst := connection.burst:
             burst.cancel()
+        self._note("cancelled")
+
+    def _in_background(self, execute: Callable[[], object]) -> BackgroundJob:
+        def job() -> None:
+            execute()
+            self._note("answered")
+
+        return BackgroundJob(job)
+
+    def _note(self, end: str) -> None:
+        """A call that is both answered and cancelled, in either order, must leave no state."""
+        self._ends.append(end)
+        if len(set(self._ends)) == 2 and (burst := self._slot.connection.burst):
+            burst.undo()
 
     @property
     def _descriptor(self) -> int:
@@ -115,7 +130,9 @@ class PendingCall:
                 self._slot.accept(self._call, result)
         except (DeadObjectError, OutputInsufficientSizeError) as error:
             cause = error.with_traceback(None)
-            self._job = BackgroundJob(partial(self._slot.resume, self._call, self._deadline, cause))
+            self._job = self._in_background(
+                partial(self._slot.resume, self._call, self._deadline, cause)
+            )
             return False
         return result is not None
 

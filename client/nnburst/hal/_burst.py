@@ -101,6 +101,10 @@ class Burst(Closing):
         self._transport.cancel()
         self._end_started()
 
+    def undo(self) -> None:
+        """With `state`: goes back to the state before the latest execution, which has succeeded."""
+        self._transport.undo()
+
     @property
     def is_released(self) -> bool:
         """Whether the worker has let go of the last execution's memory. It never waits.

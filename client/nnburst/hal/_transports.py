@@ -23,6 +23,9 @@ class Transport(Protocol):
     def cancel(self) -> None:
         """Cancels the latest call. Any thread may call this."""
 
+    def undo(self) -> None:
+        """Undoes the step of a stream that the latest call has made."""
+
     @property
     def is_released(self) -> bool: ...
 
@@ -62,6 +65,9 @@ class EndedTransport:
         self.raise_error()
 
     def cancel(self) -> None:
+        pass
+
+    def undo(self) -> None:
         pass
 
     def wait_until_released(self, deadline: int | None) -> NoReturn:
@@ -110,6 +116,10 @@ class _GrpcTransport:
     def cancel(self) -> None:
         if not self.is_released:
             self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+
+    def undo(self) -> None:
+        self.is_released = False
+        self.cancel()
 
     def wait_until_released(self, deadline: int | None) -> None:
         if not self.is_released:

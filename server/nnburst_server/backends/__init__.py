@@ -131,6 +131,8 @@ class Program(ABC):
 
     batches_at_once = 0
     """How many batches should overlap. 0: as many as the thread budget allows."""
+    device_queues = 0
+    """How many batches the C loop may overlap on the device. 0 for a program on the CPU."""
     rounds_shapes = False
     """Whether batches, lone calls included, should run at a few sizes only."""
     has_state_for_each_client = False

@@ -70,9 +70,9 @@ class WorkerModels:
             model.batch_rows = options.max_batch
             model.batches_at_once = engine.batches_at_once or at_once
             if layout and not options.pad and native.path():
-                model.native_batcher = NativeBatcher(
-                    layout, model.batches_at_once, model.batch_rows, bool(engine.batches_at_once)
-                )
+                queues = engine.device_queues
+                limits = queues or model.batches_at_once, options.max_batch
+                model.native_batcher = NativeBatcher(layout, *limits, shares_device=queues > 0)
         self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model
         return program.interface

@@ -175,6 +175,9 @@ class Caller(ChannelEnd):
             self.give_up(sequence)
         self._cancel(sequence)
 
+    def undo(self) -> None:
+        self.give_up(self.sequence)
+
     def give_up(self, sequence: int) -> None:
         """Keeps a call from starting. If it has run, its step of a stream is undone."""
         if not 0 < sequence <= self._given_up[0] <= sequence + 1:

@@ -25,8 +25,8 @@ from .pinning import Pin
 from .stream_pool import StreamPool
 from .tensors import CudaFactory, tensor_of
 
-# While one stream computes, the other copies.
-_STREAMS = 2
+# While one stream computes, another copies, and the callers of the third make their next calls.
+_STREAMS = 3
 _SHORTEST_LENGTH = 16
 # Up to this length a batch's time hardly depends on it, so all such requests share a batch.
 _SHORTEST_CLASS = 64
@@ -43,7 +43,8 @@ def open_device(number: int) -> torch.device:
 
 
 class CudaProgram(Program):
-    batches_at_once = _STREAMS
+    device_queues = _STREAMS
+    batches_at_once = 2  # In Python a third would only wait for the GIL.
 
     def __init__(self, function: Exported, device: str, counters: Counters) -> None:
         self.interface = function.interface

@@ -6,7 +6,7 @@
    never rank one client against another.
 3. A call that must run alone starts when nothing else runs. Later calls wait until it has ended.
 4. A model that batches runs a few batches at once. A batch is the call whose turn it is, with the
-   waiting calls that fit it. It never waits for more.
+   waiting calls that fit it. Nothing stands idle to wait for more.
 5. The thread budget is shared equally between the runs that are under way, in all workers.
 
 The C loop answers a call only while rules 2 and 3 cannot apply to it. Its batch.c applies rule 4.
