@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._api.bound_call import BoundCall
     from ._api.model import Model, load
     from ._api.proxy import SharedObject, release
+    from ._api.publishing import publish, unpublish, update
     from ._api.share import share
     from ._api.shared_arrays import empty
     from ._integrations.inference_session import InferenceSession
@@ -43,8 +44,11 @@ _MODULE_OF = {
     "empty": "._api.shared_arrays",
     "load": "._api.model",
     "patch_onnxruntime": "._integrations.patching",
+    "publish": "._api.publishing",
     "release": "._api.proxy",
     "share": "._api.share",
+    "unpublish": "._api.publishing",
+    "update": "._api.publishing",
 }
 
 __all__ = [
@@ -70,8 +74,11 @@ __all__ = [
     "hal",
     "load",
     "patch_onnxruntime",
+    "publish",
     "release",
     "share",
+    "unpublish",
+    "update",
 ]
 
 

@@ -15,9 +15,12 @@ from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOpti
 from .backends import DeviceInfo, ModelFile
 from .counters import Counters
 from .tensors import TensorInfo
+from .weights import WeightFile
 
 DEMAND_TABLE_BYTES = 16 << 10
 """Of the memory in which the workers of a driver tell one another their load."""
+WARMING_SECONDS = 10.0
+"""The longest that a new version's first run is waited for."""
 _LOG_LEVEL_VARIABLE = "_NNBURST_LOG_LEVEL"
 
 
@@ -31,11 +34,64 @@ class Load:
     options: PrepareOptions
     models_on_cpu: int
     """How many models, this one included, share the thread budget."""
+    weights: WeightFile | None = None
+    """They take the place of the file's own."""
+    earlier_version: int = 0
+    """A model in this worker that has the same file, and from which it may be made."""
+
+
+@dataclass(frozen=True)
+class Warm:
+    """Runs a new model once."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class DismissIfIdle:
+    """Closes the model's bursts if it has had no call since then, and can go without a loss.
+
+    Answered with whether it did.
+    """
+
+    model: int
+    since: float
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Answered with the pairs of its state, and why it could not batch."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Closes the bursts of these prepared models, once their present calls are answered."""
+
+    owners: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Every further call of these prepared models runs on `model`. They keep their state."""
+
+    owners: frozenset[int]
+    model: int
+    version: int
+
+
+@dataclass(frozen=True)
+class AwaitDeparture:
+    """After Dismiss or Transfer. Answered once their calls on `model` have ended."""
+
+    owners: frozenset[int]
+    model: int
 
 
 @dataclass(frozen=True)
 class Unload:
-    """Answered once the model's executions have ended."""
+    """Answered with its last Counters, if it had any, once its executions have ended."""
 
     model: int
 
@@ -52,6 +108,8 @@ class OpenBurst:
     takes_hints: bool
     preference: ExecutionPreference
     priority: Priority
+    pid: int
+    version: int
 
 
 @dataclass(frozen=True)
@@ -157,6 +215,12 @@ class Drain:
 
 Command = (
     Load
+    | Warm
+    | DismissIfIdle
+    | Inspect
+    | Dismiss
+    | Transfer
+    | AwaitDeparture
     | Unload
     | OpenBurst
     | CloseBurst

@@ -2,6 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from operator import add
+
+from .latencies import BUCKETS
 
 
 @dataclass(slots=True)
@@ -11,6 +14,10 @@ class Counters:
     queue_seconds: float = 0.0
     """From a call's posting to its start."""
     compute_seconds: float = 0.0
+    queue_latencies: list[int] = field(default_factory=lambda: [0] * BUCKETS)
+    compute_latencies: list[int] = field(default_factory=lambda: [0] * BUCKETS)
+    called_at: float = 0.0
+    """About when its latest call was, by time.monotonic."""
     bytes_imported: int = 0
     bytes_copied: int = 0
     placement: dict[str, int] = field(default_factory=dict)
@@ -33,6 +40,9 @@ class Counters:
             errors=self.errors + later.errors,
             queue_seconds=self.queue_seconds + later.queue_seconds,
             compute_seconds=self.compute_seconds + later.compute_seconds,
+            queue_latencies=list(map(add, self.queue_latencies, later.queue_latencies)),
+            compute_latencies=list(map(add, self.compute_latencies, later.compute_latencies)),
+            called_at=max(self.called_at, later.called_at),
             bytes_imported=self.bytes_imported + later.bytes_imported,
             bytes_copied=self.bytes_copied + later.bytes_copied,
         )

@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import onnx
@@ -91,6 +91,28 @@ def load(driver, transport, saved, cleanup):
         return cleanup.enter_context(loaded)
 
     return load
+
+
+@pytest.fixture
+def name():
+    """One that no other test publishes."""
+    return f"name{next(_numbers)}"
+
+
+@pytest.fixture
+def publish(driver, name, saved):
+    def publish(model, on=driver, **keywords):
+        source = saved(model) if isinstance(model, onnx.ModelProto) else model
+        return nnburst.publish(name, source, address=on.address, **keywords)
+
+    yield publish
+    with suppress(nnburst.InvalidArgumentError):
+        nnburst.unpublish(name, address=driver.address)
+
+
+@pytest.fixture
+def update(driver, name):
+    return lambda weights, on=driver: nnburst.update(name, weights, address=on.address)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 import nnburst
-from nnburst_server.daemon.rpc.network import read_listener
+from nnburst_server.daemon.rpc.network import read_guard
 from nnburst_shared.contract import serve_options
 from nnburst_shared.proto import hal_pb2, hal_pb2_grpc
 from tests.support import onnx_models as models
@@ -42,7 +42,7 @@ def secrets(folder):
 
 def listener(*words):
     serve_options.add_to(parser := argparse.ArgumentParser())
-    return read_listener(parser.parse_args(words))
+    return read_guard(parser.parse_args(words))
 
 
 def test_nothing_listens_by_default(driver):

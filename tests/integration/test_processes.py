@@ -69,7 +69,7 @@ def test_fork_reconnects_and_frees_nothing_of_the_parents(driver, saved, transpo
         call.inputs["x"][...] = frame[...] = 5
         call.run()
         model.run(frame)
-        slots = call._slot, model._slots.idle[0]
+        slots = call._slot, model._calling[1].idle[0]
         bursts = [slot.connection.burst for slot in slots]
         if os.fork() == 0:
             for use in call.run, call.start, lambda: call.inputs["x"]:

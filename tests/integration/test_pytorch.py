@@ -360,3 +360,39 @@ def test_batches_of_large_rows_give_each_caller_its_own(torch, export, device, f
             np.testing.assert_array_equal(model.run(x)["output"], 2 * x, strict=True)
 
     assert together(folder / "network", client, device=device)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"max_batch": 8}, {"options": {"dtype": "bfloat16"}}])
+def test_updates_are_as_a_new_export(torch, device, driver, publish, update, name, keywords):
+    def network():
+        layers = torch.nn.Conv1d(2, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.Linear(6, 6)
+        return torch.nn.Sequential(*layers, torch.nn.Tanh(), layers[-1]).eval()
+
+    def exported(module):
+        rows = ({0: torch.export.Dim("rows")},)
+        torch.export.save(
+            torch.export.export(module, (x,), dynamic_shapes=rows), file := io.BytesIO()
+        )
+        return file.getvalue()
+
+    def check(module):
+        with nnburst.load(exported(module), **place, **keywords) as fresh:
+            expected = fresh.run(x)
+        for _ in range(20):  # So that a GPU's graphs are captured and replayed.
+            np.testing.assert_allclose(*model.run(x).values(), *expected.values(), atol=1e-5)
+
+    x, first, second = torch.randn(3, 2, 8), network(), network()
+    place = {"address": driver.address, "device": device}
+    publish(exported(first), device=device, **keywords)
+    with nnburst.load(name, address=driver.address) as model:
+        check(first)
+        second[1].running_mean += 1
+        update(second.state_dict())
+        check(second)
+        with pytest.raises(nnburst.InvalidArgumentError, match="did you mean '0.bias'"):
+            update({"0.weight": first[0].weight, "0.bais": first[0].bias})
+        second[2].weight.data *= 2  # It is also 4.weight.
+        assert update({"2.weight": second[2].weight}) == 3
+        check(second)
+        kill(driver.worker(name))
+        check(second)

@@ -109,3 +109,19 @@ def in_process(source):
     settings.intra_op_num_threads = 1
     settings.log_severity_level = 3
     return onnxruntime.InferenceSession(source, settings, providers=["CPUExecutionProvider"])
+
+
+def two_layers(number, width=4):
+    """For an x of zeros, y is [number] * 2 * width. Each half comes from a weight of its own."""
+    nodes = [
+        node("Add", ["x", "first"], ["a"]),
+        node("Neg", ["second"], ["folded"]),
+        node("Sub", ["x", "folded"], ["b"]),
+        node("Concat", ["a", "b"], ["y"], axis=1),
+    ]
+    ends = [value("x", ["n", width])], [value("y", ["n", 2 * width])]
+    return build(nodes, *ends, **layer_weights(number, width))
+
+
+def layer_weights(number, width=4):
+    return dict.fromkeys(("first", "second"), np.full(width, number, np.float32))

@@ -60,6 +60,11 @@ class BoundCall(Closing):
         self._call = call
         self._started: PendingCall | None = None
 
+    @property
+    def version(self) -> int | None:
+        """For a model that follows a name, the version that made `outputs`."""
+        return self._slot.model_version or None
+
     def run(self, timeout: float | None = None) -> None:
         self._slot.run(self._call, None if timeout is None else deadline_after(timeout))
 

@@ -1,27 +1,30 @@
 """`load` and `Model`."""
 
 import copy
+import threading
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from nnburst_shared.calls.layout import InputTensor
 from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlots
-from nnburst_shared.contract import wire
+from nnburst_shared.contract import defaults, wire
 from nnburst_shared.contract.elements import byte_size
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.interfaces import is_same_interface
 from nnburst_shared.contract.types import Array, Interface, PadValue
 from nnburst_shared.system import forking
 from nnburst_shared.system.address import Address, chosen_path
-from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.clock import deadline_after, seconds_left
 from nnburst_shared.system.closing import Closing
 from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
 from .._calls.async_limiter import AsyncLimiter
 from .._calls.load_spec import LoadSpec
-from .._calls.pending_call import PendingCall, make_ready
+from .._calls.pending_call import PendingCall, in_background, make_ready
 from .._calls.placed_call import PlacedCall
-from .._calls.resilient_model import ResilientPreparedModel
+from .._calls.resilient_model import ResilientPreparedModel, interface_of
 from .._calls.slot import CallSlot
 from .bound_call import BoundCall
 from .signature import ModelSignature
@@ -35,11 +38,11 @@ def load(
     model: hal.ModelSource,
     *,
     address: Address | None = None,
-    device: str = "cpu",
+    device: str = defaults.DEVICE,
     threads: int | None = None,
     options: Mapping[str, object] | None = None,
     signature: str | None = None,
-    max_batch: int = 1,
+    max_batch: int = defaults.MAX_BATCH,
     state: Mapping[str, str] | None = None,
     pad: Mapping[str, PadValue] | None = None,
     timeout: float | None = None,
@@ -48,7 +51,7 @@ def load(
 ) -> "Model":
     """Loads a model in the driver, or shares the copy that is already there.
 
-    `model` is a path, a file's bytes, a hal.Model, or the name of a served model. With `address`
+    `model` is a path, a file's bytes, a hal.Model, or a served or published name. With `address`
     or NNBURST_ADDRESS it connects there; otherwise it starts this environment's driver if need be.
     `threads` is for each execution, `options` are the engine's own, `timeout` is the seconds that
     loading may take, and `feature_level` is a ceiling. A `max_batch` above 1 is your word that rows
@@ -56,8 +59,18 @@ def load(
 
     `state` maps outputs, which then stay in the driver, to the inputs that they become in this
     Model's next call. `pad` maps inputs to the values that fill them to a batch's longest.
+
+    A Model that is loaded by a name follows it, and has its options except for those given here.
     """
     deadline = deadline_after(timeout)
+    source = hal.resolve_source(model)
+    is_name = isinstance(source, hal.ServedName)
+    if device is defaults.DEVICE:
+        device = "" if is_name else "cpu"
+    elif device == "":
+        raise InvalidArgumentError("device is empty; leave it out, or give one such as 'cpu'")
+    if max_batch is defaults.MAX_BATCH:
+        max_batch = 0 if is_name else 1
     engine = {
         "threads": threads,
         "options": copy.deepcopy(options),
@@ -66,7 +79,6 @@ def load(
     }
     # Only if given, so that other models' pickles open in a release that has neither.
     engine |= {name: copy.copy(given) for name, given in (("state", state), ("pad", pad)) if given}
-    source = hal.resolve_source(model)
     resilient = ResilientPreparedModel(
         LoadSpec(source, chosen_path(address), device, feature_level, transport, engine)
     )
@@ -75,7 +87,7 @@ def load(
     except BaseException:
         resilient.close()
         raise
-    return Model(resilient, Interface(prepared.inputs, prepared.outputs, prepared.is_stateful))
+    return Model(resilient, interface_of(prepared))
 
 
 class Model(Closing):
@@ -85,23 +97,22 @@ class Model(Closing):
     _config: Mapping[str, Any] = {}
 
     def __init__(self, resilient: ResilientPreparedModel, interface: Interface) -> None:
-        inputs, outputs, is_stateful, *_ = self._interface = interface
-        self.inputs = tuple(spec for spec in inputs if not spec.optional)
-        self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
-        """Initialisers that a call may override, state, and inputs of an optional type."""
-        self.outputs = tuple(spec for spec in outputs if not spec.optional)
-        self.optional_outputs = tuple(spec for spec in outputs if spec.optional)
-        """State, which a call gets only if it asks."""
         self._resilient = resilient
-        self._signature = ModelSignature(inputs, outputs)
-        # Calls on a model with state run one at a time, in the order in which they were made.
-        at_once = max(_ASYNC_CALLS_AT_ONCE, resilient.spec.engine["max_batch"])
-        self._at_once = 1 if is_stateful else min(at_once, MOST_IDLE_SLOTS)
-        self._limiter = AsyncLimiter(self._at_once)
-        self._slots: CallSlots[CallSlot] = CallSlots(self._at_once)
+        self._follows = bool(resilient.spec.followed)
+        self._thread = threading.local()
+        self._latest_version = resilient.current.version if resilient.current else 0
+        self._use(interface)
         self._open_slots: WeakBag[CallSlot] = WeakBag()
         """Those of `run`, and those of bound calls."""
         forking.watch(self)
+
+    @property
+    def version(self) -> int | None:
+        """For a name, the version that answered this thread's latest call. None for other models.
+
+        Before such a call, it is the latest version that this Model has met.
+        """
+        return getattr(self._thread, "version", self._latest_version) or None
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -117,27 +128,33 @@ class Model(Closing):
     ) -> dict[str, Array]:
         """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns."""
         deadline = None if timeout is None else deadline_after(timeout)
-        signature, slots = self._signature, self._slots
-        wanted = signature.all_outputs if outputs is None else signature.wanted(outputs)
+        signature, slots = self._calling
         try:
             slot = slots.idle.pop()
         except IndexError:
-            slot = slots.take(self._new_slot)
+            slot = slots.take(partial(self._new_slot, signature))
         try:
+            wanted = (
+                signature.all_outputs
+                if outputs is None
+                else signature.wanted(outputs := _again(outputs))
+            )
             if slot.state is ABANDONED:
                 slot.reclaim(deadline)
-            if results := slot.run_plain(inputs, wanted, deadline, signature.feeds):
-                return results
-            feeds = signature.feeds(inputs)  # Converts the inputs, or says what is wrong.
-            if feeds is not inputs and (results := slot.run_plain(feeds, wanted, deadline, dict)):
-                return results
-            slot.run(call := slot.copy_in(feeds, wanted), deadline)
-            return slot.copy_out(call)
+            if not (results := slot.run_plain(inputs, wanted, deadline, signature.feeds)):
+                results = slot.run_converted(inputs, wanted, deadline, signature.feeds)
+            if self._follows:
+                self._thread.version = self._latest_version = slot.model_version
+            return results
+        except InvalidArgumentError:
+            if not self._has_moved_on(signature, deadline):
+                raise
         finally:
             if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
                 slots.idle.append(slot)
             else:
-                self._give_back(slot)
+                self._give_back(slot, slots)
+        return self.run(inputs, outputs=outputs, timeout=deadline and seconds_left(deadline))
 
     async def run_async(
         self,
@@ -148,21 +165,33 @@ class Model(Closing):
     ) -> dict[str, Array]:
         """`run`, waiting on the event loop. Cancelling it cancels the execution."""
         deadline = None if timeout is None else deadline_after(timeout)
-        feeds, wanted = self._signature.feeds(inputs), self._signature.wanted(outputs)
-        semaphore = await self._limiter.enter(deadline)
-        slot = self._slots.take(self._new_slot)
-        try:
-            await make_ready(slot, deadline)
-            call = slot.copy_in(feeds, wanted)
-            await PendingCall(slot, call, deadline).wait_on_loop()
-            return slot.copy_out(call)
-        finally:
-            semaphore.release()
-            self._give_back(slot)
+        outputs = None if outputs is None else _again(outputs)
+        while True:
+            signature, slots = self._calling
+            try:
+                feeds, wanted = signature.feeds(inputs), signature.wanted(outputs)
+                semaphore = await self._limiter.enter(deadline)
+                slot = slots.take(partial(self._new_slot, signature))
+                try:
+                    await make_ready(slot, deadline)
+                    call = slot.copy_in(feeds, wanted)
+                    await PendingCall(slot, call, deadline).wait_on_loop()
+                    if self._follows:
+                        self._thread.version = self._latest_version = slot.model_version
+                    return slot.copy_out(call)
+                finally:
+                    semaphore.release()
+                    self._give_back(slot, slots)
+            except InvalidArgumentError:
+                if self._follows:
+                    await in_background(partial(self._has_moved_on, signature, deadline), deadline)
+                if signature is self._signature:
+                    raise
 
     def bind(self, shapes: Any = None, *, outputs: Iterable[str] | None = None) -> BoundCall:
         """A call with arrays in shared memory. `shapes` gives those that the model leaves open."""
         self._resilient.check_open()
+        self._has_moved_on(self._signature, None)
         signature, inputs = self._signature, []
         for name, shape in signature.complete_shapes(shapes).items():
             dtype = signature.inputs[name].dtype
@@ -173,8 +202,8 @@ class Model(Closing):
                 )
             inputs.append(InputTensor(name, shape, byte_size(dtype, shape)))
         call, slot = (
-            PlacedCall(self._interface, inputs, signature.wanted(outputs)),
-            self._new_slot(),
+            PlacedCall(signature.interface, inputs, signature.wanted(outputs)),
+            self._new_slot(signature),
         )
         slot.place(None, call)
         return BoundCall(slot, signature, call)
@@ -188,28 +217,58 @@ class Model(Closing):
         self._resilient.close()
         for slot in self._open_slots:
             slot.close("the model is closed")
-        self._slots = CallSlots(self._at_once)
+        self._after_fork()
 
-    def _new_slot(self) -> CallSlot:
-        self._open_slots.add(slot := CallSlot(self._resilient, self._interface, self._config))
+    @property
+    def _signature(self) -> ModelSignature:
+        return self._calling[0]
+
+    def _use(self, interface: Interface) -> None:
+        inputs, outputs, is_stateful, *_ = interface
+        self.inputs = tuple(spec for spec in inputs if not spec.optional)
+        self.optional_inputs = tuple(spec for spec in inputs if spec.optional)
+        """Initialisers that a call may override, state, and inputs of an optional type."""
+        self.outputs = tuple(spec for spec in outputs if not spec.optional)
+        self.optional_outputs = tuple(spec for spec in outputs if spec.optional)
+        """State, which a call gets only if it asks."""
+        of_name = prepared.options_of_name if (prepared := self._resilient.current) else {}
+        max_batch = self._resilient.spec.engine["max_batch"] or of_name.get("max_batch", 1)
+        # Calls on a model with state run one at a time, in the order in which they were made.
+        at_once = min(max(_ASYNC_CALLS_AT_ONCE, max_batch), MOST_IDLE_SLOTS)
+        self._at_once = 1 if is_stateful else at_once
+        self._limiter = AsyncLimiter(self._at_once)
+        # One attribute, so that no call mixes those of two versions.
+        self._calling = ModelSignature(interface), CallSlots[CallSlot](self._at_once)
+
+    def _has_moved_on(self, signature: ModelSignature, deadline: int | None) -> bool:
+        """Takes on the interface of its name's latest version. Returns whether that is another."""
+        if self._follows:
+            interface, slots = interface_of(self._resilient.latest(deadline)), self._calling[1]
+            if not is_same_interface(interface, self._signature.interface):
+                self._use(interface)
+                slots.close_unused(lambda slot: True)
+        return signature is not self._signature
+
+    def _new_slot(self, signature: ModelSignature) -> CallSlot:
+        self._open_slots.add(slot := CallSlot(self._resilient, signature.interface, self._config))
         return slot
 
-    def _give_back(self, slot: CallSlot) -> None:
+    def _give_back(self, slot: CallSlot, slots: CallSlots[CallSlot]) -> None:
         # Over gRPC only a call to the driver can tell when the worker has let go.
         is_unknown = self._resilient.spec.transport == "grpc" and slot.state is ABANDONED
         if is_unknown and not slot.is_released:
             slot.connection.release_in_background()
-        self._slots.give_back(slot)
+        slots.give_back(slot)
 
     def _after_fork(self) -> None:
-        self._slots = CallSlots(self._at_once)
+        self._calling = self._signature, CallSlots(self._at_once)
 
     def __getstate__(self) -> dict[str, Any]:
         self._resilient.check_open()
         return {
             "format": _PICKLE_FORMAT,
             "spec": self._resilient.spec.to_plain(self._resilient.files),
-            "interface": wire.encode_interface(self._interface).SerializeToString(),
+            "interface": wire.encode_interface(self._signature.interface).SerializeToString(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -222,3 +281,8 @@ class Model(Closing):
         source = self._resilient.spec.source
         named = repr(str(source)) if isinstance(source, str) else f"of {len(source)} bytes"
         return f"<nnburst.Model {named}{', closed' if self._resilient.closed else ''}>"
+
+
+def _again(names: Iterable[str]) -> Iterable[str]:
+    """In a form that can be read twice, should the call start anew."""
+    return names if isinstance(names, str) else tuple(names)

@@ -11,7 +11,8 @@ from .._calls.load_spec import LoadSpec
 from .object_handle import ObjectHandle
 from .replies import outcome
 
-_PICKLE_FORMAT = 1
+# The formats of pickles.
+_PICKLE_OF_A_FACTORY, _PICKLE_OF_A_NAME = 1, 2
 
 
 class Method:
@@ -88,14 +89,18 @@ class SharedObject:
             caller.shared.check_open()
             specs.append(vars(caller.shared.spec) | {"source": tuple(caller.shared.spec.source)})
         settings = handle.is_stateful, handle.call_timeout, handle.facts
-        return SharedObject.__nnburst_unpickle__, (_PICKLE_FORMAT, specs, *settings)
+        version = (
+            _PICKLE_OF_A_NAME if handle.callers[0].shared.spec.followed else _PICKLE_OF_A_FACTORY
+        )
+        return SharedObject.__nnburst_unpickle__, (version, specs, *settings)
 
     @staticmethod
     def __nnburst_unpickle__(version: int, *state: Any) -> "SharedObject":
-        if version > _PICKLE_FORMAT:
+        if version > _PICKLE_OF_A_NAME:
             raise InvalidArgumentError("a later release of nnburst pickled this object; upgrade")
         plain, is_stateful, call_timeout, facts = state
-        specs = [LoadSpec(**spec | {"source": hal.PythonObject(*spec["source"])}) for spec in plain]
+        kind = hal.FollowedName if version == _PICKLE_OF_A_NAME else hal.PythonObject
+        specs = [LoadSpec(**spec | {"source": kind(*spec["source"])}) for spec in plain]
         handle = ObjectHandle(specs, is_stateful, call_timeout)
         handle.facts = facts
         return new_proxy(handle)
@@ -103,8 +108,9 @@ class SharedObject:
     def __repr__(self) -> str:
         shared = self.__nnburst_handle__.callers[0].shared
         source = shared.spec.source
-        assert isinstance(source, hal.PythonObject)
-        return f"<nnburst.SharedObject {source.label!r}{', released' if shared.closed else ''}>"
+        assert isinstance(source, hal.PythonObject | hal.FollowedName)
+        label = source.label if isinstance(source, hal.PythonObject) else source.name
+        return f"<nnburst.SharedObject {label!r}{', released' if shared.closed else ''}>"
 
 
 SharedObject.__nnburst_unpickle__.__module__ = "nnburst"

@@ -1,7 +1,7 @@
 """Checks a call's names and shapes against a model's. No I/O."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ from numpy import ndarray
 
 from nnburst_shared.contract import shapes
 from nnburst_shared.contract.errors import InvalidArgumentError
-from nnburst_shared.contract.types import Array, Shape, TensorSpec
+from nnburst_shared.contract.types import Array, Interface, Shape, TensorSpec
 
 from .coercion import coerce
 
 
 class ModelSignature:
-    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+    def __init__(self, interface: Interface) -> None:
+        inputs, outputs, *_ = self.interface = interface
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required = tuple(spec.name for spec in inputs if not spec.optional)

@@ -12,20 +12,28 @@ from nnburst_shared.system.clock import seconds_left
 from .. import hal
 from . import ray_transfer
 
+_Source = str | bytes | hal.PythonObject | hal.FollowedName
 _ALREADY_LOADED = hal.ServedName("")
 
 
 @dataclass(frozen=True)
 class LoadSpec:
-    source: str | bytes | hal.PythonObject
+    source: _Source
     address: str | None
     device: str
+    """For a name, "" is the name's own, and so is a `max_batch` of 0."""
     feature_level: int | None
     transport: str
     engine: dict[str, Any]
     """The keywords for `prepare_model`."""
     digest: bytes = b""
     origin: ray_transfer.Origin | None = None
+
+    @property
+    def followed(self) -> hal.FollowedName | None:
+        if isinstance(self.source, hal.ServedName):
+            return hal.FollowedName(str(self.source), on_its_device=not self.device)
+        return self.source if isinstance(self.source, hal.FollowedName) else None
 
     def to_plain(self, files: ray_transfer.ModelFiles) -> dict[str, Any]:
         """For a pickle. It holds only built-in types, so it names none of this package's."""
@@ -54,18 +62,27 @@ class LoadSpec:
         return replace(self, address=chosen_path(None), origin=self.origin._replace(node=node))
 
     def prepare(self, device: hal.Device, deadline: int | None) -> hal.PreparedModel:
-        def attempt(source: str | bytes | hal.PythonObject) -> hal.PreparedModel:
+        # The followers of an object have its `max_batch` only to size their own queues.
+        engine = {} if isinstance(self.source, hal.FollowedName) else self.engine
+
+        def attempt(source: _Source, digest: bytes = self.digest) -> hal.PreparedModel:
             return device.prepare_model(
-                source, deadline=deadline, digest=self.digest, **self.engine
+                source, deadline=deadline, digest=digest, may_unload=True, **engine
             )
 
+        if followed := self.followed:
+            try:
+                return attempt(followed, b"")
+            except InvalidArgumentError:
+                if not (self.origin and self.origin.reference):  # Or Ray can bring the content.
+                    raise
         is_path = type(self.source) is str
         if self.digest and (self.origin or not is_path):
             with suppress(InvalidArgumentError):  # Spares sending the content again.
                 return attempt(_ALREADY_LOADED)
         if not (self.origin and self.origin.reference):
             return attempt(self.source)
-        if not is_path or os.path.exists(str(self.source)):
+        if not followed and (not is_path or os.path.exists(str(self.source))):
             with suppress(InvalidArgumentError):  # This node's file may be another model.
                 return attempt(self.source)
         return attempt(ray_transfer.fetch(self.origin, seconds_left(deadline)))

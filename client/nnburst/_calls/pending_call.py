@@ -156,6 +156,12 @@ async def make_ready(slot: CallSlot, deadline: int | None) -> None:
             job.raise_error()
 
 
+async def in_background(work: Callable[[], object], deadline: int | None) -> None:
+    """Does something that blocks, without blocking the event loop."""
+    await _done(job := BackgroundJob(work), deadline)
+    job.raise_error()
+
+
 async def _done(job: BackgroundJob, deadline: int | None) -> None:
     while not job.is_done:
         if not seconds_left(deadline):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from nnburst_shared.contract.errors import MissedDeadlineError
+from nnburst_shared.contract.errors import MissedDeadlineError, NameChangedError
 from nnburst_shared.objects.occupancy import ALIVE, CHOSEN, QUEUE, RUNNING, Occupancy
 from nnburst_shared.system import forking
 from nnburst_shared.system.background import BackgroundJob
@@ -30,6 +30,8 @@ class Replicas:
         shared = self.objects[index]
         shared.check_open()
         if prepared := shared.current:
+            if not prepared.engine_facts["occupancy"]:
+                raise NameChangedError("the object has one replica now; call share again")
             with suppress(FileNotFoundError):
                 occupancy = Occupancy(prepared.engine_facts["occupancy"])
                 if occupancy.is_taken(ALIVE):

@@ -7,9 +7,12 @@ from dataclasses import replace
 from nnburst_shared.contract.errors import (
     ClosedError,
     DeadObjectError,
+    InvalidArgumentError,
     MissedDeadlineError,
+    NameChangedError,
     StateLostError,
 )
+from nnburst_shared.contract.types import Interface
 from nnburst_shared.system import forking, waiting
 
 from .. import hal
@@ -54,6 +57,19 @@ class ResilientPreparedModel:
                     mine.set()
         return prepared
 
+    def latest(self, deadline: int | None) -> hal.PreparedModel:
+        """`prepared`, having asked the driver whether its name has been published anew."""
+        prepared = self.prepared(deadline)
+        try:
+            prepared.configure_execution_burst(deadline=deadline).close()
+        except DeadObjectError:
+            return self.prepared(deadline, prepared)
+        return prepared
+
+    @property
+    def current(self) -> hal.PreparedModel | None:
+        return self._prepared
+
     @property
     def is_connected(self) -> bool:
         return bool((connection := self._connection) and connection.is_alive)
@@ -62,9 +78,9 @@ class ResilientPreparedModel:
         """Raises StateLostError, for one caller only, if a dead worker held this model's state."""
         with suppress(IndexError):
             self._lost_states.pop()
-            raise StateLostError(
-                "the model's worker died with its state; the next call starts afresh"
-            )
+            cause = "the model's worker died with its state"
+            cause += ", or its name was published anew" if self.spec.followed else ""
+            raise StateLostError(f"{cause}; the next call starts afresh")
 
     def reset(self, deadline: int | None) -> None:
         self.check_open()
@@ -90,7 +106,7 @@ class ResilientPreparedModel:
         self._connection = self._device = self._prepared = None
 
     def _has_lost_state(self, new: hal.PreparedModel) -> bool:
-        return new.is_stateful and self.has_run
+        return (self._prepared or new).is_stateful and self.has_run
 
     def _prepare(self, deadline: int | None) -> None:
         self.check_open()
@@ -104,21 +120,30 @@ class ResilientPreparedModel:
                     transport=spec.transport,
                     deadline=deadline,
                 )
-                self._device = device = connection.device(spec.device, deadline=deadline)
+                self._device = device = connection.device(spec.device or "cpu", deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
             prepared = spec.prepare(device, deadline)
             if self._has_lost_state(prepared):
-                self._lost_states, self.has_run = [None], False
+                self._lost_states = [None]
+            self.has_run = False
             self._prepared = prepared
+        except InvalidArgumentError as error:
+            if spec.followed and spec.digest:
+                raise NameChangedError(f"{spec.followed.name!r} has changed: {error}") from None
+            raise
         finally:
             if self.closed:
                 self.close()
         self.check_open()
-        if not spec.digest:
+        if not spec.digest or prepared.version:
             self.spec = replace(spec, digest=prepared.digest)
             self.files = ray_transfer.ModelFiles(prepared.paths)
         if spec.origin and not self._is_kept_for_ray and ray_transfer.is_in_worker():
             _keep_loaded(spec, deadline)
+
+
+def interface_of(prepared: hal.PreparedModel) -> Interface:
+    return Interface(prepared.inputs, prepared.outputs, prepared.is_stateful)
 
 
 def _keep_loaded(spec: LoadSpec, deadline: int | None) -> None:

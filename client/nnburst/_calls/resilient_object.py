@@ -15,10 +15,6 @@ class ResilientObject(ResilientPreparedModel):
         self.is_stateful = is_stateful
         self._reported: hal.PreparedModel | None = None
 
-    @property
-    def current(self) -> hal.PreparedModel | None:
-        return self._prepared
-
     def note_reported(self, dead: hal.PreparedModel | None) -> None:
         """A caller is being told that the state of `dead` is lost, so no other need be."""
         self._reported = dead

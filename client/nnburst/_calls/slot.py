@@ -29,15 +29,17 @@ from nnburst_shared.contract.errors import (
     Error,
     GeneralFailureError,
     MissedDeadlineError,
+    NameChangedError,
     OutputInsufficientSizeError,
 )
+from nnburst_shared.contract.interfaces import check_same_interface
 from nnburst_shared.contract.types import Array, ExecutionResult, Interface
 from nnburst_shared.system import forking
 
 from .. import hal
 from .copying import Copier, can_copy, copier_for
 from .placed_call import PlacedCall
-from .resilient_model import ResilientPreparedModel
+from .resilient_model import ResilientPreparedModel, interface_of
 from .result_memory import ResultMemory
 from .slabs import locate
 from .slot_burst import SlotBurst
@@ -60,6 +62,7 @@ class CallSlot(BaseCallSlot):
         self._model = model
         self._interface = interface
         self._config = config
+        self._checked_burst: hal.Burst | None = None
         self._decoded_outputs = {spec.name for spec in interface.outputs if spec.dtype.hasobject}
         self._calls: dict[Hashable, PlacedCall] = {}
         self._pools: dict[str, hal.Memory] = {}
@@ -104,6 +107,20 @@ class CallSlot(BaseCallSlot):
         self._model.has_run = True
         self.state = _ON_FINISH[self.state]
         return results
+
+    def run_converted(
+        self,
+        inputs: Any,
+        wanted: tuple[str, ...],
+        deadline: int | None,
+        convert: Callable[[Any], dict[str, Array]],
+    ) -> dict[str, Array]:
+        """The long way, for what `run_plain` has turned down. `convert` says what is wrong."""
+        feeds = convert(inputs)
+        if feeds is not inputs and (results := self.run_plain(feeds, wanted, deadline, dict)):
+            return results
+        self.run(call := self.copy_in(feeds, wanted), deadline)
+        return self.copy_out(call)
 
     def copy_in(self, feeds: dict[str, Array], wanted: tuple[str, ...]) -> PlacedCall:
         """Writes a call's inputs to the pools. The slot must be IDLE."""
@@ -194,6 +211,8 @@ class CallSlot(BaseCallSlot):
         self.check_open()
         assert burst, "only closing takes an open burst away"
         self._get_ready(deadline)
+        if burst is not self._checked_burst:
+            self._check_interface(burst)
         self._model.check_state()
         if size := call.layout.place_growable(self._capacities):
             call.use_growable_pool(self._growable_pool(size))
@@ -228,6 +247,10 @@ class CallSlot(BaseCallSlot):
         self.move(WORKER_LET_GO)
 
     @property
+    def model_version(self) -> int:
+        return burst.model_version if (burst := self.connection.burst) else 0
+
+    @property
     def is_released(self) -> bool:
         return self.connection.is_released
 
@@ -245,6 +268,7 @@ class CallSlot(BaseCallSlot):
             self.closed_reason = reason
         self.move(CLOSE)
         self.connection.close()
+        self._checked_burst = None
         self._unbind()
         self._calls.clear()
         self._results.close()
@@ -254,6 +278,16 @@ class CallSlot(BaseCallSlot):
     def _after_fork(self) -> None:
         self.is_inherited = True
         self.close("the call was bound before fork(), and is the parent's; bind again here")
+
+    def _check_interface(self, burst: hal.Burst) -> None:
+        followed, prepared = self._model.spec.followed, self.connection.prepared
+        if followed and followed.replica is None and prepared:
+            try:
+                check_same_interface(followed.name, self._interface, interface_of(prepared))
+            except NameChangedError:
+                self.connection.drop()  # A later version may fit again.
+                raise
+        self._checked_burst = burst
 
     def _get_ready(self, deadline: int | None) -> None:
         if self.state is RECLAIMING:

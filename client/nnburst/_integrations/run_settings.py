@@ -67,7 +67,7 @@ class SessionModel(Model):
     """Another caller of a loaded model, whose calls carry a hint and can be terminated."""
 
     def __init__(self, model: Model, hint: bytes) -> None:
-        super().__init__(model._resilient, model._interface)  # noqa: SLF001
+        super().__init__(model._resilient, model._signature.interface)  # noqa: SLF001
         prepared = self._resilient.prepared(None)
         if hint:
             if prepared.feature_level < CONFIG_LEVEL or not self.facts.get("takes_run_options"):
@@ -87,14 +87,15 @@ class SessionModel(Model):
 
     @property
     def all_inputs(self) -> Sequence[TensorSpec]:
-        return self._interface.inputs
+        return self._signature.interface.inputs
 
     def run_until_terminated(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, options: Any
     ) -> dict[str, Array]:
-        feeds, wanted = self._signature.feeds(inputs), self._signature.wanted(outputs)
+        signature, slots = self._calling
+        feeds, wanted = signature.feeds(inputs), signature.wanted(outputs)
         _check_not_terminated(options)
-        slot = self._slots.take(self._new_slot)
+        slot = slots.take(lambda: self._new_slot(signature))
         try:
             if slot.state is ABANDONED:
                 slot.reclaim(None)
@@ -108,7 +109,7 @@ class SessionModel(Model):
                 raise
             return slot.copy_out(call)
         finally:
-            self._give_back(slot)
+            self._give_back(slot, slots)
 
 
 def _check_not_terminated(options: Any) -> None:

@@ -10,7 +10,7 @@ from nnburst_shared.contract import serve_options
 from nnburst_shared.contract.errors import Error
 
 from ..hal._launch import DAEMON_COMMAND
-from . import bench, conformance, control, run
+from . import bench, conformance, control, inspection, names, run
 
 
 def main() -> int:
@@ -40,6 +40,19 @@ def _parse(words: list[str]) -> argparse.Namespace:
     for name, summary, command, add_options in [
         ("serve", "run the driver in the foreground", _serve, serve_options.add_to),
         ("run", "run a model once", run.run, run.add_options),
+        (
+            "inspect",
+            "show a model's inputs, outputs and state, and whether it can batch",
+            inspection.inspect,
+            inspection.add_options,
+        ),
+        (
+            "publish",
+            "make a model the next version of a name",
+            names.publish,
+            names.add_publish_options,
+        ),
+        ("unpublish", "take a name away", names.unpublish, names.add_name),
         ("status", "show the driver's devices and models", control.status, control.add_options),
         ("stop", "stop the driver once its running calls end", control.stop, None),
         ("bench", "time each transport beside the engine", bench.bench, bench.add_options),

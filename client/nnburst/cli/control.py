@@ -1,6 +1,7 @@
 """`nnburst status` and `nnburst stop`. Neither starts a driver."""
 
 import argparse
+import copy
 import json
 import os
 import sys
@@ -25,19 +26,26 @@ from .table import print_table, printable
 
 _ANSWER_SECONDS = 5
 _WATCH_SECONDS = 1.0
+_MOST_PIDS = 8
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _COLUMNS = (
     "name",
     "state",
     "device",
     "worker_pid",
+    "version",
+    "memory",
+    "clients",
     "bursts",
     "executions",
     "per_second",
     "errors",
+    "queue_p50/p99",
+    "compute_p50/p99",
     "mean_batch",
     "state_bytes",
     "restarts",
+    "options",
     "reason",
 )
 
@@ -54,6 +62,7 @@ def read_status(path: str) -> dict[str, Any]:
         **_fields(reply),
         "log": os.fsdecode(reply.log) or None,
         "listen": reply.listen or None,
+        "http": reply.http or None,
         "metrics": reply.metrics or None,
         "address": f"unix:{path}",
         "devices": [
@@ -68,6 +77,9 @@ def read_status(path: str) -> dict[str, Any]:
             {
                 **_fields(model),
                 "worker_pid": model.worker_pid or None,
+                "version": model.version or None,
+                "options": json.loads(model.options_json or "{}"),
+                "client_pids": list(model.client_pids),
                 "placement": dict(model.placement),
                 "batch_sizes": dict(sorted(model.batch_sizes.items())),
             }
@@ -85,7 +97,7 @@ def status(arguments: argparse.Namespace) -> None:
         if arguments.json:
             print(json.dumps(found, indent=None if arguments.watch else 2), flush=True)
         else:
-            _show(found)
+            _show(copy.deepcopy(found))
         if not arguments.watch:
             return
         before, began = found, time.monotonic()
@@ -105,7 +117,7 @@ def _show(found: dict[str, Any]) -> None:
         f"feature level {found['feature_level']}, polling {'on' if found['polling'] else 'off'}, "
         f"clients: {found['clients']}"
     )
-    for name in "log", "listen", "metrics":
+    for name in "log", "listen", "http", "metrics":
         if found[name]:
             print(f"{name}: {printable(found[name])}")
     print()
@@ -116,6 +128,14 @@ def _show(found: dict[str, Any]) -> None:
         sizes = model["batch_sizes"]
         requests = sum(size * count for size, count in sizes.items())
         model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
+        model["memory"] = f"{model['memory_bytes'] / 1e6:.0f} MB" if model["memory_bytes"] else None
+        model["clients"] = _listed(model["client_pids"])
+        model["options"] = (
+            " ".join(f"{k}={json.dumps(v)}" for k, v in model["options"].items()) or None
+        )
+        for phase in "queue", "compute":
+            figures = (_duration(model[f"{phase}_{rank}_seconds"]) for rank in ("p50", "p99"))
+            model[f"{phase}_p50/p99"] = "/".join(figures) if model["executions"] else None
         if apart := model["unbatched_reason"]:
             model["reason"] = "; ".join(filter(None, (model["reason"], f"not batched: {apart}")))
     columns = [c for c in _COLUMNS if all(c in model for model in found["models"])]
@@ -145,6 +165,16 @@ def _reaching(path: str) -> Iterator[int | None]:
         ) from None
 
 
+def _listed(pids: list[int]) -> str | None:
+    others = f",+{len(pids) - _MOST_PIDS}" if len(pids) > _MOST_PIDS else ""
+    return ",".join(map(str, pids[:_MOST_PIDS])) + others or None
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{float(f'{seconds * scale:.2g}'):g}{unit}"
+
+
 def _spelled(capabilities: dict[str, Any]) -> str:
     return ", ".join(
         f"{name}: {' '.join(value) if isinstance(value, list) else value}"
@@ -153,4 +183,5 @@ def _spelled(capabilities: dict[str, Any]) -> str:
 
 
 def _fields(message: pb.DriverStatus | pb.ModelStatus) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    names = (field.name for field in message.DESCRIPTOR.fields if field.name != "options_json")
+    return {name: getattr(message, name) for name in names}

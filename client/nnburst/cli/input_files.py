@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nnburst_shared.contract import defaults
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 
 from .._api.model import Model
@@ -29,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=".npy, .npz or JSON; - is standard input. NAME is needless for a model's only input, "
         "an .npz, or a JSON object",
     )
-    parser.add_argument("--device", default="cpu", help="default: %(default)s")
+    parser.add_argument("--device", default=defaults.DEVICE, help="default: cpu, or a name's own")
 
 
 def read_inputs(arguments: Sequence[str], model: Model) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from ._memory import Hold, Memory
 from ._operands import tensor
 from ._prepared_model import PreparedModel
 from ._request import Request
-from ._sources import ModelSource, PythonObject, ServedName, resolve_source
+from ._sources import FollowedName, ModelSource, PythonObject, ServedName, resolve_source
 
 __all__ = [
     "Argument",
@@ -50,6 +50,7 @@ __all__ = [
     "Execution",
     "ExecutionPreference",
     "Fence",
+    "FollowedName",
     "FusedActivation",
     "Hold",
     "Lifetime",

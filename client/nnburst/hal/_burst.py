@@ -106,6 +106,11 @@ class Burst(Closing):
         self._transport.undo()
 
     @property
+    def model_version(self) -> int:
+        """For a FollowedName, the version that gave the latest answer. Otherwise 0."""
+        return self._transport.model_version
+
+    @property
     def is_released(self) -> bool:
         """Whether the worker has let go of the last execution's memory. It never waits.
 

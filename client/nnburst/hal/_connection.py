@@ -1,6 +1,8 @@
 """Connecting to a driver."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import (
@@ -8,6 +10,7 @@ from nnburst_shared.contract.errors import (
     DeviceUnavailableError,
     InvalidArgumentError,
 )
+from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import FEATURE_LEVELS
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.address import Address, chosen_path, default_path
@@ -18,6 +21,7 @@ from . import _launch
 from ._device import Device
 from ._fence import Fence, new_fence
 from ._session import ClientSession
+from ._weights import shared_weights
 
 
 def connect(
@@ -80,6 +84,23 @@ class Connection(Closing):
         return new_fence(
             self._session, lambda own: rpc.call("IFence/create", own, pb.FenceReply, None)
         )
+
+    def update(self, name: str, weights: Mapping[str, Any], *, deadline: int | None = None) -> int:
+        """Gives a name a version with these weights in place of its own, and returns its number."""
+        self._session.require("names", "updates")
+        name, deadline = check_name(name), check_deadline(deadline)
+        with shared_weights(weights) as request:
+            request.MergeFrom(
+                pb.UpdateRequest(session=self._session.secret, name=name, deadline_ns=deadline)
+            )
+            return self._session.change(
+                "IDriver/update", request, pb.PublishReply, deadline
+            ).version
+
+    def unpublish(self, name: str) -> None:
+        self._session.require("names", "unpublishing")
+        request = pb.UnpublishRequest(session=self._session.secret, name=check_name(name))
+        self._session.change("IDriver/unpublish", request, pb.StatusReply, None)
 
     def close(self) -> None:
         self._session.close()

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from numbers import Real
 from typing import NamedTuple
 
 from google.protobuf.message import Message
 
-from nnburst_shared.contract import wire
+from nnburst_shared.contract import defaults, wire
 from nnburst_shared.contract.errors import (
-    DeviceUnavailableError,
     GeneralFailureError,
     InvalidArgumentError,
 )
+from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import (
     CONFIG_LEVEL,
     LEVEL_OF_VERSION,
@@ -26,13 +27,13 @@ from nnburst_shared.contract.types import (
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
-from nnburst_shared.system.paths import portable_path, read_model
+from nnburst_shared.system.paths import portable_path
 
 from ._buffer import Buffer
-from ._options import check_options, encode_sequence_options, shared_data
+from ._model_sender import ModelSender, NeedsContentError
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
-from ._sources import ModelSource, PythonObject, described
+from ._sources import AnySource, FollowedName, ModelSource, PythonObject, ServedName, described
 
 
 class Cache(NamedTuple):
@@ -133,7 +134,7 @@ class Device:
 
     def prepare_model(
         self,
-        model: ModelSource | PythonObject,
+        model: AnySource,
         *,
         preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
         priority: Priority = Priority.MEDIUM,
@@ -143,28 +144,31 @@ class Device:
         threads: int | None = None,
         options: Mapping[str, object] | None = None,
         signature: str | None = None,
-        max_batch: int = 1,
+        max_batch: int = defaults.MAX_BATCH,
         state: Mapping[str, str] | None = None,
         pad: Mapping[str, PadValue] | None = None,
         digest: bytes = b"",
         cache: Cache | None = None,
+        may_unload: bool = False,
     ) -> PreparedModel:
         """Prepares a graph, or a file: by its path, as bytes, or by the name it is served under.
 
         With the `digest` of an earlier PreparedModel, it prepares that very content or fails.
-        With a `cache`, it also saves the model there if it can.
+        With a `cache`, it also saves the model there if it can. With `may_unload`, the driver
+        may end the prepared model while it is idle, so be ready to prepare it again.
         """
         deadline = check_deadline(deadline)
-        if isinstance(model, PythonObject) and "python_objects" not in self._session.features:
-            raise DeviceUnavailableError("the driver is too old for Python objects; restart it")
+        if isinstance(model, PythonObject):
+            self._session.require("python_objects", "Python objects")
+        if isinstance(model, FollowedName):
+            max_batch = 0 if max_batch is defaults.MAX_BATCH else max_batch
+            if "names" not in self._session.features:  # Such a driver's names never change.
+                model = ServedName(model.name)
+        sender = ModelSender(
+            self._session.features, threads, options, signature, max_batch, state, pad
+        )
         try:
-            encoded = check_options(options or {}, self._session.features)
-            engine = pb.EngineOptions(
-                threads=threads or 0,
-                options_json=encoded.text,
-                signature=signature or "",
-                max_batch=max_batch,
-            )
+            sender.fields.digest, sender.fields.may_unload = digest, may_unload
             config = pb.PrepareModelConfig(
                 preference=pb.ExecutionPreference.ValueType(preference),
                 priority=pb.Priority.ValueType(priority),
@@ -175,28 +179,52 @@ class Device:
             )
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(
-                "threads and max_batch are ints, signature is a str, options is a dict of JSON "
-                f"values and arrays, and hints are (token, bytes) pairs: {error}"
+                f"a digest is bytes, and hints are (token, bytes) pairs: {error}"
             ) from None
-        engine.MergeFrom(encode_sequence_options(state, pad, self._session.features))
 
-        def prepare(source: ModelSource | PythonObject) -> PreparedModel:
-            with described(source) as message, shared_data(encoded) as data:
-                message.MergeFrom(pb.Model(digest=digest, options=engine))
-                message.options.MergeFrom(pb.EngineOptions(data=data))
-                return self._prepared(lambda new: self._prepare(new, message, config, deadline))
+        def prepare(message: pb.Model) -> PreparedModel:
+            return self._prepared(lambda new: self._prepare(new, message, config, deadline))
 
-        try:
-            return prepare(model)
-        except _NeedsContentError as error:
-            path = str(error)
-        try:
-            return prepare(read_model(path))
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(
-                f"the driver sees another file, or none, at {path!r}, so the content was sent: "
-                f"{error}"
-            ) from None
+        return sender.send(model, prepare)
+
+    def publish(
+        self,
+        name: str,
+        model: ModelSource,
+        *,
+        deadline: int | None = None,
+        idle_unload: float | None = None,
+        threads: int | None = None,
+        options: Mapping[str, object] | None = None,
+        signature: str | None = None,
+        max_batch: int = 1,
+        state: Mapping[str, str] | None = None,
+        pad: Mapping[str, PadValue] | None = None,
+    ) -> int:
+        """Makes a model the next version of a name, on this device, and returns its number."""
+        self._session.require("names", "publishing")
+        deadline, name = check_deadline(deadline), check_name(name)
+        if idle_unload is not None and not (isinstance(idle_unload, Real) and idle_unload > 0):
+            raise InvalidArgumentError(f"idle_unload is seconds above 0, not {idle_unload!r}")
+
+        def publish(message: pb.Model) -> int:
+            request = pb.PublishRequest(
+                device=self._reference,
+                name=name,
+                model=message,
+                deadline_ns=deadline,
+                idle_unload_seconds=idle_unload or 0,
+                feature_level=self.feature_level,
+            )
+            reply = self._session.change("IDriver/publish", request, pb.PublishReply, deadline)
+            if reply.needs_content:
+                raise NeedsContentError(message)
+            return reply.version
+
+        sender = ModelSender(
+            self._session.features, threads, options, signature, max_batch, state, pad
+        )
+        return sender.send(model, publish)
 
     def prepare_model_from_cache(
         self, cache: Cache, *, deadline: int | None = None
@@ -272,12 +300,8 @@ class Device:
             )
         reply = self._session.rpc.call(method, request, pb.PrepareModelReply, deadline)
         if reply.needs_content:
-            raise _NeedsContentError(os.fsdecode(model.file.path))
+            raise NeedsContentError(model)
         return reply
-
-
-class _NeedsContentError(Exception):
-    """The driver does not see the file that this process sees at the path."""
 
 
 def _encode_cache(cache: Cache) -> pb.Cache:

@@ -1,9 +1,7 @@
 """An engine's options, in a form that means the same in the driver."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,17 +9,13 @@ from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgume
 from nnburst_shared.contract.options import EncodedOptions, encode_options
 from nnburst_shared.contract.types import PadValue
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.paths import portable_path
+from nnburst_shared.system.option_paths import portable_options
 
 from ._memory import Memory
 
-# How ONNX Runtime and its providers name the options that are paths.
-_PATH_ENDINGS = "filepath", "file_path", "file_prefix", "folder_path", "cache_path", "cache_dir"
-_LIBRARY_OPTIONS = "register_custom_ops_library", "experimental_delegates"
-
 
 def check_options(options: Mapping[str, object], features: Collection[str]) -> EncodedOptions:
-    encoded = encode_options(_portable(dict(options)))
+    encoded = encode_options(portable_options(dict(options)))
     if encoded.tensors and "option_data" not in features:
         raise DeviceUnavailableError("the driver is too old for tensors in options; restart it")
     return encoded
@@ -63,28 +57,3 @@ def shared_data(options: EncodedOptions) -> Iterator[pb.Memory | None]:
         for offset, array in options.tensors.items():
             memory.array(array.shape, array.dtype, offset)[...] = array
         yield pb.Memory(name=memory.name, size=memory.size)
-
-
-def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
-    portable = {}
-    for name, value in options.items():
-        is_path = isinstance(value, str | os.PathLike) and bool(value)
-        if name in _LIBRARY_OPTIONS:
-            value = list(map(_library, [value] if is_path else value))
-        elif name == "provider_options":
-            value = _portable(dict(value))
-        elif name == "further_providers":
-            value = [(provider, _portable(dict(given))) for provider, given in value]
-        elif is_path and str(name).endswith(_PATH_ENDINGS):
-            value = portable_path(value)
-        portable[name] = value
-    return portable
-
-
-def _library(given: str | os.PathLike[str]) -> dict[str, object]:
-    """With its stamp, so that a library that has been built again means another loaded model."""
-    path = os.fspath(given)
-    with suppress(OSError):
-        found = os.stat(path)
-        return {"path": portable_path(path), "stamp": (found.st_size, found.st_mtime_ns)}
-    return {"path": portable_path(path) if os.sep in path else path}  # The loader searches for it.

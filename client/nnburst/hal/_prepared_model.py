@@ -47,6 +47,9 @@ class PreparedModel(Closing):
         self.outputs = tuple(map(wire.decode_spec, reply.outputs))
         self.digest = reply.digest
         self.is_stateful = reply.is_stateful
+        self.version = reply.version
+        """For a FollowedName, the name's version when it was prepared. Otherwise 0."""
+        self.options_of_name: dict[str, Any] = json.loads(reply.options_json or "{}")
         self._interface = Interface(self.inputs, self.outputs)
 
     def execute(
@@ -130,6 +133,13 @@ class PreparedModel(Closing):
         call = self._session.rpc.call
         reply = call("IPreparedModel/callEngine", request, pb.CallEngineReply, deadline)
         return json.loads(reply.result_json)
+
+    def inspect(self) -> tuple[dict[str, str], str]:
+        """The pairs of its `state`, and why its requests could not run together, or ""."""
+        self._session.require("names", "inspection")
+        call = self._session.rpc.call
+        reply = call("IPreparedModel/inspect", self._remote.reference, pb.InspectReply, None)
+        return dict(sorted(reply.state.items())), reply.unbatched_reason
 
     def close(self) -> None:
         """Bursts that were made from it go on working."""

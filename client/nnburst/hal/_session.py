@@ -3,14 +3,25 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from nnburst_shared.contract.errors import ClosedError, ErrorStatus, InvalidArgumentError
+from google.protobuf.message import Message
+
+from nnburst_shared.contract.errors import (
+    ClosedError,
+    DeviceUnavailableError,
+    ErrorStatus,
+    InvalidArgumentError,
+)
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking
 from nnburst_shared.system.finalizers import Finalizer
 
 from ._lifeline import Lifeline
 from ._rpc import Rpc
+
+_Reply = TypeVar("_Reply", bound=Message)
+_GRACE_NS = 10**9
 
 
 class _ObjectClosedError(ClosedError, InvalidArgumentError):
@@ -62,6 +73,16 @@ class ClientSession:
         except BaseException:
             remote.release()  # The driver may have gone on without us.
             raise
+
+    def require(self, feature: str, purpose: str) -> None:
+        if feature not in self.features:
+            raise DeviceUnavailableError(f"the driver is too old for {purpose}; restart it")
+
+    def change(
+        self, method: str, request: Message, reply: type[_Reply], deadline: int | None
+    ) -> _Reply:
+        """Waits a little past the deadline for the driver's word on whether the change was made."""
+        return self.rpc.call(method, request, reply, deadline and deadline + _GRACE_NS)
 
     def close(self) -> None:
         self.rpc.close()

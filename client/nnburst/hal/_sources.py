@@ -30,7 +30,23 @@ class PythonObject(NamedTuple):
 
 
 class ServedName(str):
-    """The name of a model that was given to `nnburst serve`."""
+    """The content that a served or published name has now."""
+
+
+class FollowedName(NamedTuple):
+    """A name's present version, with its options wherever `prepare_model` is given none.
+
+    The prepared model gets the weights of each update. At a publish it dies, to be prepared again.
+    """
+
+    name: str
+    on_its_device: bool = True
+    """Whether it runs on the name's device, and not on the one that prepares it."""
+    replica: int | None = None
+    """For the name of a Python object."""
+
+
+AnySource = ModelSource | PythonObject | FollowedName
 
 
 def resolve_source(model: ModelSource) -> str | bytes:
@@ -53,7 +69,7 @@ def resolve_source(model: ModelSource) -> str | bytes:
 
 
 @contextmanager
-def described(model: ModelSource | PythonObject) -> Iterator[pb.Model]:
+def described(model: AnySource) -> Iterator[pb.Model]:
     """Yields the model as a message. The shared memory that it names lasts for the block."""
     if isinstance(model, PythonObject):
         with _in_shared_memory(model.content) as content:
@@ -64,6 +80,12 @@ def described(model: ModelSource | PythonObject) -> Iterator[pb.Model]:
                 "environment": variables,
             }
             yield pb.Model(python_object=pb.PythonObject(**fields))
+    elif isinstance(model, FollowedName):
+        name, on_its_device, replica = model
+        followed = pb.FollowedName(
+            name=wire.encode_text(name), on_its_device=on_its_device, replica=replica
+        )
+        yield pb.Model(followed=followed)
     elif isinstance(model, Model) and (graph := _as_message(model)):
         yield pb.Model(graph=graph)
     elif isinstance(source := resolve_source(model), ServedName):

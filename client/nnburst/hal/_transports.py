@@ -17,6 +17,8 @@ _BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
 
 
 class Transport(Protocol):
+    model_version: int
+
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
         """Runs an encoded Invocation, once the worker has let go of the last one."""
 
@@ -56,6 +58,7 @@ def open_transport(
 
 class EndedTransport:
     is_released = True
+    model_version = 0
 
     def __init__(self, kind: type[Error], reason: str) -> None:
         self._kind = kind
@@ -83,6 +86,7 @@ class EndedTransport:
 class _GrpcTransport:
     def __init__(self, session: ClientSession, burst: pb.ObjectRef, feature_level: int) -> None:
         self.is_released = True
+        self.model_version = 0
         self._session = session
         self._burst = burst
         self._has_config = feature_level >= CONFIG_LEVEL
@@ -110,7 +114,7 @@ class _GrpcTransport:
             else:
                 self.cancel()
             raise
-        self.is_released = True
+        self.is_released, self.model_version = True, reply.version
         return wire.decode_result(reply)
 
     def cancel(self) -> None:

@@ -139,6 +139,18 @@ class Program(ABC):
     """Whether to call `with_own_state` although the interface has no state."""
     joins_own_calls = False
     """Whether it batches by `batch_key` and `run_together`, and not by stacking tensors."""
+    is_irreplaceable = False
+    """Whether loading it anew would lose something, such as its place in seeded random numbers."""
+
+    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "Program":
+        """For `update`: a new program with these weights. This one goes on unchanged."""
+        raise InvalidArgumentError("only ONNX and .pt2 models can be updated; publish a new file")
+
+    def take_over_state(self, earlier: "Program") -> None:  # noqa: B027 (optional)
+        """After `with_weights`: both programs are from `with_own_state`, for the same client."""
+
+    def release_memory(self) -> None:  # noqa: B027 (optional)
+        """Called when the worker has been idle for a while. A call may start at any moment."""
 
     def with_own_state(self) -> "Program":
         """For a model with state, returns a program for one client. It runs one call at a time."""
@@ -221,7 +233,7 @@ class Backend(ABC):
         return cpu.capabilities if device == "cpu" else {}
 
     def release_caches(self) -> None:  # noqa: B027 (optional)
-        """Called after a model has been unloaded."""
+        """Called after a model has been unloaded, and when the worker has been idle for a while."""
 
     @abstractmethod
     def supports(self, head: bytes) -> bool:

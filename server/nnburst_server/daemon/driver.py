@@ -5,7 +5,9 @@ import threading
 from nnburst_shared.system import ownership
 
 from .address_claim import AddressClaim
+from .catalogue import scratch_files
 from .catalogue.models import Catalogue
+from .catalogue.names import Names
 from .clients.fences import Fences
 from .clients.lifelines import Lifelines
 from .clients.sessions import Sessions
@@ -21,7 +23,7 @@ class Driver:
         self.lowered_limits: dict[int, int] = {}
         self.feature_level = feature_level
         self.hang_timeout = hang_timeout
-        self.log_path = self.listen_address = self.metrics_address = ""
+        self.log_path = self.listen_address = self.http_address = self.metrics_address = ""
         self.stop_requested = threading.Event()
         self._changed = threading.Condition()
         self._claim = ownership.claim()
@@ -32,12 +34,14 @@ class Driver:
         self.workers = Workers(self._claim.path, threads, self._on_worker_exit)
         self.devices = Devices(self.workers)
         self.models = Catalogue(self.workers, self._changed)
+        self.names = Names(self.models)
+        scratch_files.sweep()
 
     def tick(self, elapsed: float) -> None:
         self.workers.tick(elapsed, self.hang_timeout)
         self.sessions.expire()
         self.models.tick()
-        self.models.retry_mended_files()
+        self.names.retry_mended_files()
         ownership.sweep()
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """The daemon's life: claiming its address, serving, and leaving nothing behind."""
 
-import argparse
 import logging
 import os
 import resource
@@ -8,21 +7,16 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
-from pathlib import PurePath
 
-from nnburst_shared.contract import handshake, serve_options
-from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
-from nnburst_shared.contract.types import PrepareOptions
+from nnburst_shared.contract import handshake
+from nnburst_shared.contract.errors import Error, os_errors
 from nnburst_shared.system import address, ownership
 from nnburst_shared.system.lockfile import remove
-from nnburst_shared.system.paths import portable_model
 
-from ..control import start_logging
 from .address_claim import AddressClaim, AddressInUseError
-from .catalogue.sources import Source, upload
+from .configuration.settings import Settings, parse_command_line
 from .driver import Driver
 from .rpc.inference.runner import InferenceRunner
-from .rpc.network import read_listener
 from .rpc.server import Servers
 
 _LONGEST_TICK_SECONDS = 0.5
@@ -30,16 +24,12 @@ _log = logging.getLogger(__name__)
 
 
 def main(lowered_limits: dict[int, int]) -> int:
-    parser = argparse.ArgumentParser(prog="nnburst serve")
-    parser.add_argument("--address")
-    serve_options.add_to(parser)
-    arguments = parser.parse_intermixed_args()
-    start_logging(arguments.log_level)
+    arguments = parse_command_line()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     try:
         with ExitStack() as cleanup:
-            _serve(arguments, lowered_limits, cleanup)
+            _serve(arguments.config, lowered_limits, cleanup)
     except Error as error:
         if arguments.on_demand and isinstance(error, AddressInUseError):
             _tell_starter(handshake.ADDRESS_IN_USE)
@@ -49,11 +39,10 @@ def main(lowered_limits: dict[int, int]) -> int:
     return 0
 
 
-def _serve(
-    arguments: argparse.Namespace, lowered_limits: dict[int, int], cleanup: ExitStack
-) -> None:
-    signals = _Signals()
-    path, listener = address.socket_path(arguments.address), read_listener(arguments)
+def _serve(config_path: str | None, lowered_limits: dict[int, int], cleanup: ExitStack) -> None:
+    signals, settings = _Signals(), Settings(config_path)
+    arguments = settings.arguments
+    path = address.socket_path(arguments.address)
     is_default = arguments.on_demand or not address.chosen_path(arguments.address)
     claim = AddressClaim(path, is_default)
     cleanup.callback(claim.release)
@@ -63,23 +52,20 @@ def _serve(
     cleanup.callback(driver.close)
     driver.lowered_limits = lowered_limits
     signals.direct_to(driver)
-    cpu = driver.devices.named("cpu")
-    if arguments.state and not arguments.models:
-        raise InvalidArgumentError("--state is for served models; name a MODEL, or leave it out")
-    options = PrepareOptions(state=tuple(sorted(arguments.state)))
-    for model in arguments.models:
-        found = portable_model(model)  # Workers open it too, so it must not be /dev/fd/N.
-        source = Source(found) if isinstance(found, str) else upload(found)
-        driver.models.serve(PurePath(model).stem, source, cpu, options)
-    runner = InferenceRunner(driver.models)
+    driver.devices.named("cpu")  # Fails now if no worker can start.
+    settings.apply_to(driver)
+    runner = InferenceRunner(driver)
     servers = Servers(driver, runner)
     if arguments.metrics:
         from .monitoring.metrics import start_metrics  # Slow to import.
 
         driver.metrics_address = str(start_metrics(driver, arguments.metrics))
         _log.info("serving metrics on http://%s/metrics", driver.metrics_address)
-    if listener:
-        servers.start_remote(listener)
+    if arguments.http:
+        servers.start_http(arguments.http, settings.guard)
+        _log.info("serving the Open Inference Protocol's REST form on %s", driver.http_address)
+    if arguments.listen:
+        servers.start_remote(arguments.listen, settings.guard)
         _log.info("serving the Open Inference Protocol on %s", driver.listen_address)
     if arguments.on_demand:
         driver.log_path = address.log_path(path)
@@ -97,6 +83,8 @@ def _serve(
         runner.tidy()
         # A driver that has lost its address can get no further clients.
         longest_idle = 0 if arguments.on_demand and not claim.is_held else arguments.idle_exit
+        if longest_idle and driver.names.has_published:
+            continue
         if min(driver.sessions.idle_seconds, runner.idle_seconds) > longest_idle:
             break
 

@@ -14,6 +14,14 @@ static void count(Channel *channel, int what, int64_t amount) {
                           memory_order_relaxed);
 }
 
+/* As in latencies.py. */
+static void count_latency(Channel *channel, int what, int64_t ns) {
+    uint64_t units = (uint64_t)ns >> 6;
+    int shift = 61 - __builtin_clzll(units | 4);
+    uint64_t bucket = 4 * (uint64_t)shift + (units >> shift);
+    channel->latencies[what][bucket < BUCKETS ? bucket : BUCKETS - 1] += 1;
+}
+
 static void note_call(Loop *loop, Executor *executor, Channel *channel, int64_t now) {
     int64_t posted_at = now - since(channel->mailbox->posted_at, now);
     channel->eager_calls = posted_at - channel->answered_at < EAGER_NS ? channel->eager_calls + 1 : 0;
@@ -73,6 +81,22 @@ void dismiss(Call *call) {
     call->channel->running = NULL;
 }
 
+/* Tells the client and the daemon, should the worker die, that this call may be the cause. */
+void mark_started(Call *call) {
+    Request *request = call->request;
+    Record *record = call->channel->record;
+    atomic_store_explicit(&call->channel->mailbox->started, call->sequence, memory_order_relaxed);
+    int64_t used = 0;
+    for (int64_t n = 0; n < request->inputs - request->state_tensors; n++) {
+        Tensor *input = &request->tensors[n];
+        if (used + 2 + input->rank > RECORD_WORDS) break;
+        record->words[used++] = input->position;
+        record->words[used++] = input->rank;
+        for (int64_t axis = 0; axis < input->rank; axis++) record->words[used++] = input->extents[axis];
+    }
+    record->length = 1 + used;
+}
+
 /* Writes the reply's body. Returns 0 if the client could not read it. */
 static int write_reply(Channel *channel, Request *request, uint16_t mode) {
     Mailbox *mailbox = channel->mailbox;
@@ -93,8 +117,11 @@ static int write_reply(Channel *channel, Request *request, uint16_t mode) {
 
 static void count_run(Channel *channel, Request *request, int members, int64_t began, int64_t took) {
     count(channel, CALLS, 1);
-    count(channel, QUEUE_NS, since(channel->mailbox->posted_at, began));
+    int64_t waited = since(channel->mailbox->posted_at, began);
+    count(channel, QUEUE_NS, waited);
     count(channel, COMPUTE_NS, took);
+    count_latency(channel, QUEUE_LATENCIES, waited);
+    count_latency(channel, COMPUTE_LATENCIES, took);
     int is_batch = members > 1 || !request->engine;
     for (int64_t n = 0; n < request->inputs - request->state_tensors; n++)
         count(channel, is_batch ? BYTES_COPIED : BYTES_IMPORTED, request->tensors[n].bytes);
@@ -110,6 +137,7 @@ static void count_run(Channel *channel, Request *request, int members, int64_t b
 int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended) {
     Channel *channel = call->channel;
     Request *request = call->request;
+    channel->record->length = 0;
     if (request->state) outcome = end_step(request, call->sequence, outcome);
     int is_answered = outcome == RAN && write_reply(channel, request, call->mode);
     int tries_alone = outcome == FAILED && members > 1; /* So that only a bad call fails. */

@@ -37,9 +37,10 @@ EXPORT Loop *create_loop(Board *board, int executors, int dispatcher_alarm, int 
 
 /* The channel must be closed, and so have no requests. */
 EXPORT void open_channel(Loop *loop, int index, Mailbox *mailbox, int socket, int version,
-                         int64_t poll_ns, Batcher *batcher) {
+                         int64_t poll_ns, Batcher *batcher, Record *record) {
     Channel *channel = &loop->channels[index];
     channel->mailbox = mailbox;
+    channel->record = record;
     channel->socket = socket;
     channel->version = version;
     channel->poll_ns = poll_ns;
@@ -48,6 +49,7 @@ EXPORT void open_channel(Loop *loop, int index, Mailbox *mailbox, int socket, in
     channel->cancelled = -1;
     channel->is_python_only = 0;
     for (int what = 0; what < COUNTS; what++) channel->counts[what] = 0;
+    for (int n = 0; n < BUCKETS; n++) channel->latencies[0][n] = channel->latencies[1][n] = 0;
     if (index / 64 >= loop->words_in_use) loop->words_in_use = index / 64 + 1;
     channel->claim = FREE;
 }
@@ -57,6 +59,9 @@ EXPORT void close_channel(Loop *loop, int index) {
     loop->channels[index].claim = CLOSED;
     for (int slot = 0; slot < SLOTS; slot++) loop->channels[index].requests[slot] = NULL;
 }
+
+/* The caller must hold the channel. */
+EXPORT void set_batcher(Loop *loop, int index, Batcher *batcher) { loop->channels[index].batcher = batcher; }
 
 EXPORT void set_python_only(Loop *loop, int index) { loop->channels[index].is_python_only = 1; }
 
@@ -76,6 +81,11 @@ EXPORT Request *cancel_call(Loop *loop, int index, int64_t sequence) {
 
 EXPORT void read_counts(Loop *loop, int index, int64_t *counts) {
     for (int what = 0; what < COUNTS; what++) counts[what] = loop->channels[index].counts[what];
+}
+
+EXPORT void read_latencies(Loop *loop, int index, uint32_t (*counts)[BUCKETS]) {
+    for (int what = 0; what < 2; what++)
+        for (int n = 0; n < BUCKETS; n++) counts[what][n] = loop->channels[index].latencies[what][n];
 }
 
 /* Moves the batcher's counts of sizes to `sizes`. */

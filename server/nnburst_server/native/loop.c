@@ -28,7 +28,7 @@ static int run(Call *calls, int count, int executor) {
     Request *members[MOST_MEMBERS], *first = calls->request;
     for (int n = 0; n < count; n++) {
         members[n] = calls[n].request;
-        atomic_store_explicit(&calls[n].channel->mailbox->started, calls[n].sequence, memory_order_relaxed);
+        mark_started(&calls[n]);
         if (count > 1) calls[n].channel->sequence = -1; /* So that no caller cancels the others' run. */
     }
     if (count == 1 && first->engine) return first->engine(first, executor);

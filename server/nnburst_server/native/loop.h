@@ -9,6 +9,7 @@
  * again, or as WANTED, to go to Python. */
 enum { CLOSED, FREE, HELD, RUNG, WANTED };
 enum { CALLS, QUEUE_NS, COMPUTE_NS, BYTES_IMPORTED, BYTES_COPIED, COUNTS };
+enum { QUEUE_LATENCIES, COMPUTE_LATENCIES, BUCKETS = 128 };
 /* What a channel's client can do. */
 enum { SOCKET_ONLY, POLLS, HANDS_OFF };
 enum { UNPINNED = -1, BESIDE_CALLER = -2 };
@@ -22,9 +23,17 @@ typedef struct {
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
 } Batcher;
 
+/* What the daemon reads of a channel after a crash. running_calls.py has the layout. */
+enum { RECORD_WORDS = 60 };
+typedef struct {
+    int64_t model, client, pid;
+    volatile int64_t length, words[RECORD_WORDS];
+} Record;
+
 typedef struct {
     _Alignas(128) _Atomic int claim;
     Mailbox *mailbox; /* Shared with the client. */
+    Record *record;
     _Atomic(Batcher *) batcher; /* NULL if its model does not batch. */
     int socket, version;
     uint32_t runs_alone; /* The sequence number of a call whose batch has failed. */
@@ -34,6 +43,7 @@ typedef struct {
     _Atomic(Request *) running;
     _Atomic int64_t counts[COUNTS];
     _Atomic(Request *) requests[SLOTS];
+    volatile uint32_t latencies[2][BUCKETS]; /* Python reads them long before they wrap around. */
 } Channel;
 
 typedef struct {
@@ -82,6 +92,7 @@ static inline int has_call(Channel *channel) {
 /* call.c */
 int admit(Loop *loop, Executor *executor, Channel *channel, Call *call, int64_t now);
 void dismiss(Call *call);
+void mark_started(Call *call);
 int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended);
 void send_reply(Loop *loop, Call *call, int is_quick, int members);
 

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError, Message
 
-_VARINT, _LENGTH_DELIMITED = 0, 2
+_VARINT, LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _PIECE_BYTES = 1 << 20
 _MOST_DEPTH = 100
@@ -46,18 +46,23 @@ def _merge(file: BinaryIO, start: int, end: int, message: Message) -> None:
 
 def _read_field_head(file: BinaryIO) -> tuple[int, int]:
     """Returns a field's number, and how many of its bytes are still unread."""
-    number, wire_type = divmod(_read_varint(file), 8)
-    if wire_type == _LENGTH_DELIMITED:
-        return number, _read_varint(file)
+    number, wire_type = divmod(read_varint(file), 8)
+    return number, read_length(file, wire_type)
+
+
+def read_length(file: BinaryIO, wire_type: int) -> int:
+    """After a field's tag: reads a length or a number, and returns how many bytes are left."""
+    if wire_type == LENGTH_DELIMITED:
+        return read_varint(file)
     if wire_type == _VARINT:
-        _read_varint(file)
-        return number, 0
+        read_varint(file)
+        return 0
     if wire_type not in _FIXED_SIZES:
         raise DecodeError(f"no field has the wire type {wire_type}")
-    return number, _FIXED_SIZES[wire_type]
+    return _FIXED_SIZES[wire_type]
 
 
-def _read_varint(file: BinaryIO) -> int:
+def read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):

@@ -1,10 +1,11 @@
-"""Started by the daemon: ROLE DEMAND_DESCRIPTOR THREADS CONTROL_DESCRIPTOR SOCKET_PATH DAEMON_PID.
+"""Started by the daemon: ROLE DEMAND_TABLE CALL_TABLE THREADS CONTROL SOCKET_PATH DAEMON_PID.
 
 ROLE is "object" for a shared Python object. Otherwise it is "spare" if nobody is waiting for the
-worker, or else "needed".
+worker, or else "needed". The tables and CONTROL are descriptors.
 """
 
 import ctypes
+import faulthandler
 import os
 import signal
 import sys
@@ -29,11 +30,12 @@ def _import_in_idle_time() -> None:
     import_module("nnburst_server.worker.discovery").import_built_in_backends()
 
 
-def _serve(demand: int, threads: int, control: int, socket_path: str) -> None:
+def _serve(demand: int, calls: int, threads: int, control: int, socket_path: str) -> None:
     from multiprocessing.connection import Connection
 
     from ..contexts.cpu import CpuContext
     from ..control import start_logging
+    from ..running_calls import CallTable
     from .discovery import Backends
     from .object_service import ObjectService
     from .scheduling.demand_table import DemandTable
@@ -43,13 +45,14 @@ def _serve(demand: int, threads: int, control: int, socket_path: str) -> None:
     start_logging()
     given = Connection(control), socket_path, (cpu := CpuContext(threads)), DemandTable(demand)
     if sys.argv[1] == "object":
-        ObjectService(*given).run()
+        ObjectService(*given, CallTable(calls)).run()
     else:
-        Service(*given, Backends(), Scheduler(cpu.threads)).run()
+        Service(*given, Backends(), Scheduler(cpu.threads, CallTable(calls))).run()
 
 
 threading.excepthook = _die
-demand, threads, control, daemon = (int(sys.argv[position]) for position in (2, 3, 4, 6))
+faulthandler.enable(all_threads=False)
+demand, calls, threads, control, daemon = (int(sys.argv[at]) for at in (2, 3, 4, 5, 7))
 # The kernel's doing, so it also ends a worker that is stopped or stuck.
 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 if os.getppid() == daemon:
@@ -63,5 +66,5 @@ if os.getppid() == daemon:
     if sys.argv[1] == "spare" and os.environ["OPENBLAS_NUM_THREADS"] == "1":
         (importer := threading.Thread(target=_import_in_idle_time)).start()
         importer.join()
-    _serve(demand, threads, control, sys.argv[5])
+    _serve(demand, calls, threads, control, sys.argv[6])
 os._exit(0)  # An engine's clean-up may wait for a run that never ends.

@@ -11,6 +11,7 @@ from nnburst_shared.contract.elements import name_of
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Interface, PadValue, PrepareOptions, TensorSpec
 
+from ..backends import Program
 from .streams.pairs import StatePair, row_names, state_row_axis
 
 PaddedAxes = Mapping[int, int]
@@ -45,6 +46,15 @@ def plan_batches(
     except ValueError as error:
         raise InvalidArgumentError(f"{label} cannot be padded: {error}") from None
     return layout
+
+
+def unbatched_reason(engine: Program, pairs: Sequence[StatePair]) -> str:
+    """Why the model's requests could not run together, if anything says so."""
+    try:
+        input_rows, _ = _find_rows(engine.interface, pairs)
+    except ValueError as error:
+        return str(error)
+    return engine.row_mixing(input_rows)
 
 
 def _find_rows(

@@ -37,6 +37,9 @@ class WorkerBurst:
     ) -> None:
         self.settings = settings
         self.model = model
+        self.version = settings.version
+        self.answering_version = settings.version
+        """The one that made the latest results, which may have been kept over an update."""
         self.slots: dict[int, BoundRequest] = {}
         self.native: NativeChannel | None = None
         self.sequence = 0
@@ -130,6 +133,7 @@ class WorkerBurst:
         """`arrays` are the request's rows of a batch that has run, if it was in one."""
         if mode:
             return self._execute_in_mode(bound, deadline, mode)
+        self.model.has_run = True
         if not (stream := self.model.stream):
             return self._run(bound, deadline, arrays)
         if arrays is not None:  # The batch holds the lock.
@@ -159,7 +163,7 @@ class WorkerBurst:
         self, bound: BoundRequest, deadline: int, arrays: Sequence[Array] | None
     ) -> ExecutionResult:
         entered = now() if bound.measure else 0
-        self._kept, sequence = None, self.sequence
+        self._kept, sequence, self.answering_version = None, self.sequence, self.version
         if bound.staged_inputs and arrays is None:
             bound.copy_inputs()  # Before the check: a call that is still wanted has its own inputs.
         if deadline != -1 or self._abandoned or self.given_up[0] == sequence + 1:
@@ -226,6 +230,22 @@ class WorkerBurst:
         with self._lock:
             self._unbind(lambda invocation: any(pool.buffer == token for pool in invocation.pools))
 
+    def unbind_all(self) -> None:
+        with self._lock:
+            self._unbind(lambda invocation: True)
+
+    def switch(self, model: WorkerModel, version: int) -> None:
+        """Between calls: goes on with another version of the model."""
+        with self._lock:
+            self._unbind(lambda invocation: True)
+            if self.native:
+                self.native.add_counts(self.model.counters)
+                self.native.add_latencies(self.model.counters)
+                self.native.switch(model)
+            self.model, self.version = model, version
+            if self._kept is None:
+                self.answering_version = version
+
     def cached_segments(self) -> list[Segment]:
         return list(self._cached.values())
 
@@ -271,10 +291,12 @@ class WorkerBurst:
             if self.native:
                 self.native.leave_to_python()
 
-    def add_native_counts(self, is_closing: bool = False) -> None:
+    def add_native_counts(self, with_latencies: bool = False, is_closing: bool = False) -> None:
         with self._lock:
             if self.native:
                 self.native.add_counts(self.model.counters)
+                if with_latencies or is_closing:
+                    self.native.add_latencies(self.model.counters)
             if is_closing:
                 self.native = None
 

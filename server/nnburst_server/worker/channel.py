@@ -18,6 +18,7 @@ from nnburst_shared.channel.mailbox import (
     REQUEST_BODY_AT,
     RESHAPED,
     RUN,
+    RUN_ALONE,
     SLOTS,
 )
 from nnburst_shared.contract import errors, wire
@@ -27,10 +28,14 @@ from nnburst_shared.contract.types import Array, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import sockets
 
+from ..latencies import bucket_of
+from ..running_calls import LENGTH_AT, pack_inputs
 from .burst import WorkerBurst
+from .model import WorkerModel
 from .request import BoundRequest
 
 _unpack_call = mailbox.CALL.unpack_from
+_NO_INPUTS = pack_inputs(())
 _MISSED_DEADLINE = pb.MISSED_DEADLINE_TRANSIENT
 
 
@@ -60,13 +65,20 @@ class Channel(ChannelEnd):
     """Only the thread that holds the channel may take, bind and answer its calls."""
 
     def __init__(
-        self, peer: socket.socket, descriptor: int, version: int, number: int, burst: WorkerBurst
+        self,
+        peer: socket.socket,
+        descriptor: int,
+        version: int,
+        number: int,
+        burst: WorkerBurst,
+        record: memoryview,
     ) -> None:
         super().__init__(peer, descriptor, version)
         self.number = number
         self.burst = burst
         self.descriptor = peer.fileno()
         self.mailbox_address = ctypes.addressof(ctypes.c_char.from_buffer(self._mailbox))
+        self.record_address = ctypes.addressof(ctypes.c_char.from_buffer(record))
         self.has_rivals = False
         """Whether its client has a channel of higher priority."""
         self.to_wake: list[Channel] | None = None
@@ -74,6 +86,15 @@ class Channel(ChannelEnd):
         self.closing = False
         self.closed = threading.Event()
         burst.given_up = self._given_up
+        self._record = record
+        record[0], record[1], record[2] = (
+            burst.model.number,
+            burst.settings.client,
+            burst.settings.pid,
+        )
+        self._departure = threading.Condition()
+        self._successor: tuple[WorkerModel, int] | None = None
+        self._last_sequence: int | None = None
         self._posted_at = self._mailbox[mailbox.POSTED].cast("q")
         self._rung = 0
         self._has_taken_last = False
@@ -110,10 +131,14 @@ class Channel(ChannelEnd):
         burst, is_last = self.burst, self.closing
         if native := burst.native:
             native.withdrawn = None
-        if self._has_taken_last or not self.has_call():
+        # Read first: a call that is posted after `dismiss` or `transfer` must meet its effect.
+        has_call, posted = self.has_call(), self._request_word.read()
+        if self._successor:
+            self._switch()
+        if self._has_taken_last or not has_call or self._last_sequence not in (None, posted):
             return None
         self._has_taken_last = is_last
-        burst.sequence = self._request_word.read()
+        burst.sequence = posted
         if not burst.sequence:
             burst.forget_cancellations()
         try:
@@ -125,7 +150,7 @@ class Channel(ChannelEnd):
     def bind(self, call: Call) -> bool:
         """Finds the call's request. Returns False if it has answered the call instead."""
         burst = self.burst
-        self._started[0] = burst.sequence
+        self.mark_started(None)
         if burst.model.stream:
             burst.settle_step(call.mode)
         try:
@@ -140,9 +165,14 @@ class Channel(ChannelEnd):
             self._fail(call.slot, exception)
         return call.request is not None
 
-    def mark_started(self, has_started: bool) -> None:
-        """Tells the client, should the worker die, whether this call may be the cause."""
-        self._started[0] = self.burst.sequence if has_started else 0
+    def mark_started(self, request: BoundRequest | None) -> None:
+        """Tells the client and the daemon, should the worker die, that this call may be why."""
+        self._started[0] = self.burst.sequence
+        words = request.packed_inputs if request else _NO_INPUTS
+        self._record[LENGTH_AT : LENGTH_AT + len(words)] = words
+
+    def mark_waiting(self) -> None:
+        self._started[0] = self._record[LENGTH_AT] = 0
 
     def answer(self, call: Call, began: float, arrays: Sequence[Array] | None = None) -> None:
         """Executes a call that was started at the time `began`, and replies."""
@@ -150,6 +180,7 @@ class Channel(ChannelEnd):
             return
         burst, bound, posted_at = self.burst, call.request, self._posted_at[0] * 1e-9
         assert bound
+        self.mark_started(bound)
         result = None
         try:
             result = burst.execute(bound, call.deadline, call.mode, arrays)
@@ -162,8 +193,11 @@ class Channel(ChannelEnd):
         counters = burst.model.counters
         busy = monotonic() - began
         counters.compute_seconds += busy
-        if 0 < posted_at < began:
-            counters.queue_seconds += began - posted_at
+        counters.called_at = began + busy  # The monitor may never see a short-lived channel.
+        counters.queue_seconds += (waited := began - posted_at if 0 < posted_at < began else 0.0)
+        if result and call.mode in (RUN, RUN_ALONE):
+            counters.queue_latencies[bucket_of(waited)] += 1
+            counters.compute_latencies[bucket_of(busy)] += 1
         if result and call.mode == RUN and burst.native:
             burst.offer_to_loop(call.slot, bound, result, call.is_reshaped)
 
@@ -178,10 +212,48 @@ class Channel(ChannelEnd):
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
+    def dismiss(self, last_sequence: int) -> None:
+        """`finish`, but no call after this one starts. Its client then tries it elsewhere."""
+        self._last_sequence = last_sequence
+        self.burst.leave_to_python()
+        self.finish()
+
+    def transfer(self, model: WorkerModel, version: int) -> None:
+        """Any thread may call this. It takes effect when the channel is next taken."""
+        with self._departure:
+            if not self.closed.is_set():
+                self._successor = model, version
+            self._departure.notify_all()
+        self.burst.unbind_all()
+
+    def await_departure(self, number: int) -> None:
+        """Waits until no call of this channel can run on that model any more."""
+
+        def has_departed() -> bool:
+            upcoming = self._successor[0] if self._successor else self.burst.model
+            return self.closed.is_set() or number not in (self.burst.model.number, upcoming.number)
+
+        with self._departure:
+            self._departure.wait_for(has_departed)
+
     def close(self) -> None:
         self._close_socket()
         self.burst.model.registry.release_memory()
-        self.closed.set()
+        with self._departure:
+            self._successor = None
+            self.closed.set()
+            self._departure.notify_all()
+
+    def _switch(self) -> None:
+        with self._departure:
+            assert self._successor
+            (model, version), self._successor = self._successor, None
+            earlier = self.burst.model
+            model.registry.acquire_memory()
+            self.burst.switch(model, version)
+            self._record[0] = model.number
+            earlier.registry.release_memory()
+            self._departure.notify_all()
 
     def _reply_with(self, call: Call, bound: BoundRequest, result: ExecutionResult) -> None:
         if not call.is_reshaped:
@@ -198,8 +270,10 @@ class Channel(ChannelEnd):
 
     def _reply(self, slot: int, reply: pb.ExecutionReply) -> None:
         # A request that only ran out of time is kept, so that its next call is quick.
-        status = reply.status.code
-        if status != _MISSED_DEADLINE and (status != pb.NONE or not reply.output_sufficient_size):
+        status, reply.version = reply.status.code, self.burst.answering_version
+        has_failed = status != pb.NONE or not reply.output_sufficient_size
+        # After an earlier version's results, the next reply must be whole, to bring its version.
+        if (has_failed and status != _MISSED_DEADLINE) or reply.version != self.burst.version:
             self.burst.empty_slot(slot)
         kind = mailbox.KEPT if slot in self.burst.slots else mailbox.NOT_KEPT
         self._publish(kind, reply.SerializeToString())
@@ -208,6 +282,7 @@ class Channel(ChannelEnd):
         if len(body) > MESSAGE_BYTES:
             error = errors.past_limit("bytes in a reply", len(body), MESSAGE_BYTES)
             return self._publish(mailbox.NOT_KEPT, wire.encode_failure(error).SerializeToString())
+        self._record[LENGTH_AT] = 0
         if body:
             self._mailbox[REPLY_BODY_AT : REPLY_BODY_AT + len(body)] = body
         sequence = self.burst.sequence

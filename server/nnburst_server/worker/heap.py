@@ -1,8 +1,10 @@
 """Tunes glibc's allocator. With another C library these do nothing."""
 
 import ctypes
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _libc = ctypes.CDLL(None)
@@ -21,8 +23,16 @@ def returning_freed_memory() -> Iterator[None]:
         yield
     finally:
         keep_freed_memory()
-        if malloc_trim := getattr(_libc, "malloc_trim", None):
-            malloc_trim(0)
+        trim()
+
+
+def trim() -> None:
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 def _tune(most_mappings: int, trim_threshold: int, top_pad: int) -> None:

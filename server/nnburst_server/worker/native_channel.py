@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from ctypes import c_int64
 
+import numpy as np
+
 from nnburst_shared.channel.mailbox import HAND_OFF
 from nnburst_shared.contract.types import ExecutionResult, Interface
 
 from .. import native
 from ..counters import Counters
+from ..latencies import BUCKETS
 from .model import WorkerModel
 from .native_request import NativeRequest, output_rules
 from .request import BoundRequest
@@ -33,6 +36,14 @@ class NativeChannel:
         self._recall = recall
         self._offered: dict[int, NativeRequest] = {}
         self._counted = [0] * _COUNTS
+        self._latencies = np.zeros((2, BUCKETS), np.uint32)
+
+    def switch(self, model: WorkerModel) -> None:
+        """While Python holds the channel, and its slots are empty."""
+        self._interface, self._batcher = model.program.interface, model.native_batcher
+        self._library.set_batcher(*self._place, self._batcher and self._batcher.address)
+        if model.batches_at_once and not self._batcher:
+            self.leave_to_python()
 
     def convert(
         self, bound: BoundRequest, ran: BoundRequest, result: ExecutionResult
@@ -94,6 +105,19 @@ class NativeChannel:
             counters.compute_seconds += compute_ns * 1e-9
             counters.bytes_imported += imported
             counters.bytes_copied += copied
+
+    def add_latencies(self, counters: Counters) -> None:
+        """Call it after `add_counts`."""
+        if not self._counted[0]:
+            return
+        earlier, self._latencies = self._latencies, np.empty_like(self._latencies)
+        self._library.read_latencies(*self._place, self._latencies.ctypes.data)
+        added, totals = (
+            self._latencies - earlier,
+            (counters.queue_latencies, counters.compute_latencies),
+        )
+        for kind, bucket in zip(*added.nonzero(), strict=True):
+            totals[kind][bucket] += int(added[kind, bucket])
 
 
 def _names(interface: Interface) -> list[str]:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 
 from .. import control
 from ..contexts.cpu import CpuContext
+from ..running_calls import CallTable
 from .discovery import Backends
 from .scheduling.demand_table import DemandTable
 from .scheduling.scheduler import Scheduler
@@ -26,11 +27,16 @@ _BACKEND = EntryPoint("python", "nnburst_server.backends.python:PythonBackend", 
 
 class ObjectService(Service):
     def __init__(
-        self, daemon: Connection, socket_path: str, cpu: CpuContext, demand: DemandTable
+        self,
+        daemon: Connection,
+        socket_path: str,
+        cpu: CpuContext,
+        demand: DemandTable,
+        calls: CallTable,
     ) -> None:
         self._building: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._executors: list[Callable[[], None]] = []
-        scheduler = Scheduler(1, self._executors.append)
+        scheduler = Scheduler(1, calls, self._executors.append)
         super().__init__(daemon, socket_path, cpu, demand, Backends([_BACKEND]), scheduler)
 
     def run(self) -> None:

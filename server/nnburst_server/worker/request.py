@@ -1,6 +1,7 @@
 """A validated request, bound to the engine through tensor handles."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from nnburst_shared.contract.types import (
 from nnburst_shared.contract.validation import CheckedArgument, CheckedRequest
 from nnburst_shared.system.segments import Segment
 
+from ..running_calls import pack_inputs
 from ..tensors import HOST, TensorHandle, TensorInfo
 from .buffers import BufferBinding, DriverBuffer
 from .model import WorkerModel
@@ -111,6 +113,14 @@ class BoundRequest:
         """What the C loop would run for its next call."""
         request = (self.template or self).native
         return None if not request or request.has_failed else request
+
+    @cached_property
+    def packed_inputs(self) -> memoryview:
+        """For the table of running calls."""
+        positions = [at for at, argument in enumerate(self.invocation.inputs) if argument]
+        return pack_inputs(
+            zip(positions, [t.shape or () for t in self.checked.inputs], strict=True)
+        )
 
     def note_reply(self, result: ExecutionResult | None) -> bool:
         """Records what the client is told, and returns whether it has been told so already."""

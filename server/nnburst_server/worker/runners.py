@@ -37,8 +37,11 @@ class Runners:
 
     def give_back(self, key: RunnerKey, runner: Runner) -> None:
         if len(self._idle) > _MOST_KEYS:
-            self._idle = {}
+            self.clear()
         self._idle.setdefault(key, []).append(runner)
+
+    def clear(self) -> None:
+        self._idle = {}
 
 
 class _StagingRunner(Runner):

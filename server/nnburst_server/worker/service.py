@@ -26,9 +26,13 @@ from .models import WorkerModels
 from .scheduling.demand_table import DemandTable
 from .scheduling.load_monitor import LoadMonitor
 from .scheduling.scheduler import Scheduler
+from .warming import warm
 
 _SLOW_COMMANDS = (
     control.Load,
+    control.Warm,
+    control.Inspect,
+    control.AwaitDeparture,
     control.Probe,
     control.Unload,
     control.ResetState,
@@ -109,7 +113,26 @@ class Service:
             case control.Load():
                 return self._models.load(command)
             case control.Unload(model):
-                self._models.unload(model)
+                return self._models.unload(model)
+            case control.Warm(model):
+                warm(self._models.get(model))
+            case control.Inspect(model):
+                return self._models.inspect(model)
+            case control.Dismiss(owners):
+                self._drop_unclaimed(lambda burst: burst.settings.owner in owners)
+                for dismissed in self._models.channels_of(owners):
+                    dismissed.dismiss(dismissed.posted)
+            case control.DismissIfIdle(model, since) if self._models.dismiss_if_idle(model, since):
+                self._drop_unclaimed(lambda burst: burst.model.number == model)
+                return True
+            case control.Transfer(owners, model, version):
+                self._models.transfer(owners, model, version)
+                for burst in self._unclaimed.values():
+                    if (owner := burst.settings.owner) in owners:
+                        burst.switch(self._models.for_owner(model, owner), version)
+            case control.AwaitDeparture(owners, model):
+                for departing in self._models.channels_of(owners):
+                    departing.await_departure(model)
             case control.OpenBurst(ticket, number, owner, client):
                 count = len(self._unclaimed) + len(self._scheduler.channels) + 1
                 if count > limits.BURSTS_PER_WORKER:
@@ -152,6 +175,9 @@ class Service:
                 self._models.finish_calls()
                 os._exit(0)
         return None
+
+    def _drop_unclaimed(self, is_affected: Callable[[WorkerBurst], bool]) -> None:
+        self._unclaimed = {t: b for t, b in self._unclaimed.items() if not is_affected(b)}
 
     def _mappings_of(self, client: int) -> ClientMappings:
         return self._mappings.setdefault(client, ClientMappings())

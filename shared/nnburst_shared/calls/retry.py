@@ -15,6 +15,7 @@ from ..contract.errors import (
     DeadObjectError,
     Error,
     MissedDeadlineError,
+    NameChangedError,
     OutputInsufficientSizeError,
     StateLostError,
 )
@@ -62,7 +63,7 @@ def _recover(cause: DeadObjectError, reconnect: Callable[[], None]) -> None:
         except DeadObjectError as failure:
             if not attempts_left:
                 raise DeadObjectError(str(failure)) from None
-        except (ClosedError, MissedDeadlineError, StateLostError):
+        except (ClosedError, MissedDeadlineError, NameChangedError, StateLostError):
             raise
         except Error as failure:
             raise DeadObjectError(f"{cause}; recovery failed: {failure}") from None

@@ -54,6 +54,8 @@ class Caller(ChannelEnd):
         recheck = struct.pack("ll", 0, int(RECHECK_SECONDS * 1e6))
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
+        self.model_version = 0
+        """Of the latest answer. A new version binds requests anew, so whole replies bring it."""
         self._cancel = cancel
         self._is_unanswered = False
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
@@ -313,6 +315,7 @@ class Caller(ChannelEnd):
         if self._bound.get(replaced, (None,))[0] == slot:
             del self._bound[replaced]
         self._is_unanswered = False
+        self.model_version = reply.version
         result = wire.decode_result(reply)
         if kind == mailbox.KEPT:
             self._request_in_slot[slot] = invocation

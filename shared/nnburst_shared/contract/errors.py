@@ -66,6 +66,10 @@ class InvalidArgumentError(Error, ValueError):
     status = ErrorStatus.INVALID_ARGUMENT
 
 
+class NameChangedError(InvalidArgumentError):
+    """The name that a model follows is gone, or has other inputs or outputs now."""
+
+
 class MissedDeadlineError(Error, TimeoutError):
     """The call's deadline passed."""
 

@@ -21,6 +21,8 @@ CLIENTS = 4096
 BURSTS_PER_WORKER = 16384
 """As many as the board has bits for."""
 MODELS = 256
+NAME_CHARACTERS = 255
+CONFIG_FILE_BYTES = 1 << 20
 REPLICAS = 64
 STREAMS_PER_CLIENT = 1024
 DEFAULT_LOOP_TIMEOUT_NS = 2 * 10**9
@@ -31,3 +33,5 @@ GRAPH_DEPTH = 32
 GRAPH_TENSOR_ELEMENTS = 2**31 - 1
 INLINE_TENSOR_BYTES = 1 << 30
 """A message of the Open Inference Protocol."""
+JSON_BYTES = 64 << 20
+"""The JSON of one in the REST form, which takes many times its size to parse."""

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from functools import partial
 from typing import NamedTuple
 
 from . import limits
@@ -32,11 +33,31 @@ class HostAndPort(NamedTuple):
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "models", nargs="*", metavar="MODEL", help="a file to keep loaded, served under its stem"
+        "models",
+        nargs="*",
+        metavar="[NAME=]MODEL",
+        help="a file to keep loaded, under NAME or else under its stem",
+    )
+    parser.add_argument(
+        "--config", metavar="FILE.toml", help="more models and options; SIGHUP reads it again"
+    )
+    parser.add_argument("--device", metavar="NAME", help="for the served models (default: cpu)")
+    parser.add_argument(
+        "--max-batch",
+        type=partial(whole_number, limits.BATCH_ROWS),
+        metavar="ROWS",
+        help="let requests to a served model run together, up to this many rows",
+    )
+    parser.add_argument(
+        "--idle-unload",
+        type=seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="unload any model that has had no call for this long (default: never)",
     )
     parser.add_argument(
         "--state",
-        type=_state_pair,
+        type=state_pair,
         action="append",
         default=[],
         metavar="OUTPUT=INPUT",
@@ -58,7 +79,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads",
-        type=_threads,
+        type=partial(whole_number, limits.THREADS),
         default=0,
         metavar="N",
         help="the cores that all models share (default: as affinity and cgroup quota allow)",
@@ -87,6 +108,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="open the Open Inference Protocol over TCP, for the served models",
     )
+    remote.add_argument(
+        "--http", type=HostAndPort.parse, metavar="HOST:PORT", help="the same in its REST form"
+    )
     remote.add_argument("--tls-cert", metavar="FILE", help="a certificate chain, in PEM")
     remote.add_argument("--tls-key", metavar="FILE", help="its key, in PEM")
     remote.add_argument("--token-file", metavar="FILE", help="holds the token that calls must bear")
@@ -96,16 +120,16 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(ON_DEMAND, action="store_true", help=argparse.SUPPRESS)
 
 
-def _state_pair(text: str) -> tuple[str, str]:
+def state_pair(text: str) -> tuple[str, str]:
     output, _, input_ = text.partition("=")
     if not output or not input_:
         raise argparse.ArgumentTypeError(f"expected OUTPUT=INPUT, got {text!r}")
     return output, input_
 
 
-def _threads(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= limits.THREADS:
-        raise argparse.ArgumentTypeError(f"expected 1 to {limits.THREADS}, got {text!r}")
+def whole_number(most: int, text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= most:
+        raise argparse.ArgumentTypeError(f"expected 1 to {most}, got {text!r}")
     return int(text)
 
 

@@ -153,7 +153,7 @@ def loop_timeout_of(message: pb.ExecutionConfig | PlainRequest) -> int:
     return message.loop_timeout_duration_ns if message.HasField("loop_timeout_duration_ns") else -1
 
 
-def encode_result(result: ExecutionResult) -> pb.ExecutionReply:
+def encode_result(result: ExecutionResult, version: int = 0) -> pb.ExecutionReply:
     on_device, in_driver = result.timing
     return pb.ExecutionReply(
         output_sufficient_size=all(shape.is_sufficient for shape in result.output_shapes),
@@ -162,6 +162,7 @@ def encode_result(result: ExecutionResult) -> pb.ExecutionReply:
             for dimensions, is_sufficient, length in result.output_shapes
         ],
         timing=pb.Timing(time_on_device_ns=on_device, time_in_driver_ns=in_driver),
+        version=version,
     )
 
 

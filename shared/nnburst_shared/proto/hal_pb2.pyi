@@ -406,6 +406,7 @@ class OpenSessionReply(google.protobuf.message.Message):
           "option_data"  EngineOptions.data
           "python_objects" Model.python_object
           "sequences"    EngineOptions.state and EngineOptions.pad
+          "names"        IDriver.publish, update and unpublish, Model.followed, IPreparedModel.inspect
         """
 
     @property
@@ -543,6 +544,7 @@ class DriverStatus(google.protobuf.message.Message):
     LOG_FIELD_NUMBER: builtins.int
     LISTEN_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    HTTP_FIELD_NUMBER: builtins.int
     pid: builtins.int
     version: builtins.str
     feature_level: builtins.int
@@ -554,6 +556,8 @@ class DriverStatus(google.protobuf.message.Message):
     listen: builtins.str
     """The Open Inference Protocol's and the metrics' HOST:PORT, if they are on."""
     metrics: builtins.str
+    http: builtins.str
+    """The same for the protocol's REST form."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStatus]: ...
     @property
@@ -571,8 +575,9 @@ class DriverStatus(google.protobuf.message.Message):
         log: builtins.bytes = ...,
         listen: builtins.str = ...,
         metrics: builtins.str = ...,
+        http: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "feature_level", b"feature_level", "listen", b"listen", "log", b"log", "metrics", b"metrics", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "feature_level", b"feature_level", "http", b"http", "listen", b"listen", "log", b"log", "metrics", b"metrics", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
 
 global___DriverStatus = DriverStatus
 
@@ -653,10 +658,18 @@ class ModelStatus(google.protobuf.message.Message):
     UNBATCHED_REASON_FIELD_NUMBER: builtins.int
     STREAMS_FIELD_NUMBER: builtins.int
     STATE_BYTES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    CLIENT_PIDS_FIELD_NUMBER: builtins.int
+    QUEUE_P50_SECONDS_FIELD_NUMBER: builtins.int
+    QUEUE_P99_SECONDS_FIELD_NUMBER: builtins.int
+    COMPUTE_P50_SECONDS_FIELD_NUMBER: builtins.int
+    COMPUTE_P99_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """The file's stem."""
+    """The name that it is published under, or else its file's stem."""
     state: builtins.str
-    """"loading", "ready" or "failed"."""
+    """"loading", "ready", "failed", or "unloaded" while it is idle."""
     reason: builtins.str
     """The last failure, also after the model has come back."""
     device: builtins.str
@@ -682,6 +695,17 @@ class ModelStatus(google.protobuf.message.Message):
     streams: builtins.int
     """For EngineOptions.state: the prepared models that hold state, and its size."""
     state_bytes: builtins.int
+    version: builtins.int
+    """Of the name. 0 if it has none."""
+    options_json: builtins.str
+    """Those that are not at their defaults, as a JSON object."""
+    memory_bytes: builtins.int
+    """The worker's proportional set size. The models of a GPU share one worker."""
+    queue_p50_seconds: builtins.float
+    """Of the time from a call's posting to its start, and from there to its reply. 0 before any call."""
+    queue_p99_seconds: builtins.float
+    compute_p50_seconds: builtins.float
+    compute_p99_seconds: builtins.float
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -689,6 +713,10 @@ class ModelStatus(google.protobuf.message.Message):
     @property
     def batch_sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """For a model that batches: how often it ran each number of requests together."""
+
+    @property
+    def client_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The processes that hold it, as far as they have lifelines."""
 
     def __init__(
         self,
@@ -712,10 +740,156 @@ class ModelStatus(google.protobuf.message.Message):
         unbatched_reason: builtins.str = ...,
         streams: builtins.int = ...,
         state_bytes: builtins.int = ...,
+        version: builtins.int = ...,
+        options_json: builtins.str = ...,
+        memory_bytes: builtins.int = ...,
+        client_pids: collections.abc.Iterable[builtins.int] | None = ...,
+        queue_p50_seconds: builtins.float = ...,
+        queue_p99_seconds: builtins.float = ...,
+        compute_p50_seconds: builtins.float = ...,
+        compute_p99_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "name", b"name", "placement", b"placement", "planned_bytes", b"planned_bytes", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
+
+@typing.final
+class PublishRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    IDLE_UNLOAD_SECONDS_FIELD_NUMBER: builtins.int
+    FEATURE_LEVEL_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    deadline_ns: builtins.int
+    idle_unload_seconds: builtins.float
+    """Unload it after this long without a call. 0: as the driver does with every model."""
+    feature_level: builtins.int
+    """A ceiling on the model's feature level. 0: the driver's."""
+    @property
+    def device(self) -> global___DeviceRef: ...
+    @property
+    def model(self) -> global___Model:
+        """A file or a graph. The driver keeps a copy."""
+
+    def __init__(
+        self,
+        *,
+        device: global___DeviceRef | None = ...,
+        name: builtins.str = ...,
+        model: global___Model | None = ...,
+        deadline_ns: builtins.int | None = ...,
+        idle_unload_seconds: builtins.float = ...,
+        feature_level: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "feature_level", b"feature_level", "idle_unload_seconds", b"idle_unload_seconds", "model", b"model", "name", b"name"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___PublishRequest = PublishRequest
+
+@typing.final
+class PublishReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    NEEDS_CONTENT_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """A name's versions count from 1."""
+    needs_content: builtins.bool
+    """As in PrepareModelReply."""
+    @property
+    def status(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        version: builtins.int = ...,
+        needs_content: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["needs_content", b"needs_content", "status", b"status", "version", b"version"]) -> None: ...
+
+global___PublishReply = PublishReply
+
+@typing.final
+class UpdateRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Weight(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        ELEMENT_TYPE_FIELD_NUMBER: builtins.int
+        EXTENTS_FIELD_NUMBER: builtins.int
+        OFFSET_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        element_type: global___ElementType.ValueType
+        offset: builtins.int
+        """In `data`. Types of under 8 bits are packed, as in an ONNX file."""
+        @property
+        def extents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            element_type: global___ElementType.ValueType = ...,
+            extents: collections.abc.Iterable[builtins.int] | None = ...,
+            offset: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["element_type", b"element_type", "extents", b"extents", "name", b"name", "offset", b"offset"]) -> None: ...
+
+    SESSION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    DEADLINE_NS_FIELD_NUMBER: builtins.int
+    session: builtins.bytes
+    name: builtins.str
+    deadline_ns: builtins.int
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UpdateRequest.Weight]: ...
+    @property
+    def data(self) -> global___Memory:
+        """The driver copies it before it replies."""
+
+    def __init__(
+        self,
+        *,
+        session: builtins.bytes = ...,
+        name: builtins.str = ...,
+        weights: collections.abc.Iterable[global___UpdateRequest.Weight] | None = ...,
+        data: global___Memory | None = ...,
+        deadline_ns: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "name", b"name", "session", b"session", "weights", b"weights"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
+
+global___UpdateRequest = UpdateRequest
+
+@typing.final
+class UnpublishRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    session: builtins.bytes
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        session: builtins.bytes = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "session", b"session"]) -> None: ...
+
+global___UnpublishRequest = UnpublishRequest
 
 @typing.final
 class InterfaceVersionReply(google.protobuf.message.Message):
@@ -1541,8 +1715,12 @@ class Model(google.protobuf.message.Message):
     FILE_FIELD_NUMBER: builtins.int
     GRAPH_FIELD_NUMBER: builtins.int
     PYTHON_OBJECT_FIELD_NUMBER: builtins.int
+    FOLLOWED_FIELD_NUMBER: builtins.int
+    MAY_UNLOAD_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    may_unload: builtins.bool
+    """The client prepares the model again when it dies, so the driver may unload it while it is idle."""
     digest: builtins.bytes
     """If set, a PrepareModelReply.digest: prepare that very content, or fail."""
     @property
@@ -1552,6 +1730,8 @@ class Model(google.protobuf.message.Message):
     @property
     def python_object(self) -> global___PythonObject: ...
     @property
+    def followed(self) -> global___FollowedName: ...
+    @property
     def options(self) -> global___EngineOptions: ...
     def __init__(
         self,
@@ -1559,14 +1739,46 @@ class Model(google.protobuf.message.Message):
         file: global___ModelFile | None = ...,
         graph: global___Graph | None = ...,
         python_object: global___PythonObject | None = ...,
+        followed: global___FollowedName | None = ...,
+        may_unload: builtins.bool = ...,
         digest: builtins.bytes = ...,
         options: global___EngineOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph", "python_object"] | None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "followed", b"followed", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "followed", b"followed", "graph", b"graph", "kind", b"kind", "may_unload", b"may_unload", "options", b"options", "python_object", b"python_object"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph", "python_object", "followed"] | None: ...
 
 global___Model = Model
+
+@typing.final
+class FollowedName(google.protobuf.message.Message):
+    """The present version of a name, with the name's options wherever Model.options has none. The
+    prepared model and its bursts get the weights of each update. At a publish they die, once their
+    running calls have ended, so that the client prepares the name again.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ON_ITS_DEVICE_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    on_its_device: builtins.bool
+    """Whether the name's device takes the place of the request's."""
+    replica: builtins.int
+    """For a name that stands for a Python object: which of its replicas, modulo their number."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        on_its_device: builtins.bool = ...,
+        replica: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "name", b"name", "on_its_device", b"on_its_device", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
+
+global___FollowedName = FollowedName
 
 @typing.final
 class ModelFile(google.protobuf.message.Message):
@@ -1588,8 +1800,8 @@ class ModelFile(google.protobuf.message.Message):
     External weights lie beside it.
     """
     served_name: builtins.str
-    """The stem of a file that was given to `nnburst serve`. Empty, with Model.digest: that content,
-    if the driver already holds it.
+    """The content that a name has now. Empty, with Model.digest: that content, if the driver
+    already holds it.
     """
     @property
     def content(self) -> global___Memory:
@@ -2054,6 +2266,8 @@ class PrepareModelReply(google.protobuf.message.Message):
     PATHS_FIELD_NUMBER: builtins.int
     NEEDS_CONTENT_FIELD_NUMBER: builtins.int
     ENGINE_JSON_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     """Identifies the content, external weights included."""
     is_stateful: builtins.bool
@@ -2068,6 +2282,9 @@ class PrepareModelReply(google.protobuf.message.Message):
     """
     engine_json: builtins.str
     """What the engine says about the loaded model, as a JSON object, or ""."""
+    version: builtins.int
+    """For Model.followed: the version, and the name's own options as a JSON object."""
+    options_json: builtins.str
     @property
     def status(self) -> global___Status: ...
     @property
@@ -2093,9 +2310,11 @@ class PrepareModelReply(google.protobuf.message.Message):
         paths: collections.abc.Iterable[builtins.bytes] | None = ...,
         needs_content: builtins.bool = ...,
         engine_json: builtins.str = ...,
+        version: builtins.int = ...,
+        options_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "engine_json", b"engine_json", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "needs_content", b"needs_content", "outputs", b"outputs", "paths", b"paths", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "engine_json", b"engine_json", "feature_level", b"feature_level", "inputs", b"inputs", "is_stateful", b"is_stateful", "metadata_json", b"metadata_json", "needs_content", b"needs_content", "options_json", b"options_json", "outputs", b"outputs", "paths", b"paths", "status", b"status", "version", b"version"]) -> None: ...
 
 global___PrepareModelReply = PrepareModelReply
 
@@ -2342,8 +2561,11 @@ class ExecutionReply(google.protobuf.message.Message):
     OUTPUT_SUFFICIENT_SIZE_FIELD_NUMBER: builtins.int
     OUTPUT_SHAPES_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     output_sufficient_size: builtins.bool
     """False, with the status NONE, if an output's region was too small. No output is valid then."""
+    version: builtins.int
+    """For Model.followed: the version that answered."""
     @property
     def status(self) -> global___Status: ...
     @property
@@ -2359,9 +2581,10 @@ class ExecutionReply(google.protobuf.message.Message):
         output_sufficient_size: builtins.bool = ...,
         output_shapes: collections.abc.Iterable[global___OutputShape] | None = ...,
         timing: global___Timing | None = ...,
+        version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["output_shapes", b"output_shapes", "output_sufficient_size", b"output_sufficient_size", "status", b"status", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["output_shapes", b"output_shapes", "output_sufficient_size", b"output_sufficient_size", "status", b"status", "timing", b"timing", "version", b"version"]) -> None: ...
 
 global___ExecutionReply = ExecutionReply
 
@@ -3006,6 +3229,49 @@ class CallEngineReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["result_json", b"result_json", "status", b"status"]) -> None: ...
 
 global___CallEngineReply = CallEngineReply
+
+@typing.final
+class InspectReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class StateEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    STATUS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    UNBATCHED_REASON_FIELD_NUMBER: builtins.int
+    unbatched_reason: builtins.str
+    """Why requests could not run together. Empty if they could."""
+    @property
+    def status(self) -> global___Status: ...
+    @property
+    def state(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Each output that stays in the driver, with the input that it becomes."""
+
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        state: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        unbatched_reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["state", b"state", "status", b"status", "unbatched_reason", b"unbatched_reason"]) -> None: ...
+
+global___InspectReply = InspectReply
 
 @typing.final
 class CancelRequest(google.protobuf.message.Message):

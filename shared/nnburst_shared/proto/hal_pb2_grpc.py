@@ -69,6 +69,21 @@ class IDriverStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.publish = channel.unary_unary(
+                '/nnburst.hal.IDriver/publish',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
+                _registered_method=True)
+        self.update = channel.unary_unary(
+                '/nnburst.hal.IDriver/update',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
+                _registered_method=True)
+        self.unpublish = channel.unary_unary(
+                '/nnburst.hal.IDriver/unpublish',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+                _registered_method=True)
 
 
 class IDriverServicer(object):
@@ -120,6 +135,27 @@ class IDriverServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def publish(self, request, context):
+        """These three return once every new call gets the change. If they fail, nothing has changed.
+        Loads a model as the next version of a name. The same content and options again change nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def update(self, request, context):
+        """The next version is the present one, with some other weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def unpublish(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IDriverServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -151,6 +187,21 @@ def add_IDriverServicer_to_server(servicer, server):
             'vacateAddress': grpc.unary_unary_rpc_method_handler(
                     servicer.vacateAddress,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.publish,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.SerializeToString,
+            ),
+            'update': grpc.unary_unary_rpc_method_handler(
+                    servicer.update,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.UpdateRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.SerializeToString,
+            ),
+            'unpublish': grpc.unary_unary_rpc_method_handler(
+                    servicer.unpublish,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
             ),
     }
@@ -320,6 +371,87 @@ class IDriver(object):
             target,
             '/nnburst.hal.IDriver/vacateAddress',
             nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/publish',
+            nnburst__shared_dot_proto_dot_hal__pb2.PublishRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/update',
+            nnburst__shared_dot_proto_dot_hal__pb2.UpdateRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def unpublish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/unpublish',
+            nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
             options,
             channel_credentials,
@@ -890,6 +1022,11 @@ class IPreparedModelStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.FromString,
                 _registered_method=True)
+        self.inspect = channel.unary_unary(
+                '/nnburst.hal.IPreparedModel/inspect',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.InspectReply.FromString,
+                _registered_method=True)
         self.release = channel.unary_unary(
                 '/nnburst.hal.IPreparedModel/release',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
@@ -955,6 +1092,12 @@ class IPreparedModelServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def inspect(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def release(self, request, context):
         """The model stays loaded for the bursts made from it. Releasing an unknown id succeeds.
         """
@@ -1004,6 +1147,11 @@ def add_IPreparedModelServicer_to_server(servicer, server):
                     servicer.callEngine,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.SerializeToString,
+            ),
+            'inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.inspect,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.InspectReply.SerializeToString,
             ),
             'release': grpc.unary_unary_rpc_method_handler(
                     servicer.release,
@@ -1228,6 +1376,33 @@ class IPreparedModel(object):
             '/nnburst.hal.IPreparedModel/callEngine',
             nnburst__shared_dot_proto_dot_hal__pb2.CallEngineRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.CallEngineReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IPreparedModel/inspect',
+            nnburst__shared_dot_proto_dot_hal__pb2.ObjectRef.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.InspectReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -89,6 +89,25 @@ class IDriverStub:
     a driver there, and exits when its last client has gone.
     """
 
+    publish: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.PublishRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """These three return once every new call gets the change. If they fail, nothing has changed.
+    Loads a model as the next version of a name. The same content and options again change nothing.
+    """
+
+    update: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.UpdateRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """The next version is the present one, with some other weights."""
+
+    unpublish: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.UnpublishRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
+
 class IDriverAsyncStub:
     """---------------------------------------------------------------------------------------------
     Services
@@ -132,6 +151,25 @@ class IDriverAsyncStub:
     """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
     a driver there, and exits when its last client has gone.
     """
+
+    publish: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.PublishRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """These three return once every new call gets the change. If they fail, nothing has changed.
+    Loads a model as the next version of a name. The same content and options again change nothing.
+    """
+
+    update: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.UpdateRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """The next version is the present one, with some other weights."""
+
+    unpublish: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.UnpublishRequest,
+        nnburst_shared.proto.hal_pb2.StatusReply,
+    ]
 
 class IDriverServicer(metaclass=abc.ABCMeta):
     """---------------------------------------------------------------------------------------------
@@ -188,6 +226,31 @@ class IDriverServicer(metaclass=abc.ABCMeta):
         """For a driver that reports lowered_limits. It gives up its address, so that the caller can start
         a driver there, and exits when its last client has gone.
         """
+
+    @abc.abstractmethod
+    def publish(
+        self,
+        request: nnburst_shared.proto.hal_pb2.PublishRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.PublishReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.PublishReply]]:
+        """These three return once every new call gets the change. If they fail, nothing has changed.
+        Loads a model as the next version of a name. The same content and options again change nothing.
+        """
+
+    @abc.abstractmethod
+    def update(
+        self,
+        request: nnburst_shared.proto.hal_pb2.UpdateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.PublishReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.PublishReply]]:
+        """The next version is the present one, with some other weights."""
+
+    @abc.abstractmethod
+    def unpublish(
+        self,
+        request: nnburst_shared.proto.hal_pb2.UnpublishRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]: ...
 
 def add_IDriverServicer_to_server(servicer: IDriverServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
@@ -455,6 +518,11 @@ class IPreparedModelStub:
     ]
     """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
 
+    inspect: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.InspectReply,
+    ]
+
     release: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
         nnburst_shared.proto.hal_pb2.StatusReply,
@@ -509,6 +577,11 @@ class IPreparedModelAsyncStub:
         nnburst_shared.proto.hal_pb2.CallEngineReply,
     ]
     """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
+
+    inspect: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.ObjectRef,
+        nnburst_shared.proto.hal_pb2.InspectReply,
+    ]
 
     release: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.ObjectRef,
@@ -580,6 +653,13 @@ class IPreparedModelServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.CallEngineReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.CallEngineReply]]:
         """Calls a function of the engine that is no execution, such as ONNX Runtime's "end_profiling"."""
+
+    @abc.abstractmethod
+    def inspect(
+        self,
+        request: nnburst_shared.proto.hal_pb2.ObjectRef,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.InspectReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.InspectReply]]: ...
 
     @abc.abstractmethod
     def release(

@@ -126,6 +126,9 @@ class GraphProgram(Program):
     def follow_load(self, load: Load) -> None:
         self._engine.follow_load(load)
 
+    def release_memory(self) -> None:
+        self._engine.release_memory()
+
     def _in_own_names(self, given: Mapping[str, TensorHandle], lowered: Interface) -> Interface:
         """The graph's interface, with the shapes of one of its lowered variants."""
         shapes = {spec.name: spec.shape for spec in lowered.outputs}
@@ -186,6 +189,10 @@ class _Engine:
     def follow_load(self, load: Load) -> None:
         for program in self._with_threads:
             program.follow_load(load)
+
+    def release_memory(self) -> None:
+        for program in self._with_threads:  # The others are small.
+            program.release_memory()
 
     def count(self, segment: GraphSegment, placement: Mapping[str, int]) -> None:
         """A segment counts as its latest variant does."""

@@ -45,6 +45,10 @@ class LiteRtProgram(Program):
             with self._in_order:
                 self.idle.clear()  # Only a new interpreter resets every kind of state.
 
+    def release_memory(self) -> None:
+        if not self._in_order:  # An interpreter keeps the tensors of its latest run.
+            self.idle = deque()
+
     def row_mixing(self, row_axes: Mapping[str, int]) -> str:
         return self.find_row_mixing(row_axes)
 

@@ -98,6 +98,9 @@ class OnnxRuntimeBackend(Backend):
             if device.partition(":")[0] in _CUDA_DEVICES and options.max_batch == 1:
                 program.state_device = "cuda", int(overrides["provider_options"]["device_id"])
         program.placement, program.compiler = {device: outline.nodes}, compiler.compile
+        program.is_irreplaceable = bool(
+            outline.is_seeded or SEED in given or given.get("enable_profiling")
+        )
         program.find_row_mixing = partial(find_row_mixing, file)
         return program
 

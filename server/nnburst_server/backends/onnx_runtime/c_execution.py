@@ -14,7 +14,7 @@ from ...native import NativeCall
 from ...tensors import TensorHandle
 from .. import Binding, Load
 from ..runner import Runner, RunnerOutputs
-from . import c_api
+from . import arena, c_api
 from .c_call import OnnxCall, release_values
 from .c_runner import COnnxRunner
 from .c_session import extents_of
@@ -30,6 +30,10 @@ class COnnxProgram(BaseOnnxProgram):
 
     def follow_load(self, load: Load) -> None:
         self.sessions.follow_load(load)
+
+    def release_memory(self) -> None:
+        for session in self.sessions.all:
+            arena.shrink_c_session(session.address, self.interface.outputs[0].name)
 
     def runner(
         self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig

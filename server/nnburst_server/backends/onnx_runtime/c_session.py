@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
-from . import c_api
+from . import arena, c_api
 from .idle_pool import IdlePool
 
 _TENSOR = 1
@@ -48,6 +48,8 @@ class CSession:
         self.address = c_api.open_session(path, settings)
         self.pool = IdlePool(self.address, settings.intra_op_num_threads - 1)
         weakref.finalize(self, _release, self.address, self.pool)
+        if settings.enable_cpu_mem_arena:
+            arena.begin_small(self.address)
 
     @property
     def is_plain(self) -> bool:

@@ -13,7 +13,7 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 from ...tensors import TensorHandle
 from .. import Binding, Program
 from ..runner import Runner, RunnerOutputs
-from . import values
+from . import arena, values
 from .denormals import flushing_denormals
 from .device_runner import DeviceRunner
 from .session import CPU_PROVIDER, run_error
@@ -57,6 +57,9 @@ class OnnxProgram(BaseOnnxProgram):
         if self.state_device and is_plain and not self.flushes_denormals:
             return DeviceRunner(self.session, self.state_device, outputs, config)
         return _Runner(self, outputs, config)
+
+    def release_memory(self) -> None:
+        arena.shrink_session(self.session, self.interface.outputs[0].name)
 
     def call_engine(self, function: str) -> object:
         if function in ("end_profiling", "get_tuning_results"):

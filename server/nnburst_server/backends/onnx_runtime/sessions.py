@@ -41,12 +41,16 @@ class Sessions:
         self._without = [] if threads > 1 else [first]
         self._retired: list[tuple[float, object]] = []
 
+    @property
+    def all(self) -> list[CSession]:
+        return [session for session in (self._with_threads, *self._without) if session]
+
     def follow_load(self, load: Load) -> None:
         self._retired = [entry for entry in self._retired if entry[0] >= load.oldest_run_began]
-        earlier = self._with_threads, *self._without
+        earlier = self.all
         if self._most_threads or not self._with_threads:
             self._choose(load)
-        if gone := [s for s in earlier if s and s not in (self._with_threads, *self._without)]:
+        if gone := [session for session in earlier if session not in self.all]:
             self._retired.append((monotonic(), gone))  # A run in C may still be using them.
 
     def _choose(self, load: Load) -> None:

@@ -37,6 +37,10 @@ class ObjectProgram(Program):
         self.streams: Streams = {}
         self._environment = environment
 
+    @property
+    def is_irreplaceable(self) -> bool:  # type: ignore[override]
+        return bool(self.streams)
+
     def with_own_state(self) -> Program:
         return ObjectProgram(self.hosted, self._environment)
 

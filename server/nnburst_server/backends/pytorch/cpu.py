@@ -8,7 +8,7 @@ import torch
 from nnburst_shared.contract.types import Array, ExecutionConfig
 
 from ...tensors import TensorHandle
-from .. import Binding, Load, Program
+from .. import Binding, Environment, Load, Program
 from ..runner import FunctionRunner, Runner, RunnerOutputs
 from .arrays import as_array, as_tensor
 from .exported import Exported, engine_errors
@@ -25,6 +25,14 @@ class CpuProgram(Program):
         self.function = function
         self.threads = threads
         self.origin = origin
+
+    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Program:
+        with engine_errors("cannot take the new weights"):
+            return CpuProgram(self.function.with_weights(weights), self.threads)
+
+    def take_over_state(self, earlier: Program) -> None:
+        assert isinstance(earlier, CpuProgram)
+        self.function.take_over_state(earlier.function)
 
     def with_own_state(self) -> Program:
         return CpuProgram(self.function.with_own_state(), self.threads, self)

@@ -14,7 +14,7 @@ from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 from ...counters import Counters
 from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
-from .. import Binding, Program
+from .. import Binding, Environment, Program
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
@@ -58,6 +58,15 @@ class CudaProgram(Program):
         self.rounds_shapes = captures
         self.pool = StreamPool(function.device, _STREAMS, captures)
         torch.cuda.synchronize(function.device)
+
+    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Program:
+        with engine_errors("cannot take the new weights"):
+            function = self.function.with_weights(weights)
+        return CudaProgram(function, self._device, environment.counters)
+
+    def take_over_state(self, earlier: Program) -> None:
+        assert isinstance(earlier, CudaProgram)
+        self.function.take_over_state(earlier.function)
 
     def with_own_state(self) -> Program:
         return CudaProgram(self.function.with_own_state(), self._device, self.counters)

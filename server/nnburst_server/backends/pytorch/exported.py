@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,12 +16,20 @@ from nnburst_shared.contract.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from nnburst_shared.contract.types import UNKNOWN, Interface, PrepareOptions, Shape, TensorSpec
+from nnburst_shared.contract.types import (
+    UNKNOWN,
+    Array,
+    Interface,
+    PrepareOptions,
+    Shape,
+    TensorSpec,
+)
 
+from ...weights import Weight, check_weight
 from .. import ModelFile, engine_options
 from .analysis import convolution_weights, mutated_arguments
 from .archive import open_program
-from .arrays import numpy_dtype, torch_dtype
+from .arrays import as_tensor, numpy_dtype, torch_dtype
 from .devices import move
 from .guards import Guards
 from .precision import chosen_dtype, drop_dtype_assertions, lowered_arguments
@@ -67,6 +75,7 @@ class Exported:
     ) -> None:
         """With `dtype`, it computes in that precision where autocast would."""
         self._dtype = dtype
+        self._weights, self._positions_of_weight = _find_weights(program)
         self.module = (program := move(program, device)).graph_module
         self.device = device
         nodes = list(program.graph.nodes)
@@ -130,6 +139,25 @@ class Exported:
         self.in_order: AbstractContextManager[object] = nullcontext()
         self._arguments = self._initial
 
+    def with_weights(self, weights: Mapping[str, Array]) -> "Exported":
+        """Shares all else with this one."""
+        other = copy.copy(self)
+        other._initial = other._arguments = initial = list(self._initial)
+        for name, array in weights.items():
+            check_weight(name, Weight(array.dtype, array.shape), self._weights)
+            tied: dict[int, torch.Tensor] = {}
+            for position in self._positions_of_weight[name]:
+                # Like the old one, which may have another precision or layout than in the file.
+                if (key := id(old := self._initial[position])) not in tied:
+                    tied[key] = torch.empty_like(old, requires_grad=False).copy_(as_tensor(array))
+                initial[position] = tied[key]
+        return other
+
+    def take_over_state(self, earlier: "Exported") -> None:
+        self.in_order = earlier.in_order
+        for position in self._state_positions:
+            self._arguments[position] = earlier._arguments[position]
+
     def with_own_state(self) -> "Exported":
         own = copy.copy(self)
         own.in_order = threading.Lock()
@@ -184,6 +212,23 @@ class Exported:
         lowered: AbstractContextManager[object]
         lowered = torch.autocast(self.device.type, self._dtype, cache_enabled=False)
         return lowered
+
+
+def _find_weights(
+    program: torch.export.ExportedProgram,
+) -> tuple[dict[str, Weight], dict[str, list[int]]]:
+    """Describes each, and finds the arguments that it is. Tied weights are several."""
+    stored, weights, positions = {**program.state_dict, **program.constants}, {}, {}
+    sharers: dict[object, list[int]] = {}
+    for position, spec in enumerate(program.graph_signature.input_specs):
+        tensor = stored.get(spec.target)
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+            with suppress(TypeError, RuntimeError):  # Such as a quantised one.
+                place = tensor.data_ptr() or position, tensor.dtype, tensor.shape, tensor.stride()
+                weights[spec.target] = Weight(numpy_dtype(tensor.dtype), tuple(tensor.shape))
+                positions[spec.target] = sharers.setdefault(place, [])
+                sharers[place].append(position)
+    return weights, positions
 
 
 def _as_tensor(result: Any) -> torch.Tensor:

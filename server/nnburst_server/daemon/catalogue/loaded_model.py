@@ -2,7 +2,10 @@
 
 import itertools
 import logging
+import math
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
@@ -18,6 +21,8 @@ from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from . import backoff
 from .crash_history import CrashHistory
+from .crash_report import describe_calls
+from .holds import Hold
 from .model_states import (
     FAIL,
     FAILED,
@@ -26,14 +31,20 @@ from .model_states import (
     READY,
     RETIRED,
     RETRY,
+    UNLOAD,
+    UNLOADED,
+    WAKE,
     ModelLife,
     ModelState,
 )
 from .object_sources import ObjectSource
+from .snapshots import snapshot
 from .sources import Content, Source, StoredBytes, Upload
 
 _REMEMBERED_SOURCES = 8
 _REMINDER_SECONDS = 5.0
+_IDLE_CHECK_SECONDS = 0.1, 5.0
+"""The least and the most between two attempts to unload a model."""
 _numbers = itertools.count(1)
 _log = logging.getLogger(__name__)
 
@@ -56,6 +67,14 @@ class Replica(NamedTuple):
     file: ModelFile
 
 
+class Predecessor(NamedTuple):
+    """The replica whose place a new version is to take."""
+
+    replica: Replica
+    is_update: bool
+    """An update loads in the same worker, so that bursts and state can move to it."""
+
+
 class LoadedModel:
     """A model in the catalogue. Its thread loads it, and loads it again when its worker dies.
 
@@ -63,19 +82,27 @@ class LoadedModel:
     """
 
     def __init__(
-        self, key: ModelKey, source: Source, workers: Workers, changed: threading.Condition
+        self,
+        key: ModelKey,
+        source: Source,
+        workers: Workers,
+        changed: threading.Condition,
+        drivers_idle_limit: Callable[[], float],
+        predecessor: Predecessor | None,
     ) -> None:
         self.key = key
         self.name = source.name
         self.object_source = source if isinstance(source, ObjectSource) else None
-        self.holders = 0
+        self.holds: set[Hold] = set()
         self.life = ModelLife()
         self.crashes = CrashHistory()
         self.replica: Replica | None = None
         self.worker: WorkerProcess | None = None
         self.error: Error | None = None
         """The last failure."""
-        self.has_loaded = False
+        self.interface: Interface | None = None
+        """None until it has loaded once."""
+        self.is_unloading = False
         self.failed_loads = 0
         self.restarts = 0
         self.retry_at = 0.0
@@ -84,6 +111,9 @@ class LoadedModel:
         self._sources = [source]
         self._workers = workers
         self._changed = changed
+        self._drivers_idle_limit = drivers_idle_limit
+        self._predecessor = predecessor
+        self._used_at = 0.0
         self._failures_in_a_row = 0
         self._is_proven = False
         threading.Thread(target=self._supervise, name="model", daemon=True).start()
@@ -115,40 +145,64 @@ class LoadedModel:
         replica = self.replica
         return replica.worker.report.shared_memory_bytes.get(replica.number, 0) if replica else 0
 
+    @property
+    def source(self) -> Source:
+        return self._sources[0]
+
     def add_source(self, source: Source) -> None:
         """Remembers another place with the same content, from which the model can be reloaded."""
-        if not isinstance(self._sources[0], Upload | ObjectSource):  # Those never change or go.
+        if source.is_kept and not self.source.is_kept:
+            self._sources = [source]
+        elif not (self.source.is_kept or isinstance(self.source, Upload)):
             others = [known for known in self._sources if known.path != source.path]
             self._sources = [source, *others][:_REMEMBERED_SOURCES]
 
+    def note_use(self) -> None:
+        """Keeps it from being unloaded for a while, or has it loaded again."""
+        self._used_at = monotonic()
+        if self.life.state is UNLOADED:
+            self.life.move(WAKE)
+            self._changed.notify_all()
+
     def _supervise(self) -> None:
         while self._wait_until_due():
-            number, worker = next(_numbers), None
+            number, worker, is_idle = next(_numbers), None, False
+            predecessor, self._predecessor = self._predecessor, None
             try:
+                worker = self.worker = self._acquire_worker(predecessor)
                 source, content = self._find_content()
-                worker = self.worker = self._acquire_worker()
-                if interface := self._load(worker, number, content):
+                interface = self._load(worker, number, content, predecessor)
+                predecessor = None  # Or each version would keep all those before it.
+                if interface:
                     source.expect(self.key.digest)  # It may have changed under the engine.
-                    self._serve(Replica(self, worker, number, interface, source, content.file))
+                    replica = Replica(self, worker, number, interface, source, content.file)
+                    is_idle = self._serve(replica)
             except Exception as exception:
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:
-                self._workers.release(worker, number)
+                self._workers.release(worker, number, may_reuse=not is_idle)
+        with (
+            self._changed
+        ):  # The replica refers to this model, so only a collection would free both.
+            self.past_counters, self.replica, self.error = self.counters, None, None
 
-    def _acquire_worker(self) -> WorkerProcess:
+    def _acquire_worker(self, predecessor: Predecessor | None) -> WorkerProcess:
         workers, source = self._workers, self.object_source
         if not source:
-            return workers.acquire(self.key.device)
+            beside = predecessor.replica.worker if predecessor and predecessor.is_update else None
+            return workers.acquire(self.key.device, beside)
         return workers.start_for_object(source.environment(self.key.options.threads, workers.cores))
 
     def _wait_until_due(self) -> bool:
         """Returns False if the model is retired before it is due to be loaded."""
         with self._changed:
-            while self.life.state is FAILED:
-                if self.holders and (self.retry_at <= monotonic()):
+            while self.life.state in (FAILED, UNLOADED):
+                if self.life.state is UNLOADED or not self.holds:
+                    self._changed.wait()
+                elif self.retry_at <= monotonic():
                     self.life.move(RETRY)
                 else:
-                    self._changed.wait(self.retry_at - monotonic() if self.holders else None)
+                    self._changed.wait(self.retry_at - monotonic())
             return self.life.state is LOADING
 
     def _find_content(self) -> tuple[Source, Content]:
@@ -160,13 +214,22 @@ class LoadedModel:
                 continue
         return oldest, oldest.expect(self.key.digest)
 
-    def _load(self, worker: WorkerProcess, number: int, content: Content) -> Interface | None:
+    def _load(
+        self, worker: WorkerProcess, number: int, content: Content, predecessor: Predecessor | None
+    ) -> Interface | None:
         """The model's interface, or None if its last holder left before it was ready."""
         _, device, options, data = self.key
         options = replace(options, data_path=data.path) if data else options
-        sharers = self._workers.models_on_cpu
+        old = predecessor.replica if predecessor else None
+        is_beside = old and old.worker is worker
+        sharers = self._workers.models_on_cpu(old.worker if old and not is_beside else None)
+        earlier = (
+            old.number if old and is_beside and content.weights and old.file == content.file else 0
+        )
         _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
-        command = control.Load(number, content.file, device.name, options, sharers)
+        command = control.Load(
+            number, content.file, device.name, options, sharers, content.weights, earlier
+        )
         with self._changed:
             worker.loads_under_way += 1
             future = worker.submit(command)
@@ -193,26 +256,89 @@ class LoadedModel:
             raise DeadObjectError(message, was_running=True) from None
         return interface
 
-    def _serve(self, replica: Replica) -> None:
+    def _serve(self, replica: Replica) -> bool:
+        """Returns True once the model is unloaded as idle, and False once it is retired."""
+        worker, has_tried_to_keep = replica.worker, False
         with self._changed:
             if self.retired:
-                return
-            _log.info("%r is ready in worker %d", self.name, replica.worker.pid)
+                return False
+            is_news = self.interface is None or self.error
+            _log.log(
+                logging.INFO if is_news else logging.DEBUG,
+                "%r is ready in worker %d",
+                self.name,
+                worker.pid,
+            )
             self.life.move(LOADED)
-            self.replica, self.has_loaded = replica, True
+            self.replica, self.interface = replica, replica.interface
+            self._used_at = checked_at = monotonic()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: replica.worker.exited.is_set() or self.retired)
-            if not self.retired:
-                raise DeadObjectError(replica.worker.exit_reason)
+        while True:
+            with self._changed:
+                if self.retired:
+                    return False
+                if worker.exited.is_set():
+                    raise DeadObjectError(worker.exit_reason)
+                limit = self._idle_limit()
+                needs_copy = math.isfinite(limit) and not self.source.is_kept
+                least, most = _IDLE_CHECK_SECONDS
+                due = max(
+                    max(self._used_at, self.counters.called_at) + limit,
+                    checked_at + min(max(least, limit / 4), most),
+                )
+                if (has_tried_to_keep or not needs_copy) and (needs_copy or due > monotonic()):
+                    self._changed.wait(None if needs_copy or due == math.inf else due - monotonic())
+                    continue
+                self.is_unloading = not needs_copy
+            if needs_copy:
+                has_tried_to_keep = True
+                self._keep_content()
+            elif self._unload_if_idle(replica, limit):
+                return True
+            checked_at = monotonic()
+
+    def _idle_limit(self) -> float:
+        if self.object_source and self.object_source.is_stateful:
+            return math.inf
+        limits = (hold.idle_limit for hold in self.holds)
+        drivers = self._drivers_idle_limit()
+        return max((drivers if limit is None else limit for limit in limits), default=math.inf)
+
+    def _keep_content(self) -> None:
+        """A model may be unloaded only if it can come back whatever happens to its file."""
+        try:
+            (kept := snapshot(self._find_content()[0])).expect(self.key.digest)
+        except Error as error:
+            _log.warning("%r stays loaded while it is idle: %r", self.name, str(error))
+            return
+        with self._changed:
+            self.add_source(kept)
+
+    def _unload_if_idle(self, replica: Replica, limit: float) -> bool:
+        is_idle, worker = False, replica.worker
+        with suppress(Error):  # The caller learns of a death from the worker.
+            is_idle = worker.call(control.DismissIfIdle(replica.number, monotonic() - limit), None)
+            worker.call(control.Ping(), None)
+        with self._changed:
+            self.is_unloading = False
+            self._changed.notify_all()
+            if not is_idle or self.retired:
+                return False
+            _log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
+            self.life.move(UNLOAD)
+            self.past_counters, self.replica, self.worker = self.counters, None, None
+            return True
 
     def _fail(self, error: Error, worker: WorkerProcess | None, number: int) -> None:
         with self._changed:
             if self.retired:
                 return
-            did_load = self.life.state is READY
+            did_load, calls = self.life.state is READY, ""
             self.life.move(FAIL)
             if worker:
                 self.past_counters += worker.report.counters.get(number, Counters())
+                own = [call for call in worker.last_calls if call.model == number]
+                calls = describe_calls(own, None if self.object_source else self.interface)
                 if number in worker.answered:
                     self._is_proven, self._failures_in_a_row = True, 0
                 if (alone := worker.running_alone) and alone.model == number:
@@ -230,4 +356,4 @@ class LoadedModel:
             self.error, self.replica, self.worker = error.with_traceback(None), None, None
             self._changed.notify_all()
             if not self._workers.closed:
-                _log.warning("%r failed: %r", self.name, str(error))
+                _log.warning("%r failed: %r%s", self.name, str(error), calls)

@@ -8,6 +8,8 @@ class ModelState(StrEnum):
     READY = auto()
     FAILED = auto()
     """It failed to load, or its worker died. It waits before the next attempt."""
+    UNLOADED = auto()
+    """Nobody has called it for a while. The next preparation loads it again."""
     RETIRED = auto()
     """Nobody holds it any more."""
 
@@ -16,16 +18,19 @@ class ModelEvent(StrEnum):
     LOADED = auto()
     FAIL = auto()
     RETRY = auto()
+    UNLOAD = auto()
+    WAKE = auto()
     RETIRE = auto()
 
 
-LOADING, READY, FAILED, RETIRED = ModelState
-LOADED, FAIL, RETRY, RETIRE = ModelEvent
+LOADING, READY, FAILED, UNLOADED, RETIRED = ModelState
+LOADED, FAIL, RETRY, UNLOAD, WAKE, RETIRE = ModelEvent
 
 TRANSITIONS: dict[ModelState, dict[ModelEvent, ModelState]] = {
     LOADING: {LOADED: READY, FAIL: FAILED, RETIRE: RETIRED},
-    READY: {FAIL: FAILED, RETIRE: RETIRED},
+    READY: {FAIL: FAILED, UNLOAD: UNLOADED, RETIRE: RETIRED},
     FAILED: {RETRY: LOADING, RETIRE: RETIRED},
+    UNLOADED: {WAKE: LOADING, RETIRE: RETIRED},
     RETIRED: {},
 }
 

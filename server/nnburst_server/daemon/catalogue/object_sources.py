@@ -16,6 +16,8 @@ _DRIVERS_VARIABLES = b"PYTHONHOME", b"PYTHONPATH", b"NNBURST_POLLING", b"_NNBURS
 class ObjectSource(Source):
     """Its digest stands for this one object. Its identity is shared by later versions."""
 
+    is_kept = True
+
     def __init__(
         self,
         stored: StoredBytes,
@@ -30,18 +32,25 @@ class ObjectSource(Source):
         self.name, self.label = label, repr(label)
         self.identity = identity
         self._stored = stored
-        self._terms = terms
+        self.terms = terms
         self._code = code
-        self._replicas = replicas
+        self.replicas = replicas
         self._environment = environment
         self._digest = os.urandom(32)
 
     def identify(self) -> Content:
         return Content(ModelFile(self.path, self.label), self._digest)
 
+    def paths(self, file: ModelFile) -> list[str]:
+        return []
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.terms.get("stateful") == "True"
+
     def check_terms(self, other: "ObjectSource") -> None:
-        for name, ours in self._terms.items():
-            if (theirs := other._terms.get(name)) != ours:
+        for name, ours in self.terms.items():
+            if (theirs := other.terms.get(name)) != ours:
                 raise InvalidArgumentError(
                     f"{self.label} is shared with {name} {ours}, and not {theirs}; "
                     "give the same, or choose another name"
@@ -53,8 +62,8 @@ class ObjectSource(Source):
     def environment(self, threads: int, cores: int) -> dict[bytes, bytes]:
         """The variables for its worker. The libraries choose their threads if nothing else does."""
         own = {n: value for n, value in self._environment.items() if n not in _DRIVERS_VARIABLES}
-        count = str(min(threads, cores) or max(1, cores // self._replicas)).encode()
+        count = str(min(threads, cores) or max(1, cores // self.replicas)).encode()
         chosen = dict.fromkeys(_THREAD_VARIABLES, count)
         if threads:
             return own | chosen
-        return chosen | own if self._replicas > 1 else own
+        return chosen | own if self.replicas > 1 else own

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors, past_limit
@@ -18,6 +18,7 @@ from nnburst_shared.system.segments import Segment
 
 from ...backends import ModelFile
 from ...memory_file import MemoryFile
+from ...weights import WeightFile
 from .file_scans import FileScan, scan_file, scan_path
 from .keyed_locks import KeyedLocks
 
@@ -29,6 +30,8 @@ _WEIGHT_OPTIONS = {"add_external_initializers", "add_external_initializers_from_
 class Content(NamedTuple):
     file: ModelFile
     digest: bytes
+    weights: WeightFile | None = None
+    """They take the place of the file's own."""
 
 
 class WeightOptions(NamedTuple):
@@ -53,6 +56,9 @@ _BESIDE_THE_MODEL = WeightOptions()
 class Source:
     """A model on disk."""
 
+    is_kept = False
+    """Whether all of it is the daemon's own copy, which never changes or goes."""
+
     def __init__(self, path: str, weights: WeightOptions = _BESIDE_THE_MODEL) -> None:
         self.path = path
         self.label = repr(path)
@@ -70,6 +76,11 @@ class Source:
                 f"{self.label} has changed since it was loaded; load it again to use the new model"
             )
         return content
+
+    def paths(self, file: ModelFile) -> list[str]:
+        """Where a client finds the model's file, and then its external weights."""
+        weights = (os.path.join(os.path.dirname(self.path), name) for name in file.external_files)
+        return [self.path, *weights]
 
     def _with_weights(self, scan: FileScan, folder: str) -> Content:
         digest, found = scan.digest, []
@@ -104,10 +115,14 @@ class Upload(Source):
         self.name = f"{'graph' if is_graph else 'bytes'}-{stored.scan.digest.hex()[:8]}"
         self._stored = stored
         self._compiled = compiled
+        self.is_kept = not (stored.scan.external_files and weights.folder)
 
     def identify(self) -> Content:
-        file, digest = self._with_weights(self._stored.scan, self._weights.folder)
+        file, digest, _ = self._with_weights(self._stored.scan, self._weights.folder)
         return Content(replace(file, compiled=self._compiled), digest)
+
+    def paths(self, file: ModelFile) -> list[str]:
+        return []
 
 
 _stored: weakref.WeakValueDictionary[FileScan, StoredBytes] = weakref.WeakValueDictionary()
@@ -137,9 +152,13 @@ def store(head: bytes, pools: Sequence[Pool], is_model: bool) -> StoredBytes:
         return _stored.setdefault(file.scan, file)
 
 
+def open_pool(pool: Pool) -> BinaryIO:
+    """Read it as a file. Reading a mapping that the client shrinks would kill the daemon."""
+    return open(f"{SHM_DIRECTORY}/{Segment.attach(pool).name}", "rb")
+
+
 def _append(pool: Pool, file: MemoryFile) -> None:
-    # The kernel copies it, since reading a mapping that the client shrinks would kill the daemon.
-    with open(f"{SHM_DIRECTORY}/{Segment.attach(pool).name}", "rb") as original:
+    with open_pool(pool) as original:
         left = pool.size
         while left and (sent := os.sendfile(file.descriptor, original.fileno(), None, left)):
             left -= sent

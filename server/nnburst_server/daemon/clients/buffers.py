@@ -31,7 +31,7 @@ class BufferHandle:
         self.token = next(_tokens) % (2**31 - 1) + 1
         self.is_on_device = False
         self._segment: Segment | None = None
-        self._workers = list(dict.fromkeys(model.replica.worker for model in self._models))
+        self._workers = list(dict.fromkeys(model.worker for model in self._models))
         self._retained: list[PreparedModelHandle] = []
 
     def allocate(self, client: int, timeout: float) -> None:

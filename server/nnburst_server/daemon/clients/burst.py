@@ -11,6 +11,7 @@ from nnburst_shared.contract.types import ExecutionResult
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
+from ..supervision.worker_process import await_answer
 from .prepared_model import PreparedModelHandle
 
 _RELEASE_SECONDS = 1.0
@@ -21,7 +22,7 @@ class BurstHandle:
 
     def __init__(self, prepared: PreparedModelHandle) -> None:
         self.ticket = os.urandom(mailbox.TICKET_BYTES)
-        self.worker = prepared.replica.worker
+        self.worker = prepared.worker
         self._prepared = prepared
         self._caller: Caller | None = None
         self._in_flight = threading.Lock()
@@ -36,23 +37,14 @@ class BurstHandle:
     def open(
         cls,
         prepared: PreparedModelHandle,
-        client: int,
         takes_hints: bool,
         relay: bool,
         deadline: int | None,
     ) -> Self:
         burst = cls(prepared)
         ticket, worker = burst.ticket, burst.worker
-        command = control.OpenBurst(
-            ticket,
-            prepared.replica.number,
-            prepared.number,
-            client,
-            takes_hints,
-            *prepared.scheduling,
-        )
         try:
-            worker.call(command, deadline)
+            await_answer(prepared.open_burst(ticket, takes_hints), deadline)
             if relay:
                 burst._caller = Caller.connect(
                     worker.socket_path,
@@ -86,6 +78,11 @@ class BurstHandle:
             return result
         finally:
             self._in_flight.release()
+
+    @property
+    def version(self) -> int:
+        """Of the name that it follows, as of its latest answer."""
+        return self._caller.model_version if self._caller else 0
 
     def cancel(self, sequence: int) -> None:
         """`sequence` counts the client's calls: on the channel if it has it, else over gRPC."""

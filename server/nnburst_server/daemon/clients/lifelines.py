@@ -2,6 +2,7 @@
 
 import selectors
 import socket
+import struct
 import threading
 
 from google.protobuf.message import DecodeError
@@ -14,6 +15,7 @@ from .burst import BurstHandle
 from .sessions import Session, Sessions
 
 _PACKET_BYTES = 64
+_CREDENTIALS = struct.Struct("iII")
 
 
 class Lifelines:
@@ -42,6 +44,7 @@ class Lifelines:
                 else:
                     self._session_of[peer] = self._sessions.get(packet)
                     self._session_of[peer].has_lifeline = True
+                    self._session_of[peer].client.pid = _pid_of(peer)
             if packet is None:
                 return
         except (DecodeError, DeadObjectError):
@@ -50,6 +53,14 @@ class Lifelines:
         peer.close()
         if session := self._session_of.pop(peer, None):
             self._sessions.close(session)
+
+
+def _pid_of(peer: socket.socket) -> int:
+    """0 for a process in a container whose ids this one cannot see."""
+    pid: int = _CREDENTIALS.unpack(
+        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )[0]
+    return pid
 
 
 def _act_on(notice: pb.Notice, session: Session) -> None:

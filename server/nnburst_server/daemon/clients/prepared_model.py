@@ -1,16 +1,15 @@
 """A client's hold on a loaded model."""
 
-import itertools
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.contract.types import ExecutionPreference, Priority
 
 from ... import control
+from ..catalogue.holds import Hold
 from ..catalogue.loaded_model import Replica
 from ..catalogue.models import Catalogue
-
-_numbers = itertools.count(1)
 
 
 class SchedulingHints(NamedTuple):
@@ -23,12 +22,33 @@ class SchedulingHints(NamedTuple):
 class PreparedModelHandle:
     """Owns one hold on a loaded model. The hold and the state last until its bursts close too."""
 
-    def __init__(self, models: Catalogue, replica: Replica, scheduling: SchedulingHints) -> None:
-        self.replica = replica
-        self.scheduling = scheduling
-        self.number = next(_numbers)
+    def __init__(
+        self, models: Catalogue, hold: Hold, replica: Replica, scheduling: SchedulingHints
+    ) -> None:
+        self.number = hold.number
+        self.worker = replica.worker
+        self._hold = hold
+        self._scheduling = scheduling
         self._models = models
         self._users = 1
+
+    @property
+    def replica(self) -> Replica:
+        """If it follows a name, an update changes the replica, but not its worker."""
+        if not (replica := self._hold.replica):
+            raise DeadObjectError(f"{self._hold.name!r} has changed; prepare it again")
+        return replica
+
+    def open_burst(self, ticket: bytes, takes_hints: bool) -> Future[Any]:
+        hold = self._hold
+        assert hold.client
+        # Under the lock, so that the worker hears of the burst before it hears of a new version.
+        with self._models.changed:
+            identity = ticket, self.replica.number, self.number, hold.client.number
+            command = control.OpenBurst(
+                *identity, takes_hints, *self._scheduling, hold.client.pid, hold.version
+            )
+            return self.worker.submit(command)
 
     def retain(self) -> None:
         with self._models.changed:
@@ -37,11 +57,11 @@ class PreparedModelHandle:
             self._users += 1
 
     def reset(self, deadline: int | None) -> None:
-        self.replica.worker.call(control.ResetState(self.number), deadline)
+        self.worker.call(control.ResetState(self.number), deadline)
 
     def close(self) -> None:
         with self._models.changed:
             self._users -= 1
             if not self._users:
-                self.replica.worker.post(control.ForgetState(self.number))
-                self._models.release(self.replica.model)
+                self.worker.post(control.ForgetState(self.number))
+                self._models.release(self._hold)

@@ -11,6 +11,8 @@ from typing import Protocol, TypeVar
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError, past_limit
 
+from ..catalogue.holds import Client
+
 
 class Owned(Protocol):
     def close(self) -> None: ...
@@ -26,6 +28,7 @@ class Session:
 
     def __init__(self, number: int, lease_seconds: float) -> None:
         self.number = number
+        self.client = Client(number)
         self.secret = secrets.token_bytes(16)
         self.has_lifeline = False
         self.closed = False

@@ -16,10 +16,16 @@ from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 from nnburst_shared.contract.serve_options import HostAndPort
 
+from ...counters import Counters
+from ...latencies import BUCKETS, start_of
 from ..driver import Driver
+from .rows import rows
 
 _LABELS = "model", "device"
+_Labels = tuple[str, str]
 _BATCH_BUCKETS = [1 << power for power in range(9)]
+_LATENCY_BUCKETS = range(16, BUCKETS, 4)
+"""From 2 µs on, each bound is twice the one before."""
 _COUNTERS = {
     "executions": "Successful executions",
     "errors": "Calls that failed in the worker",
@@ -29,6 +35,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "model_ready": "Loaded copies that are ready",
+    "model_version": "The version of a name",
     "bursts": "Open bursts",
     "shared_memory_bytes": "Pools that bursts keep mapped",
     "streams": "Clients' models that hold state",
@@ -50,7 +57,7 @@ class _DriverCollector(Collector):
         self._driver = driver
 
     def collect(self) -> Iterator[Metric]:
-        totals, batches = self._add_up()
+        totals, batches, counted = self._add_up()
         for kind, descriptions in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
             for name, description in descriptions.items():
                 family = kind(f"nnburst_{name}", description, labels=_LABELS)
@@ -68,24 +75,33 @@ class _DriverCollector(Collector):
             requests = sum(size * n for size, n in counts.items())
             sizes.add_metric(labels, [*buckets, ("+Inf", counts.total())], requests)
         yield sizes
+        for phase in "queue", "compute":
+            yield _latency_histogram(phase, counted)
         yield GaugeMetricFamily("nnburst_clients", "Open sessions", len(self._driver.sessions))
 
     def _add_up(
         self,
-    ) -> tuple[dict[tuple[str, str], dict[str, float]], dict[tuple[str, str], Counter[int]]]:
+    ) -> tuple[
+        dict[_Labels, dict[str, float]], dict[_Labels, Counter[int]], dict[_Labels, Counters]
+    ]:
         """Models with one name and device, but other options or content, count as one."""
-        totals: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        batches: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+        totals: dict[_Labels, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        batches: dict[_Labels, Counter[int]] = defaultdict(Counter)
+        counted: dict[_Labels, Counters] = defaultdict(Counters)
         self._driver.workers.refresh_reports()
         with self._driver.models.changed:
-            for name, model in self._driver.models.named():
-                labels, counters = (wire.encode_text(name), model.key.device.name), model.counters
+            for name, model, counters, restarts, version, is_passing in rows(self._driver):
+                if is_passing:  # Its name's row has its counts.
+                    continue
+                labels = wire.encode_text(name), model.key.device.name
+                counted[labels] += counters
+                totals[labels]["model_version"] = max(version, totals[labels]["model_version"])
                 figures = {
                     "executions": counters.executions,
                     "errors": counters.errors,
                     "queue_seconds": counters.queue_seconds,
                     "compute_seconds": counters.compute_seconds,
-                    "restarts": model.restarts,
+                    "restarts": restarts,
                     "model_ready": model.shown_state == "ready",
                     "bursts": model.bursts,
                     "streams": counters.streams,
@@ -96,4 +112,16 @@ class _DriverCollector(Collector):
                     totals[labels][figure] += value
                 # A model that does not batch runs each request by itself.
                 batches[labels].update(counters.batch_sizes or {1: counters.executions})
-        return totals, batches
+        return totals, batches, counted
+
+
+def _latency_histogram(phase: str, counted: dict[_Labels, Counters]) -> Metric:
+    family = HistogramMetricFamily(
+        f"nnburst_{phase}_latency_seconds", _COUNTERS[f"{phase}_seconds"], labels=_LABELS
+    )
+    for labels, counters in counted.items():
+        counts = getattr(counters, f"{phase}_latencies")
+        buckets = [(f"{start_of(end):.9g}", sum(counts[:end])) for end in _LATENCY_BUCKETS]
+        seconds = getattr(counters, f"{phase}_seconds")
+        family.add_metric(labels, [*buckets, ("+Inf", sum(counts))], seconds)
+    return family

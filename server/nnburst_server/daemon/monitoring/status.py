@@ -7,15 +7,21 @@ from nnburst_shared import __version__
 from nnburst_shared.contract import wire
 from nnburst_shared.proto import hal_pb2 as pb
 
-from ..catalogue.loaded_model import LoadedModel
+from ...latencies import quantile
+from ..catalogue.versions import describe_options
 from ..driver import Driver
+from ..supervision.process_memory import proportional_bytes
+from .rows import Row, rows
 
 
 def describe(driver: Driver) -> pb.DriverStatus:
     devices = driver.devices.usable()
     driver.workers.refresh_reports()
     with driver.models.changed:
-        rows = [_describe_model(model, name) for name, model in driver.models.named()]
+        models = list(map(_describe_model, rows(driver)))
+    memory = {pid: proportional_bytes(pid) for pid in {model.worker_pid for model in models}}
+    for model in models:
+        model.memory_bytes = memory[model.worker_pid]
     return pb.DriverStatus(
         pid=os.getpid(),
         version=__version__,
@@ -30,15 +36,17 @@ def describe(driver: Driver) -> pb.DriverStatus:
             )
             for device, capabilities in devices
         ],
-        models=rows,
+        models=models,
         log=os.fsencode(driver.log_path),
         listen=driver.listen_address,
+        http=driver.http_address,
         metrics=driver.metrics_address,
     )
 
 
-def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
-    counters = model.counters
+def _describe_model(row: Row) -> pb.ModelStatus:
+    name, model, counters, restarts, version, _ = row
+    pids = {hold.client.pid for hold in model.holds if hold.client and hold.name in ("", name)}
     return pb.ModelStatus(
         name=wire.encode_text(name),
         state=model.shown_state,
@@ -48,7 +56,7 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         executions=counters.executions,
         errors=counters.errors,
         shared_memory_bytes=model.shared_memory_bytes,
-        restarts=model.restarts,
+        restarts=restarts,
         bursts=model.bursts,
         streams=counters.streams,
         state_bytes=counters.state_bytes,
@@ -59,4 +67,11 @@ def _describe_model(model: LoadedModel, name: str) -> pb.ModelStatus:
         intermediate_bytes=counters.intermediate_bytes,
         planned_bytes=counters.planned_bytes,
         unbatched_reason=wire.encode_text(counters.unbatched_reason),
+        version=version,
+        options_json=json.dumps(describe_options(model.key, model.source)),
+        client_pids=sorted(pids - {0}),
+        queue_p50_seconds=quantile(counters.queue_latencies, 0.5),
+        queue_p99_seconds=quantile(counters.queue_latencies, 0.99),
+        compute_p50_seconds=quantile(counters.compute_latencies, 0.5),
+        compute_p99_seconds=quantile(counters.compute_latencies, 0.99),
     )

@@ -56,4 +56,4 @@ class BurstService(ExecutingService):
             if request.cancel_first:
                 burst.give_up(request.cancel_first)
             result = burst.execute(invocation, deadline_of(request), request.sequence, request.mode)
-        return wire.encode_result(result)
+        return wire.encode_result(result, burst.version)

@@ -1,6 +1,8 @@
 """IDevice: what a device is, and preparing models and buffers on it."""
 
+import json
 import logging
+import math
 import os
 from pathlib import Path
 
@@ -19,18 +21,20 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ..catalogue import cache
+from ..catalogue.holds import Hold
 from ..catalogue.keyed_locks import KeyedLocks
 from ..catalogue.loaded_model import ModelKey, Replica
-from ..catalogue.object_sources import ObjectSource
-from ..catalogue.sources import Source, Upload, upload
+from ..catalogue.sources import Source, upload
+from ..catalogue.versions import describe_options
 from ..clients.buffers import BufferHandle
-from ..clients.prepared_model import PreparedModelHandle
+from ..clients.prepared_model import PreparedModelHandle, SchedulingHints
 from ..clients.sessions import Session
 from ..driver import Driver
 from .fields import deadline_of
 from .preparation import (
     FileNotVisibleError,
     decode_options,
+    decode_overlay,
     decode_scheduling,
     decode_source,
     store_option_data,
@@ -98,7 +102,7 @@ class DeviceService:
         driver, device = self._driver, self._device(request.device)
         if request.model.HasField("file"):
             request.model.file.ClearField("stamp")  # This reply cannot ask for the content.
-        source, _ = decode_source(request.model, driver.models)
+        source, _ = decode_source(request.model, driver)
         command = control.NeededLevels(source.identify().file, device.name)
         levels = driver.workers.consult(device, command, deadline_after(driver.hang_timeout))
         ceiling = min(driver.feature_level, request.feature_level or driver.feature_level)
@@ -118,8 +122,10 @@ class DeviceService:
         self, request: pb.PrepareModelWithConfigRequest, context: ServicerContext
     ) -> pb.PrepareModelReply:
         with self._driver.sessions.get(request.device.session) as session:
+            if request.model.HasField("followed"):
+                return self._follow(session, request, context)
             try:
-                source, digest = decode_source(request.model, self._driver.models)
+                source, digest = decode_source(request.model, self._driver)
             except FileNotVisibleError:
                 return pb.PrepareModelReply(needs_content=True)
             replica = self._prepare(session, request, source, digest, context)
@@ -129,7 +135,8 @@ class DeviceService:
                         _save(request, replica)
                 except (Error, OSError) as error:
                     _log.warning("%r was not cached: %r", source.name, str(error))
-        return _describe(replica, source)
+        origin = self._served_file(request.model.file.served_name, digest)
+        return _describe(replica, origin or source)
 
     def prepareModelFromCache(
         self, request: pb.PrepareModelFromCacheRequest, context: ServicerContext
@@ -169,6 +176,11 @@ class DeviceService:
         with self._driver.sessions.get(reference.session):
             return self._driver.devices.named(reference.name)
 
+    def _served_file(self, name: str, digest: bytes) -> Source | None:
+        entry = self._driver.names.entries.get(name)
+        is_current = entry and entry.version.replicas[0].key.digest == digest
+        return entry.version.origin if entry and is_current else None
+
     def _prepare(
         self,
         session: Session,
@@ -184,32 +196,57 @@ class DeviceService:
         )
         device = driver.devices.named(request.device.name)
         key = ModelKey(digest, device, options, store_option_data(request.model.options))
-        replica = driver.models.acquire(
-            key, source, deadline_of(config), context.is_active, session.number
-        )
-        prepared = PreparedModelHandle(driver.models, replica, scheduling)
+        driver.models.attach(hold := _new_hold(session, request.model), key, source)
+        replica = driver.models.await_ready(hold, deadline_of(config), context.is_active)
+        self._adopt(session, request.id, hold, replica, scheduling)
+        return replica
+
+    def _follow(
+        self, session: Session, request: pb.PrepareModelWithConfigRequest, context: ServicerContext
+    ) -> pb.PrepareModelReply:
+        driver, config = self._driver, request.config
+        if request.model.digest or cache.is_requested(config.cache):
+            raise InvalidArgumentError("a name's content can change, so it has no digest or cache")
+        hold, scheduling = _new_hold(session, request.model), decode_scheduling(config)
+        hold.name = request.model.followed.name
+        hold.overlay = decode_overlay(request, driver.devices.named(request.device.name))
+        replica, version = driver.names.follow(hold, deadline_of(config), context.is_active)
+        self._adopt(session, request.id, hold, replica, scheduling)
+        options = describe_options(*version.replicas[0])
+        # Ray can bring the file to a node that lacks the name, but not the name's options.
+        reply = _describe(replica, None if options else version.origin)
+        options |= {"call_timeout": version.call_timeout} if version.call_timeout else {}
+        reply.version, reply.options_json = version.number, json.dumps(options)
+        return reply
+
+    def _adopt(
+        self, session: Session, own_id: int, hold: Hold, replica: Replica, hints: SchedulingHints
+    ) -> None:
+        prepared = PreparedModelHandle(self._driver.models, hold, replica, hints)
         try:
-            check_feature_level(replica.interface.feature_level, driver.feature_level)
+            check_feature_level(replica.interface.feature_level, self._driver.feature_level)
         except Error:
             prepared.close()
             raise
-        session.add(request.id, prepared)
-        return replica
+        session.add(own_id, prepared)
 
 
-def _describe(replica: Replica, source: Source) -> pb.PrepareModelReply:
-    reply, folder = wire.encode_interface(replica.interface), os.path.dirname(source.path)
+def _new_hold(session: Session, model: pb.Model) -> Hold:
+    return Hold(session.client, None if model.may_unload else math.inf)
+
+
+def _describe(replica: Replica, source: Source | None) -> pb.PrepareModelReply:
+    reply = wire.encode_interface(replica.interface)
     reply.digest = replica.model.key.digest
-    if not isinstance(source, Upload | ObjectSource):
-        weights = (os.path.join(folder, name) for name in replica.file.external_files)
-        reply.paths.extend(map(os.fsencode, (source.path, *weights)))
+    reply.paths.extend(map(os.fsencode, source.paths(replica.file) if source else ()))
     return reply
 
 
 def _save(request: pb.PrepareModelWithConfigRequest, replica: Replica) -> None:
     if replica.model.object_source:
         raise Error("it is a Python object")
-    if replica.file.external_files or replica.model.key.option_data:
+    weights = replica.source.identify().weights if replica.source.is_kept else None
+    if replica.file.external_files or replica.model.key.option_data or weights:
         raise Error("its weights lie in other files, or in its options")
     key, config = replica.model.key, request.config
     saved = pb.PrepareModelWithConfigRequest(

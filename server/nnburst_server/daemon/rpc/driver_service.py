@@ -3,11 +3,11 @@
 from grpc import ServicerContext
 
 from nnburst_shared.contract import limits
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
 
-from ..driver import Driver
 from ..monitoring import status
+from .publishing import PublishingService
 
 _DEFAULT_LEASE_NS = 60 * 10**9
 _FEATURES = (
@@ -19,13 +19,11 @@ _FEATURES = (
     "option_data",
     "python_objects",
     "sequences",
+    "names",
 )
 
 
-class DriverService:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-
+class DriverService(PublishingService):
     def openSession(
         self, request: pb.OpenSessionRequest, context: ServicerContext
     ) -> pb.OpenSessionReply:
@@ -40,7 +38,8 @@ class DriverService:
             features=_FEATURES,
             lifeline=self._driver.lifelines.path,
             private_socket=self._driver.private_socket,
-            lowered_limits=self._driver.lowered_limits,
+            # Its names would be lost with its address, so it gives no client a reason to ask.
+            lowered_limits={} if self._driver.names.has_published else self._driver.lowered_limits,
         )
 
     def renewSession(self, request: pb.SessionRef, context: ServicerContext) -> pb.StatusReply:
@@ -57,6 +56,8 @@ class DriverService:
     def vacateAddress(self, request: pb.Empty, context: ServicerContext) -> pb.StatusReply:
         if not self._driver.lowered_limits:
             raise InvalidArgumentError("only a driver with lowered limits gives up its address")
+        if self._driver.names.has_published:
+            raise DeadObjectError("the driver has published names, so it keeps its address")
         self._driver.address.release()
         return pb.StatusReply()
 

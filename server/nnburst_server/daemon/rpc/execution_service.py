@@ -17,7 +17,8 @@ class ExecutionService(ExecutingService):
     ) -> pb.ExecutionReply:
         with self._driver.sessions.get(request.execution.session) as session:
             execution = session.get(request.execution.id, StoredExecution)
-            return wire.encode_result(execution.run_for(deadline_of(request), context))
+            result = execution.run_for(deadline_of(request), context)
+            return wire.encode_result(result, execution.burst.version)
 
     def executeFenced(
         self, request: pb.ComputeFencedRequest, context: ServicerContext

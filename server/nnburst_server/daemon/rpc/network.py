@@ -11,50 +11,71 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError, os_errors
 from nnburst_shared.contract.serve_options import HostAndPort
 
-
-class Listener(NamedTuple):
-    address: HostAndPort
-    credentials: grpc.ServerCredentials | None
-    token: str
+TOKEN_ADVICE = "send the header authorization: Bearer TOKEN"
+REMOTE_CALLS = 256
+"""How many requests from other hosts run at once, for gRPC and for HTTP."""
 
 
-def read_listener(arguments: argparse.Namespace) -> Listener | None:
+class Guard(NamedTuple):
+    """What `--listen` and `--http` ask of a caller."""
+
+    grpc_credentials: grpc.ServerCredentials | None = None
+    tls: ssl.SSLContext | None = None
+    token: str = ""
+
+
+def read_guard(arguments: argparse.Namespace) -> Guard:
     certificate, key, token_file = arguments.tls_cert, arguments.tls_key, arguments.token_file
-    if not (address := arguments.listen):
-        if certificate or key or token_file or arguments.insecure:
-            raise InvalidArgumentError("TLS, a token and --insecure are for --listen; add that")
-        return None
+    addresses = [address for address in (arguments.listen, arguments.http) if address]
+    if not addresses and (certificate or key or token_file or arguments.insecure):
+        raise InvalidArgumentError(
+            "TLS, a token and --insecure are for --listen or --http; add one of them"
+        )
     if bool(certificate) != bool(key):
         raise InvalidArgumentError("--tls-cert and --tls-key go together")
-    if not (certificate and token_file) and not arguments.insecure and not _is_loopback(address):
-        raise InvalidArgumentError(
-            f"other hosts can reach {address}; give --tls-cert, --tls-key and --token-file, "
-            "or waive them with --insecure"
-        )
-    credentials = _read_credentials(certificate, key) if certificate else None
-    return Listener(address, credentials, _read_token(token_file) if token_file else "")
+    for address in addresses:
+        if (
+            not (certificate and token_file)
+            and not arguments.insecure
+            and not _is_loopback(address)
+        ):
+            raise InvalidArgumentError(
+                f"other hosts can reach {address}; give --tls-cert, --tls-key and --token-file, "
+                "or waive them with --insecure"
+            )
+    guard = _read_credentials(certificate, key) if certificate else Guard()
+    return guard._replace(token=_read_token(token_file) if token_file else "")
+
+
+def bears_token(header: object, token: str) -> bool:
+    return hmac.compare_digest(str(header).encode(errors="replace"), f"Bearer {token}".encode())
+
+
+def cannot_listen(address: HostAndPort) -> DeviceUnavailableError:
+    return DeviceUnavailableError(
+        f"cannot listen on {address}: the port is in use, or the host is not this machine"
+    )
 
 
 class TokenCheck(grpc.ServerInterceptor):
     """Refuses a call by its headers, before its message is read."""
 
     def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {token}".encode()
+        self._token = token
 
     def intercept_service(
         self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
     ) -> Any:
-        given = dict(details.invocation_metadata).get("authorization", "")
-        if hmac.compare_digest(str(given).encode(errors="replace"), self._expected):
+        if bears_token(dict(details.invocation_metadata).get("authorization"), self._token):
             return continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
 def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the header authorization: Bearer TOKEN")
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, TOKEN_ADVICE)
 
 
 def _is_loopback(address: HostAndPort) -> bool:
@@ -63,14 +84,14 @@ def _is_loopback(address: HostAndPort) -> bool:
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
-def _read_credentials(certificate: str, key: str) -> grpc.ServerCredentials:
+def _read_credentials(certificate: str, key: str) -> Guard:
     problem = f"cannot use {certificate!r} and {key!r} as a PEM certificate and its unlocked key"
     with os_errors(problem, InvalidArgumentError):
-        # gRPC would only say that it cannot bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-        return grpc.ssl_server_credentials(
-            [(Path(key).read_bytes(), Path(certificate).read_bytes())]
-        )
+        # This comes first, since gRPC would only say that it cannot bind.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate, key, password="")
+        pair = Path(key).read_bytes(), Path(certificate).read_bytes()
+        return Guard(grpc.ssl_server_credentials([pair]), tls)
 
 
 def _read_token(path: str) -> str:

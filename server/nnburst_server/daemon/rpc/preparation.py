@@ -12,17 +12,20 @@ from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.paths import is_process_relative
 
-from ..catalogue.models import Catalogue
+from ...backends import DeviceInfo
 from ..catalogue.object_sources import ObjectSource
 from ..catalogue.sources import Source, StoredBytes, WeightOptions, store, upload
+from ..catalogue.versions import Overlay
 from ..clients.prepared_model import SchedulingHints
+from ..driver import Driver
 
 
 class FileNotVisibleError(Exception):
     """The daemon does not see the file that the client sees at the path."""
 
 
-def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
+def decode_source(model: pb.Model, driver: Driver) -> tuple[Source, bytes]:
+    models = driver.models
     file, weights = model.file, WeightOptions.read(_engine_options(model.options))
     match file.WhichOneof("source") or model.WhichOneof("kind"):
         case "python_object":
@@ -31,8 +34,8 @@ def decode_source(model: pb.Model, models: Catalogue) -> tuple[Source, bytes]:
         case "served_name" if model.digest and not file.served_name:
             return models.find_loaded(model.digest), model.digest
         case "served_name":
-            source, digest = models.find_served(file.served_name)
-            return source, model.digest or digest
+            key, source = driver.names.get(file.served_name).version.spec_for(Overlay())
+            return source, model.digest or key.digest
         case "graph":
             pools = [Pool(pool.name, pool.size) for pool in model.graph.pools]
             for pool in model.graph.pools:
@@ -122,6 +125,21 @@ def decode_options(given: pb.EngineOptions, config: pb.PrepareModelConfig) -> Pr
         given.max_batch or 1,
         state=tuple(sorted(given.state.items())),
         pad=tuple(pad),
+    )
+
+
+def decode_overlay(request: pb.PrepareModelWithConfigRequest, device: DeviceInfo) -> Overlay:
+    followed, given = request.model.followed, request.model.options
+    chosen = {
+        field: value
+        for field, value in vars(decode_options(given, request.config)).items()
+        if (given.max_batch if field == "max_batch" else value)
+    }
+    return Overlay(
+        None if followed.on_its_device else device,
+        tuple(chosen.items()),
+        store_option_data(given),
+        followed.replica if followed.HasField("replica") else None,
     )
 
 

@@ -71,6 +71,12 @@ class PreparedModelService(ExecutingService):
             result = replica.worker.call(command, deadline_of(request))
         return pb.CallEngineReply(result_json=json.dumps(result))
 
+    def inspect(self, request: pb.ObjectRef, context: ServicerContext) -> pb.InspectReply:
+        with self._driver.sessions.get(request.session) as session:
+            replica = session.get(request.id, PreparedModelHandle).replica
+            state, reason = replica.worker.call(control.Inspect(replica.number), None)
+        return pb.InspectReply(state=state, unbatched_reason=wire.encode_text(reason))
+
     def _execute(
         self,
         request: pb.ExecuteRequest | pb.ExecuteWithConfigRequest,
@@ -90,7 +96,8 @@ class PreparedModelService(ExecutingService):
             # Also when the caller gives up, which cancels the execution.
             if not context.add_callback(lambda: session.release(burst_id)):
                 session.release(burst_id)
-            return wire.encode_result(burst.execute(invocation.SerializeToString(), deadline))
+            result = burst.execute(invocation.SerializeToString(), deadline)
+            return wire.encode_result(result, burst.version)
 
     def _execute_fenced(
         self,
@@ -112,4 +119,4 @@ class PreparedModelService(ExecutingService):
             session.get(model.id, PreparedModelHandle),
             self._driver.feature_level >= CONFIG_LEVEL,
         )
-        return BurstHandle.open(prepared, session.number, takes_hints, relay, deadline)
+        return BurstHandle.open(prepared, takes_hints, relay, deadline)

@@ -5,10 +5,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -17,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 
 from nnburst_shared.contract import errors, limits, wire
 from nnburst_shared.contract.errors import DeadObjectError, DeviceUnavailableError, Error
+from nnburst_shared.contract.serve_options import HostAndPort
 from nnburst_shared.contract.types import CONFIG_LEVEL
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.address import grpc_target
@@ -30,12 +32,11 @@ from .execution_service import ExecutionService
 from .fence_service import FenceService
 from .inference import health, service
 from .inference.runner import InferenceRunner
-from .network import Listener, TokenCheck
+from .network import REMOTE_CALLS, Guard, TokenCheck, cannot_listen
 from .prepared_model_service import PreparedModelService
 
 # A call holds a thread while it waits for a worker. Threads start only when needed.
 _THREADS = 1024
-_REMOTE_CALLS = 256
 _QUIET_SECONDS = 0.05
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.INLINE_TENSOR_BYTES),
@@ -56,11 +57,15 @@ _log = logging.getLogger(__name__)
 _Method = Callable[[Any, grpc.ServicerContext], Any]
 
 
+class _Server(Protocol):
+    def stop(self, grace: float, /) -> threading.Event: ...
+
+
 class Servers:
     def __init__(self, driver: Driver, runner: InferenceRunner) -> None:
         self._driver = driver
         self._runner = runner
-        self._servers: list[grpc.Server] = []
+        self._servers: list[_Server] = []
         self._stopped: list[threading.Event] = []
         self._open_calls: set[object] = set()
 
@@ -97,10 +102,10 @@ class Servers:
         server.start()
         self._servers.append(server)
 
-    def start_remote(self, listener: Listener) -> None:
-        address, credentials, token = listener
+    def start_remote(self, address: HostAndPort, guard: Guard) -> None:
+        credentials, token = guard.grpc_credentials, guard.token
         server = grpc.server(
-            ThreadPoolExecutor(_REMOTE_CALLS, "remote"),
+            ThreadPoolExecutor(REMOTE_CALLS, "remote"),
             interceptors=[TokenCheck(token)] if token else None,
             options=_OPTIONS,
         )
@@ -111,12 +116,17 @@ class Servers:
             else:
                 port = server.add_insecure_port(str(address))
         except RuntimeError:
-            raise DeviceUnavailableError(
-                f"cannot listen on {address}: the port is in use, or the host is not this machine"
-            ) from None
+            raise cannot_listen(address) from None
         self._driver.listen_address = str(address._replace(port=port))
         server.start()
         self._servers.append(server)
+
+    def start_http(self, address: HostAndPort, guard: Guard) -> None:
+        from .inference.http_server import HttpServer  # Slow to import.
+
+        inference = service.InferenceService(self._driver, self._runner, is_local=False)
+        self._servers.append(server := HttpServer(inference, guard, self._counting))
+        self._driver.http_address = str(server.start(address))
 
     def refuse_new_calls(self, grace_seconds: float) -> None:
         """Calls that are under way have `grace_seconds` to end."""
@@ -133,6 +143,14 @@ class Servers:
             if was_quiet and not self._open_calls:
                 self.refuse_new_calls(0)
         return False
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        self._open_calls.add(call := object())
+        try:
+            yield
+        finally:
+            self._open_calls.discard(call)
 
     def _counted(self, method: _Method) -> _Method:
         @wraps(method)
@@ -152,6 +170,7 @@ class Servers:
         methods = {
             method.name: inference.handler(method.name) for method in service.DESCRIPTOR.methods
         }
+        methods["ModelStreamInfer"] = partial(inference.stream, self._counting)
         self._add(server, service.DESCRIPTOR, methods)
         self._add(server, health.DESCRIPTOR, {"Check": checks.Check, "Watch": checks.Watch})
         names = [s.full_name for s in (*hal_services, service.DESCRIPTOR, health.DESCRIPTOR)]
@@ -163,13 +182,13 @@ class Servers:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in descriptor.methods:
             if behaviour := methods.get(method.name):
-                kind = (
-                    grpc.unary_stream_rpc_method_handler
-                    if method.server_streaming
-                    else grpc.unary_unary_rpc_method_handler
-                )
+                kind: Any = grpc.unary_unary_rpc_method_handler
+                if method.client_streaming:
+                    kind = grpc.stream_stream_rpc_method_handler
+                elif method.server_streaming:
+                    kind = grpc.unary_stream_rpc_method_handler
                 handlers[method.name] = kind(
-                    self._counted(behaviour),
+                    behaviour if method.client_streaming else self._counted(behaviour),
                     GetMessageClass(method.input_type).FromString,
                     GetMessageClass(method.output_type).SerializeToString,
                 )

@@ -20,7 +20,8 @@ from nnburst_shared.contract.errors import DeadObjectError, Error, MissedDeadlin
 from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.lockfile import remove
 
-from ... import control
+from ... import control, running_calls
+from .process_memory import OutOfMemoryKills
 
 _IDLE_PING_SECONDS = 5.0
 _IDLE_START_SECONDS = 2.0
@@ -36,6 +37,7 @@ class WorkerProcess:
         threads: int,
         demand_table: int,
         on_exit: Callable[[], None],
+        memory_kills: OutOfMemoryKills,
         is_spare: bool,
         object_environment: Mapping[bytes, bytes] | None = None,
     ) -> None:
@@ -55,7 +57,11 @@ class WorkerProcess:
         self.answered: set[int] = set()
         """The models that have run successfully here."""
         self.running_alone: control.RunningAlone | None = None
+        self.last_calls: list[running_calls.RunningCall] = []
+        """Those that were running when it died."""
         self.loads_under_way = 0
+        self._memory_kills = memory_kills
+        self._call_table = -1
         self._threads = threads
         self._demand_table = demand_table
         self._on_exit = on_exit
@@ -100,11 +106,7 @@ class WorkerProcess:
         return future
 
     def call(self, command: control.Command, deadline: int | None) -> Any:
-        future = self.submit(command)
-        try:
-            return future.result(seconds_left(deadline))
-        except TimeoutError:
-            raise MissedDeadlineError("the model's worker did not answer in time") from None
+        return await_answer(self.submit(command), deadline)
 
     def kill(self, exit_reason: str) -> None:
         with self._lock:
@@ -163,19 +165,24 @@ class WorkerProcess:
         self._outbox.put(None)
         writer.join()
         self._connection.close()
+        self.last_calls = running_calls.read_running(self._call_table)
         how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
+        if code == -signal.SIGKILL and self._memory_kills.look():
+            how = "was killed for lack of memory (SIGKILL)"
         self._end(f"the worker {how}")
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         with self._far_end:
             descriptor = self._far_end.fileno()
-            given = self._demand_table, self._threads, descriptor, self.socket_path, os.getpid()
+            self._call_table = running_calls.create_table()
+            tables = self._demand_table, self._call_table
+            given = *tables, self._threads, descriptor, self.socket_path, os.getpid()
             role = "object" if self.is_for_object else "spare" if self._is_spare else "needed"
             default = b"PYTHONUNBUFFERED" if self.is_for_object else b"OPENBLAS_NUM_THREADS"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nnburst_server.worker", role, *map(str, given)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor, self._demand_table],
+                pass_fds=[descriptor, *tables],
                 # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new
                 # scheduling group, in which hand-offs cost twice as much.
                 process_group=0,
@@ -219,6 +226,8 @@ class WorkerProcess:
 
     def _end(self, exit_reason: str) -> None:
         remove(self.socket_path)
+        if self._call_table >= 0:
+            os.close(self._call_table)
         with self._lock:
             was_killed, self.exit_reason = bool(self.exit_reason), self.exit_reason or exit_reason
             waiting = [*self._pending.values(), self.started]
@@ -230,6 +239,13 @@ class WorkerProcess:
             if not future.done():
                 future.set_exception(DeadObjectError(self.exit_reason))
         self._on_exit()
+
+
+def await_answer(answer: Future[Any], deadline: int | None) -> Any:
+    try:
+        return answer.result(seconds_left(deadline))
+    except TimeoutError:
+        raise MissedDeadlineError("the model's worker did not answer in time") from None
 
 
 def _signal_name(number: int) -> str:

@@ -17,6 +17,8 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ...contexts import Capabilities
+from ...counters import Counters
+from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess
 
 _UNLOAD_SECONDS = 1.0
@@ -33,6 +35,7 @@ class Workers:
         self._demand_table = memfd.create("nnburst-demand")
         memfd.fix_size(self._demand_table, control.DEMAND_TABLE_BYTES)
         self._on_exit = on_exit
+        self._memory_kills = OutOfMemoryKills()
         self._lock = threading.Lock()
         self._all: list[WorkerProcess] = []
         self._models: Counter[WorkerProcess] = Counter()
@@ -42,10 +45,9 @@ class Workers:
         self.closed = False
         self.first_started = self._start().started
 
-    @property
-    def models_on_cpu(self) -> int:
+    def models_on_cpu(self, leaving: WorkerProcess | None) -> int:
         with self._lock:
-            return max(1, len(self._models.keys() - self._of_gpu.values()))
+            return max(1, len(self._models.keys() - self._of_gpu.values() - {leaving}))
 
     def probe(self) -> Future[dict[str, Capabilities]]:
         """Probes the devices in a worker that is then discarded, since it loads every runtime."""
@@ -57,12 +59,12 @@ class Workers:
         answer.add_done_callback(lambda _: worker.kill(_NOT_NEEDED))
         return answer
 
-    def acquire(self, device: DeviceInfo) -> WorkerProcess:
-        """A worker for one more model: that of its GPU, or one to itself."""
+    def acquire(self, device: DeviceInfo, beside: WorkerProcess | None = None) -> WorkerProcess:
+        """A worker for one more model: `beside`, that of its GPU, or one to itself."""
         with self._lock:
             if self.closed:
                 raise DeadObjectError("the driver is stopping")
-            worker = self._of_gpu.get(device.name)
+            worker = beside or self._of_gpu.get(device.name)
             if not worker or worker.exit_reason or not self._models[worker]:
                 prompt = (spare for spare in self._spares() if not spare.starts_in_idle_time)
                 worker = next(prompt, None) or self._start()
@@ -91,22 +93,25 @@ class Workers:
         finally:
             self.release(worker, 0)
 
-    def release(self, worker: WorkerProcess, model: int) -> None:
+    def release(self, worker: WorkerProcess, model: int, may_reuse: bool = True) -> Counters | None:
         """Unloads a model. A worker that is left empty becomes a spare if it is healthy."""
-        is_healthy = False
+        is_healthy, counters = False, None
         if not worker.loads_under_way or self._models[worker] > 1:
             try:
-                worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
+                counters = worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
                 is_healthy = True
             except Error:
                 pass
         with self._lock:
             worker.answered.discard(model)
             self._models -= Counter([worker])
-            if (worker.is_for_object or not is_healthy) and not self._models[worker]:
+            is_reusable = may_reuse and is_healthy and not worker.is_for_object
+            if not is_reusable and not self._models[worker]:
                 worker.kill(_NOT_NEEDED)
+        return counters
 
     def tick(self, elapsed: float, hang_timeout: float) -> None:
+        self._memory_kills.look()
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
             spares = self._spares()
@@ -154,5 +159,5 @@ class Workers:
         self, is_spare: bool = False, object_environment: Mapping[bytes, bytes] | None = None
     ) -> WorkerProcess:
         given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
-        self._all.append(WorkerProcess(*given, is_spare, object_environment))
+        self._all.append(WorkerProcess(*given, self._memory_kills, is_spare, object_environment))
         return self._all[-1]

@@ -31,7 +31,7 @@ class Batches:
             return True
         if not channel.bind(call) or not (request := call.request):
             return False
-        channel.mark_started(False)
+        channel.mark_waiting()
         model = channel.burst.model
         if not (stacker := self.stackers.get(model.number)):
             call.batch_kind, call.rows = request.binding.batch_key() or (None, 0)
@@ -46,7 +46,7 @@ class Batches:
         model, ready = batch[0].channel.burst.model, []
         joins = len(batch) > 1 or (batch[0].batch_kind and model.engine.rounds_shapes)
         for call in batch:
-            call.channel.mark_started(True)
+            call.channel.mark_started(call.request)
             burst = call.channel.burst
             if not (joins and call.request and burst.is_ready(call.request, call.deadline)):
                 continue

@@ -7,11 +7,14 @@ import logging
 import os
 import select
 import threading
+import weakref
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic, sleep
 
 from ...backends import Load
+from ..channel import Channel
 from ..model import WorkerModel
 from . import rules
 from .demand_table import DemandTable
@@ -38,9 +41,11 @@ class LoadMonitor:
         self._scheduler = scheduler
         self._budget = budget
         self._table = table
+        self.on_idle: Callable[[], None] = lambda: None
+        """Called once when there has been no call for RETIRE_SECONDS."""
         self._lock = threading.Lock()
         self._followed: dict[int, _Followed] = {}
-        self._posted: dict[int, int] = {}
+        self._posted: weakref.WeakKeyDictionary[Channel, int] = weakref.WeakKeyDictionary()
         self._busy_seconds = 0.0
         self._ticked_at = monotonic()
         threading.Thread(target=self._run, name="load monitor", daemon=True).start()
@@ -54,6 +59,10 @@ class LoadMonitor:
         with self._lock:
             self._followed.pop(number, None)
 
+    def has_seen_all_calls(self, channels: Iterable[Channel]) -> bool:
+        """Whether their models' `called_at` covers every call that has been posted."""
+        return all(c.posted == self._posted.get(c, 0) and not c.has_call() for c in channels)
+
     def _run(self) -> None:
         alarm = select.poll()
         alarm.register(self._scheduler.monitor_alarm, select.POLLIN)
@@ -62,6 +71,7 @@ class LoadMonitor:
             if not self._scheduler.runs_began():
                 if not alarm.poll(RETIRE_SECONDS * 1000):
                     self._scheduler.retire_executors()
+                    self.on_idle()
                 os.eventfd_read(self._scheduler.monitor_alarm)
             self._watch()
 
@@ -79,12 +89,14 @@ class LoadMonitor:
 
     def _count_callers(self) -> Counter[int]:
         """For each model, its channels that have had a call since the last tick."""
-        earlier, self._posted, callers = self._posted, {}, Counter[int]()
-        for number, channel in self._scheduler.channels.copy().items():
-            self._posted[number] = posted = channel.posted
-            if posted != earlier.get(number, 0) or channel.has_call():
-                callers[channel.burst.model.number] += 1
+        callers = Counter[int]()
+        for channel in self._scheduler.channels.copy().values():
+            if (posted := channel.posted) != self._posted.get(channel, 0) or channel.has_call():
+                model = channel.burst.model
+                callers[model.number] += 1
+                model.counters.called_at = monotonic()
                 channel.burst.add_native_counts()
+                self._posted[channel] = posted
         return callers
 
     def _tick(self, callers: Counter[int]) -> bool:

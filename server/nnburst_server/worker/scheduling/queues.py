@@ -102,8 +102,9 @@ class NativeQueues:
         poll_ns = _POLL_NS[burst.settings.preference]
         model, mailbox = burst.model, channel.mailbox_address
         batcher = model.native_batcher.address if version and model.native_batcher else None
+        ends = mailbox, channel.descriptor, version
         self._library.open_channel(
-            self._loop, number, mailbox, channel.descriptor, version, poll_ns, batcher
+            self._loop, number, *ends, poll_ns, batcher, channel.record_address
         )
         if version and (batcher or not model.batches_at_once):
             burst.native = NativeChannel(self._loop, number, version, model, recall)

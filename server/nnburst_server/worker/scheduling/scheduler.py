@@ -21,6 +21,7 @@ from nnburst_shared.contract.types import ExecutionPreference
 from nnburst_shared.system import memfd
 
 from ... import native
+from ...running_calls import CallTable
 from ..burst import WorkerBurst
 from ..channel import Call, Channel
 from . import rules
@@ -37,10 +38,14 @@ def _start_thread(execute: Callable[[], None]) -> None:
 
 class Scheduler:
     def __init__(
-        self, executors: int, start: Callable[[Callable[[], None]], None] = _start_thread
+        self,
+        executors: int,
+        calls: CallTable,
+        start: Callable[[Callable[[], None]], None] = _start_thread,
     ) -> None:
         """`start` gets each new executor's function, and has a thread run it."""
         self._start = start
+        self._calls = calls
         self._jobs: deque[Callable[[], None]] = deque()
         self.channels: dict[int, Channel] = {}
         self.monitor_alarm = os.eventfd(0)
@@ -72,7 +77,9 @@ class Scheduler:
         descriptor = memfd.create("nnburst-mailbox")
         try:
             memfd.fix_size(descriptor, mailbox.SIZE)
-            channel = self.channels[number] = Channel(peer, descriptor, version, number, burst)
+            record = self._calls.record_of(number)
+            channel = Channel(peer, descriptor, version, number, burst, record)
+            self.channels[number] = channel
             self._queues.open(channel, partial(self._recall, weakref.ref(channel)))
             self._find_rivals(channel)
             answer, descriptors = bytes((version,)), [descriptor]
@@ -91,6 +98,11 @@ class Scheduler:
     def run_between_calls(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)
         self._summon()
+
+    def recall(self, channel: Channel) -> None:
+        """Has an executor look at the channel in Python soon, with or without a call."""
+        if self._claim(channel):
+            self._bring(channel)
 
     def runs_began(self) -> list[float]:
         """When each run that is under way began."""
@@ -239,8 +251,8 @@ class Scheduler:
             self._bring(channel)
 
     def _recall(self, reference: weakref.ref[Channel]) -> None:
-        if (channel := reference()) and self._claim(channel):
-            self._bring(channel)
+        if channel := reference():
+            self.recall(channel)
 
     def _claim(self, channel: Channel) -> bool:
         with self._lock:  # Its number may be another channel's by now.

@@ -44,7 +44,7 @@ class Stacker:
         """`program` is the backend's own."""
         self._program = program
         self._layout = layout
-        self._runners = Runners(program, registry)
+        self.runners = Runners(program, registry)
         axes = {*layout.input_rows.values(), *layout.output_rows.values()}
         self._is_plain = axes == {0} and not layout.padded_inputs
 
@@ -108,14 +108,14 @@ class Stacker:
         stacks = self._stacks(entries, kind, longest)
         if self._program.rounds_shapes:
             stacks, rows, longest = self._round_up(stacks, rows, longest)
-        runner = self._runners.take(key)
+        runner = self.runners.take(key)
         try:
             if self._is_plain and not (first.rowless or key.outputs.kept):
                 results = self._program.run_batch([entry.request.binding for entry in entries])
             results = results or runner.run_stacked(stacks)
             return self._share_out(runner, entries, results, rows, longest)
         finally:
-            self._runners.give_back(key, runner)
+            self.runners.give_back(key, runner)
 
     def _round_up(
         self, stacks: dict[str, Stack], rows: int, longest: Sequence[int]

@@ -42,6 +42,9 @@ class StreamingProgram(Program):
     def follow_load(self, load: Load) -> None:
         self.engine.follow_load(load)
 
+    def release_memory(self) -> None:
+        self.engine.release_memory()
+
     def call_engine(self, function: str) -> object:
         return self.engine.call_engine(function)
 
@@ -78,6 +81,17 @@ class StreamProgram(StreamingProgram):
         self.stream.reset()
         if self.engine.interface.is_stateful:
             self.engine.reset()
+
+    def take_over_state(self, earlier: Program) -> None:
+        assert isinstance(earlier, StreamProgram)
+        self.stream.close()
+        self.stream = earlier.stream
+        self.stream.count_in(self._counters)
+        if self.engine.interface.is_stateful:
+            self.engine.take_over_state(earlier.engine)
+
+    def release_memory(self) -> None:
+        self.runners.clear()
 
     def drop_state(self) -> None:
         self.stream.close()

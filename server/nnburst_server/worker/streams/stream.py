@@ -110,6 +110,13 @@ class Stream:
             self._take_back()
             self._set(())
 
+    def count_in(self, counters: Counters) -> None:
+        """For the next version of its model."""
+        for changed, sign in (self._counters, -1), (counters, 1):
+            changed.streams += sign
+            changed.state_bytes += sign * self._bytes
+        self._counters = counters
+
     def close(self) -> None:
         """It does not wait for a call that is still running."""
         self._is_closed = True

@@ -43,7 +43,7 @@ class HealthService:
             is_ready = not self._driver.stop_requested.is_set()
         elif name == INFERENCE.full_name:
             is_ready = self._inference.is_ready()
-        elif name in self._driver.models.served:
+        elif self._inference.is_served(name):
             is_ready = self._inference.is_ready(name)
         else:
             return _Response(status=_Response.SERVICE_UNKNOWN)

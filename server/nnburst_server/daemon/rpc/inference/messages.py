@@ -15,7 +15,6 @@ from nnburst_shared.contract.types import UNKNOWN, Interface, OutputShape, Shape
 from . import open_inference_pb2 as pb
 from .regions import RegisteredRegion
 
-VERSION = "1"
 _DATATYPES = {"string": "BYTES", "bfloat16": "BF16"}
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
@@ -47,6 +46,11 @@ class InferRequest(NamedTuple):
 class InferResult(NamedTuple):
     shape: OutputShape
     content: bytes
+
+
+class Answer(NamedTuple):
+    results: dict[str, InferResult]
+    version: int
 
 
 def datatype(spec: TensorSpec) -> str:
@@ -82,7 +86,7 @@ def decode_call(
     is_raw = bool(raw)
     for tensor, part in zip(request.inputs, parts, strict=True):
         spec, shape = (
-            _find("input", interface.inputs, tensor.name, call.inputs),
+            find_spec("input", interface.inputs, tensor.name, call.inputs),
             tuple(tensor.shape),
         )
         if tensor.datatype != datatype(spec):
@@ -93,7 +97,7 @@ def decode_call(
             raise InvalidArgumentError(f"input {spec.name!r} cannot have the shape {shape}")
         call.inputs[spec.name] = shape, part or (raw.pop(0) if is_raw else _packed(tensor, spec))
     for wanted in request.outputs:
-        spec = _find("output", interface.outputs, wanted.name, call.outputs)
+        spec = find_spec("output", interface.outputs, wanted.name, call.outputs)
         if "classification" in wanted.parameters:
             raise InvalidArgumentError("this server lacks the classification extension")
         call.outputs[spec.name] = _region_slice(wanted.parameters, find)
@@ -102,15 +106,15 @@ def decode_call(
     return call
 
 
-def encode_answers(
-    request: pb.ModelInferRequest, interface: Interface, answers: Mapping[str, InferResult]
+def encode_answer(
+    request: pb.ModelInferRequest, interface: Interface, answer: Answer
 ) -> pb.ModelInferResponse:
     response = pb.ModelInferResponse(
-        model_name=request.model_name, model_version=VERSION, id=request.id
+        model_name=request.model_name, model_version=str(answer.version), id=request.id
     )
     specs = {spec.name: spec for spec in interface.outputs}
     parameters = {wanted.name: wanted.parameters for wanted in request.outputs}
-    for name, (shape, content) in answers.items():
+    for name, (shape, content) in answer.results.items():
         response.outputs.add(
             name=name,
             datatype=datatype(specs[name]),
@@ -121,7 +125,7 @@ def encode_answers(
     return response
 
 
-def _find(
+def find_spec(
     role: str, specs: Sequence[TensorSpec], name: str, seen: Mapping[str, object]
 ) -> TensorSpec:
     if name in seen:

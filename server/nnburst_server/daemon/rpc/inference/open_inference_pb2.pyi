@@ -9,10 +9,58 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _DataType:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _DataTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TYPE_INVALID: _DataType.ValueType  # 0
+    TYPE_BOOL: _DataType.ValueType  # 1
+    TYPE_UINT8: _DataType.ValueType  # 2
+    TYPE_UINT16: _DataType.ValueType  # 3
+    TYPE_UINT32: _DataType.ValueType  # 4
+    TYPE_UINT64: _DataType.ValueType  # 5
+    TYPE_INT8: _DataType.ValueType  # 6
+    TYPE_INT16: _DataType.ValueType  # 7
+    TYPE_INT32: _DataType.ValueType  # 8
+    TYPE_INT64: _DataType.ValueType  # 9
+    TYPE_FP16: _DataType.ValueType  # 10
+    TYPE_FP32: _DataType.ValueType  # 11
+    TYPE_FP64: _DataType.ValueType  # 12
+    TYPE_STRING: _DataType.ValueType  # 13
+    TYPE_BF16: _DataType.ValueType  # 14
+
+class DataType(_DataType, metaclass=_DataTypeEnumTypeWrapper): ...
+
+TYPE_INVALID: DataType.ValueType  # 0
+TYPE_BOOL: DataType.ValueType  # 1
+TYPE_UINT8: DataType.ValueType  # 2
+TYPE_UINT16: DataType.ValueType  # 3
+TYPE_UINT32: DataType.ValueType  # 4
+TYPE_UINT64: DataType.ValueType  # 5
+TYPE_INT8: DataType.ValueType  # 6
+TYPE_INT16: DataType.ValueType  # 7
+TYPE_INT32: DataType.ValueType  # 8
+TYPE_INT64: DataType.ValueType  # 9
+TYPE_FP16: DataType.ValueType  # 10
+TYPE_FP32: DataType.ValueType  # 11
+TYPE_FP64: DataType.ValueType  # 12
+TYPE_STRING: DataType.ValueType  # 13
+TYPE_BF16: DataType.ValueType  # 14
+global___DataType = DataType
 
 @typing.final
 class ServerLiveRequest(google.protobuf.message.Message):
@@ -66,7 +114,7 @@ global___ServerReadyResponse = ServerReadyResponse
 
 @typing.final
 class ModelReadyRequest(google.protobuf.message.Message):
-    """Every model has the one version "1". An empty version means that too."""
+    """Only the latest version of a model is served. An empty version means that one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -520,6 +568,390 @@ class ModelInferResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["id", b"id", "model_name", b"model_name", "model_version", b"model_version", "outputs", b"outputs", "parameters", b"parameters", "raw_output_contents", b"raw_output_contents"]) -> None: ...
 
 global___ModelInferResponse = ModelInferResponse
+
+@typing.final
+class ModelStreamInferResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERROR_MESSAGE_FIELD_NUMBER: builtins.int
+    INFER_RESPONSE_FIELD_NUMBER: builtins.int
+    error_message: builtins.str
+    @property
+    def infer_response(self) -> global___ModelInferResponse: ...
+    def __init__(
+        self,
+        *,
+        error_message: builtins.str = ...,
+        infer_response: global___ModelInferResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["infer_response", b"infer_response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error_message", b"error_message", "infer_response", b"infer_response"]) -> None: ...
+
+global___ModelStreamInferResponse = ModelStreamInferResponse
+
+@typing.final
+class ModelConfigRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    version: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "version", b"version"]) -> None: ...
+
+global___ModelConfigRequest = ModelConfigRequest
+
+@typing.final
+class ModelConfigResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: builtins.int
+    @property
+    def config(self) -> global___ModelConfig: ...
+    def __init__(
+        self,
+        *,
+        config: global___ModelConfig | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["config", b"config"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config"]) -> None: ...
+
+global___ModelConfigResponse = ModelConfigResponse
+
+@typing.final
+class ModelConfig(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Input(google.protobuf.message.Message):
+        """With a max_batch_size above 0, `dims` leaves out the first extent."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        DATA_TYPE_FIELD_NUMBER: builtins.int
+        DIMS_FIELD_NUMBER: builtins.int
+        OPTIONAL_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        data_type: global___DataType.ValueType
+        optional: builtins.bool
+        @property
+        def dims(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            data_type: global___DataType.ValueType = ...,
+            dims: collections.abc.Iterable[builtins.int] | None = ...,
+            optional: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["data_type", b"data_type", "dims", b"dims", "name", b"name", "optional", b"optional"]) -> None: ...
+
+    @typing.final
+    class Output(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        DATA_TYPE_FIELD_NUMBER: builtins.int
+        DIMS_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        data_type: global___DataType.ValueType
+        @property
+        def dims(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            data_type: global___DataType.ValueType = ...,
+            dims: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["data_type", b"data_type", "dims", b"dims", "name", b"name"]) -> None: ...
+
+    @typing.final
+    class InstanceGroup(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        class _Kind:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[ModelConfig.InstanceGroup._Kind.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            KIND_AUTO: ModelConfig.InstanceGroup._Kind.ValueType  # 0
+            KIND_GPU: ModelConfig.InstanceGroup._Kind.ValueType  # 1
+            KIND_CPU: ModelConfig.InstanceGroup._Kind.ValueType  # 2
+
+        class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+        KIND_AUTO: ModelConfig.InstanceGroup.Kind.ValueType  # 0
+        KIND_GPU: ModelConfig.InstanceGroup.Kind.ValueType  # 1
+        KIND_CPU: ModelConfig.InstanceGroup.Kind.ValueType  # 2
+
+        NAME_FIELD_NUMBER: builtins.int
+        COUNT_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        count: builtins.int
+        kind: global___ModelConfig.InstanceGroup.Kind.ValueType
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            count: builtins.int = ...,
+            kind: global___ModelConfig.InstanceGroup.Kind.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["count", b"count", "kind", b"kind", "name", b"name"]) -> None: ...
+
+    @typing.final
+    class DynamicBatching(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class SequenceBatching(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        MAX_SEQUENCE_IDLE_MICROSECONDS_FIELD_NUMBER: builtins.int
+        max_sequence_idle_microseconds: builtins.int
+        def __init__(
+            self,
+            *,
+            max_sequence_idle_microseconds: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["max_sequence_idle_microseconds", b"max_sequence_idle_microseconds"]) -> None: ...
+
+    @typing.final
+    class Parameter(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        STRING_VALUE_FIELD_NUMBER: builtins.int
+        string_value: builtins.str
+        def __init__(
+            self,
+            *,
+            string_value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["string_value", b"string_value"]) -> None: ...
+
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___ModelConfig.Parameter: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___ModelConfig.Parameter | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    PLATFORM_FIELD_NUMBER: builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    INSTANCE_GROUP_FIELD_NUMBER: builtins.int
+    DYNAMIC_BATCHING_FIELD_NUMBER: builtins.int
+    SEQUENCE_BATCHING_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    platform: builtins.str
+    max_batch_size: builtins.int
+    backend: builtins.str
+    @property
+    def input(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelConfig.Input]: ...
+    @property
+    def output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelConfig.Output]: ...
+    @property
+    def instance_group(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelConfig.InstanceGroup]: ...
+    @property
+    def dynamic_batching(self) -> global___ModelConfig.DynamicBatching: ...
+    @property
+    def sequence_batching(self) -> global___ModelConfig.SequenceBatching: ...
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___ModelConfig.Parameter]:
+        """The model's options, each as JSON."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        platform: builtins.str = ...,
+        max_batch_size: builtins.int = ...,
+        input: collections.abc.Iterable[global___ModelConfig.Input] | None = ...,
+        output: collections.abc.Iterable[global___ModelConfig.Output] | None = ...,
+        instance_group: collections.abc.Iterable[global___ModelConfig.InstanceGroup] | None = ...,
+        dynamic_batching: global___ModelConfig.DynamicBatching | None = ...,
+        sequence_batching: global___ModelConfig.SequenceBatching | None = ...,
+        parameters: collections.abc.Mapping[builtins.str, global___ModelConfig.Parameter] | None = ...,
+        backend: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["dynamic_batching", b"dynamic_batching", "scheduling_choice", b"scheduling_choice", "sequence_batching", b"sequence_batching"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "dynamic_batching", b"dynamic_batching", "input", b"input", "instance_group", b"instance_group", "max_batch_size", b"max_batch_size", "name", b"name", "output", b"output", "parameters", b"parameters", "platform", b"platform", "scheduling_choice", b"scheduling_choice", "sequence_batching", b"sequence_batching"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["scheduling_choice", b"scheduling_choice"]) -> typing.Literal["dynamic_batching", "sequence_batching"] | None: ...
+
+global___ModelConfig = ModelConfig
+
+@typing.final
+class ModelStatisticsRequest(google.protobuf.message.Message):
+    """An empty name stands for every model. The counts are of requests, by any transport, and of all
+    the versions so far.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    version: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "version", b"version"]) -> None: ...
+
+global___ModelStatisticsRequest = ModelStatisticsRequest
+
+@typing.final
+class ModelStatisticsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_STATS_FIELD_NUMBER: builtins.int
+    @property
+    def model_stats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatistics]: ...
+    def __init__(
+        self,
+        *,
+        model_stats: collections.abc.Iterable[global___ModelStatistics] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model_stats", b"model_stats"]) -> None: ...
+
+global___ModelStatisticsResponse = ModelStatisticsResponse
+
+@typing.final
+class StatisticDuration(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    NS_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    ns: builtins.int
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "ns", b"ns"]) -> None: ...
+
+global___StatisticDuration = StatisticDuration
+
+@typing.final
+class ModelStatistics(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Requests(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SUCCESS_FIELD_NUMBER: builtins.int
+        FAIL_FIELD_NUMBER: builtins.int
+        QUEUE_FIELD_NUMBER: builtins.int
+        COMPUTE_INPUT_FIELD_NUMBER: builtins.int
+        COMPUTE_INFER_FIELD_NUMBER: builtins.int
+        COMPUTE_OUTPUT_FIELD_NUMBER: builtins.int
+        @property
+        def success(self) -> global___StatisticDuration: ...
+        @property
+        def fail(self) -> global___StatisticDuration: ...
+        @property
+        def queue(self) -> global___StatisticDuration: ...
+        @property
+        def compute_input(self) -> global___StatisticDuration: ...
+        @property
+        def compute_infer(self) -> global___StatisticDuration: ...
+        @property
+        def compute_output(self) -> global___StatisticDuration: ...
+        def __init__(
+            self,
+            *,
+            success: global___StatisticDuration | None = ...,
+            fail: global___StatisticDuration | None = ...,
+            queue: global___StatisticDuration | None = ...,
+            compute_input: global___StatisticDuration | None = ...,
+            compute_infer: global___StatisticDuration | None = ...,
+            compute_output: global___StatisticDuration | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["compute_infer", b"compute_infer", "compute_input", b"compute_input", "compute_output", b"compute_output", "fail", b"fail", "queue", b"queue", "success", b"success"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["compute_infer", b"compute_infer", "compute_input", b"compute_input", "compute_output", b"compute_output", "fail", b"fail", "queue", b"queue", "success", b"success"]) -> None: ...
+
+    @typing.final
+    class Batches(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        BATCH_SIZE_FIELD_NUMBER: builtins.int
+        COMPUTE_INFER_FIELD_NUMBER: builtins.int
+        batch_size: builtins.int
+        @property
+        def compute_infer(self) -> global___StatisticDuration: ...
+        def __init__(
+            self,
+            *,
+            batch_size: builtins.int = ...,
+            compute_infer: global___StatisticDuration | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["compute_infer", b"compute_infer"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "compute_infer", b"compute_infer"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    LAST_INFERENCE_FIELD_NUMBER: builtins.int
+    INFERENCE_COUNT_FIELD_NUMBER: builtins.int
+    EXECUTION_COUNT_FIELD_NUMBER: builtins.int
+    INFERENCE_STATS_FIELD_NUMBER: builtins.int
+    BATCH_STATS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    version: builtins.str
+    last_inference: builtins.int
+    """Milliseconds since the epoch."""
+    inference_count: builtins.int
+    execution_count: builtins.int
+    @property
+    def inference_stats(self) -> global___ModelStatistics.Requests: ...
+    @property
+    def batch_stats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatistics.Batches]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.str = ...,
+        last_inference: builtins.int = ...,
+        inference_count: builtins.int = ...,
+        execution_count: builtins.int = ...,
+        inference_stats: global___ModelStatistics.Requests | None = ...,
+        batch_stats: collections.abc.Iterable[global___ModelStatistics.Batches] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["inference_stats", b"inference_stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch_stats", b"batch_stats", "execution_count", b"execution_count", "inference_count", b"inference_count", "inference_stats", b"inference_stats", "last_inference", b"last_inference", "name", b"name", "version", b"version"]) -> None: ...
+
+global___ModelStatistics = ModelStatistics
 
 @typing.final
 class RepositoryIndexRequest(google.protobuf.message.Message):

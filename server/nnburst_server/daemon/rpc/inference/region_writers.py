@@ -3,17 +3,16 @@
 import threading
 from collections.abc import Callable
 
-from grpc import ServicerContext
-
 from nnburst_shared.contract.errors import MissedDeadlineError
 from nnburst_shared.system.clock import seconds_left
 
 from .messages import InferRequest, RegionSlice
+from .requesters import Requester
 
 
 class RegionWriters:
     def __init__(self) -> None:
-        self._writers: dict[threading.Event, tuple[list[RegionSlice], ServicerContext]] = {}
+        self._writers: dict[threading.Event, tuple[list[RegionSlice], Requester]] = {}
 
     def wait_for_abandoned(self, request: InferRequest, deadline: int | None) -> None:
         parts = (*request.outputs.values(), *(data for _, data in request.inputs.values()))
@@ -23,7 +22,7 @@ class RegionWriters:
             if is_in_the_way and not caller.is_active() and not done.wait(seconds_left(deadline)):
                 raise MissedDeadlineError("an earlier call was still writing to this shared memory")
 
-    def add(self, request: InferRequest, caller: ServicerContext) -> Callable[[], None] | None:
+    def add(self, request: InferRequest, caller: Requester) -> Callable[[], None] | None:
         """Returns what to call once the worker has let go, if the request writes to a region."""
         if not (written := [part for part in request.outputs.values() if part]):
             return None

@@ -7,14 +7,13 @@ from functools import partial
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from grpc import ServicerContext
-
 from nnburst_shared.calls.slots import CallSlots
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     InvalidArgumentError,
     MissedDeadlineError,
+    NameChangedError,
     StateLostError,
     past_limit,
 )
@@ -23,17 +22,21 @@ from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
 
 from ...catalogue.crash_history import CrashHistory
-from ...catalogue.models import Catalogue
+from ...catalogue.holds import Client, Hold
+from ...catalogue.versions import Overlay
 from ...clients.prepared_model import PreparedModelHandle, SchedulingHints
-from .messages import InferRequest, InferResult
+from ...driver import Driver
+from .messages import Answer, InferRequest
 from .region_writers import RegionWriters
 from .regions import Regions
+from .requesters import Requester
 from .slot import InferenceSlot
 
 _MOST_SLOTS_WITH_ABANDONED = 16
 _MOST_IDLE_BYTES = 256 << 20
-_IDLE_SECONDS = 60.0
+IDLE_SECONDS = 60.0
 _CALLER_CHECK_SECONDS = 0.1
+_DAEMON = Client(0)
 
 
 class SequenceStep(NamedTuple):
@@ -57,9 +60,9 @@ class _Sequence:
 
 
 class InferenceRunner:
-    def __init__(self, models: Catalogue) -> None:
+    def __init__(self, driver: Driver) -> None:
         self.regions = Regions()
-        self._models = models
+        self._driver = driver
         self._called_at = monotonic()
         self._lock = threading.Lock()
         self._slots: dict[str, CallSlots[InferenceSlot]] = {}
@@ -71,24 +74,28 @@ class InferenceRunner:
     def idle_seconds(self) -> float:
         return monotonic() - self._called_at
 
-    def interface(self, name: str, deadline: int | None, caller: ServicerContext) -> Interface:
+    def interface(self, name: str, deadline: int | None, caller: Requester) -> Interface:
         """Waits until the model is ready."""
-        prepared = self._prepare(name, deadline, caller.is_active)
-        prepared.close()
-        return prepared.replica.interface
+        replica, _ = self._driver.names.follow(hold := _new_hold(name), deadline, caller.is_active)
+        self._driver.models.release(hold)
+        return replica.interface
 
     def run(
-        self, name: str, request: InferRequest, deadline: int | None, caller: ServicerContext
-    ) -> dict[str, InferResult]:
+        self, name: str, request: InferRequest, deadline: int | None, caller: Requester
+    ) -> Answer:
         self._called_at = monotonic()
         self._wait_for_turn(name, request, deadline, caller)
         slots = self._slots.get(name) or self._slots.setdefault(
             name, CallSlots(_MOST_SLOTS_WITH_ABANDONED)
         )
-        slot = slots.take(partial(self._new_slot, name, request.interface))
+        new_slot = partial(self._new_slot, name, request.interface)
+        while not (slot := slots.take(new_slot)).suits(request.interface):
+            slot.close()
 
         def give_back() -> None:
             slots.give_back(slot)
+            if self._slots.get(name) is not slots:  # The name has been unpublished.
+                slots.close_unused(lambda slot: True)
             self._limit_idle_memory()
 
         return self._run_in(slot, name, request, deadline, caller, give_back)
@@ -99,8 +106,8 @@ class InferenceRunner:
         request: InferRequest,
         step: SequenceStep,
         deadline: int | None,
-        caller: ServicerContext,
-    ) -> dict[str, InferResult]:
+        caller: Requester,
+    ) -> Answer:
         self._wait_for_turn(name, request, deadline, caller)
         sequence = self._find_sequence(name, step)
         if not sequence.lock.acquire(timeout=seconds_left(deadline)):
@@ -114,6 +121,8 @@ class InferenceRunner:
                 raise InvalidArgumentError(
                     f"the sequence {step.sequence!r} has ended or not begun; set sequence_start"
                 )
+            if not sequence.slot.suits(request.interface):
+                raise StateLostError(f"{name!r} was replaced during the sequence; start anew")
             return self._run_in(sequence.slot, name, request, deadline, caller, lambda: None)
         except (DeadObjectError, StateLostError):
             sequence.end()
@@ -127,9 +136,11 @@ class InferenceRunner:
     def tidy(self) -> None:
         """Lets go of unregistered regions, and of slots and sequences that lie unused."""
         registered = {region.token for region in self.regions.all().values()}
-        oldest = monotonic() - _IDLE_SECONDS
-        for slots in self._slots.copy().values():
+        oldest = monotonic() - IDLE_SECONDS
+        for name, slots in self._slots.copy().items():
             slots.close_unused(lambda slot: slot.used_at < oldest or slot.has_lost_worker)
+            if name not in self._driver.names.entries:
+                self._slots.pop(name).close_unused(lambda slot: True)
         for slot in self._unused_slots():
             slot.keep_only(registered)
         with self._lock:
@@ -147,9 +158,9 @@ class InferenceRunner:
         name: str,
         request: InferRequest,
         deadline: int | None,
-        caller: ServicerContext,
+        caller: Requester,
         give_back: Callable[[], None],
-    ) -> dict[str, InferResult]:
+    ) -> Answer:
         finish_writing = self._region_writers.add(request, caller)
 
         def end_call() -> None:
@@ -174,7 +185,7 @@ class InferenceRunner:
                 end_call()
 
     def _wait_for_turn(
-        self, name: str, request: InferRequest, deadline: int | None, caller: ServicerContext
+        self, name: str, request: InferRequest, deadline: int | None, caller: Requester
     ) -> None:
         """The protocol does not tell callers apart, so it is the input that is made to wait."""
         self._region_writers.wait_for_abandoned(request, deadline)
@@ -197,14 +208,16 @@ class InferenceRunner:
             return sequence
 
     def _new_slot(self, name: str, interface: Interface) -> InferenceSlot:
-        return InferenceSlot(interface, partial(self._prepare, name, None))
+        return InferenceSlot(name, interface, partial(self._prepare, name))
 
-    def _prepare(
-        self, name: str, deadline: int | None, is_wanted: Callable[[], bool]
-    ) -> PreparedModelHandle:
-        source, model = self._models.served[name]
-        replica = self._models.acquire(model.key, source, deadline, is_wanted)
-        return PreparedModelHandle(self._models, replica, SchedulingHints())
+    def _prepare(self, name: str, is_wanted: Callable[[], bool]) -> PreparedModelHandle:
+        try:
+            replica, _ = self._driver.names.follow(hold := _new_hold(name), None, is_wanted)
+        except InvalidArgumentError:
+            if (entry := self._driver.names.entries.get(name)) and not entry.version.is_object:
+                raise
+            raise NameChangedError(f"{name!r} has been unpublished") from None
+        return PreparedModelHandle(self._driver.models, hold, replica, SchedulingHints())
 
     def _unused_slots(self) -> list[InferenceSlot]:
         every = self._slots.copy().values()
@@ -219,6 +232,10 @@ class InferenceRunner:
                 excess -= slot.own_bytes
         for slots in self._slots.copy().values() if surplus else ():
             slots.close_unused(surplus.__contains__)
+
+
+def _new_hold(name: str) -> Hold:
+    return Hold(_DAEMON, None, name, overlay=Overlay())
 
 
 def _fingerprint(name: str, request: InferRequest) -> Hashable:

@@ -1,7 +1,8 @@
-"""GRPCInferenceService."""
+"""The Open Inference Protocol's methods. gRPC and HTTP both call these."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import grpc
@@ -14,19 +15,26 @@ from nnburst_shared.contract.errors import (
     Error,
     ErrorStatus,
     InvalidArgumentError,
+    NameChangedError,
 )
 from nnburst_shared.contract.types import Interface
 from nnburst_shared.system.clock import deadline_after
 
+from ....counters import Counters
+from ...catalogue.names import Entry
+from ...catalogue.versions import describe_options
 from ...driver import Driver
-from . import messages
+from ...monitoring.rows import rows
+from . import descriptions, messages
 from . import open_inference_pb2 as pb
-from .messages import VERSION, parameter
+from .messages import Answer, parameter
 from .regions import RegisteredRegion
+from .requesters import PendingRequest, Requester
 from .runner import InferenceRunner, SequenceStep
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "unloaded": "READY"}
+_EXTENSIONS = "model_repository", "model_configuration", "sequence", "statistics"
 _CODES = {
     ErrorStatus.INVALID_ARGUMENT: grpc.StatusCode.INVALID_ARGUMENT,
     ErrorStatus.MISSED_DEADLINE_TRANSIENT: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -59,97 +67,171 @@ class InferenceService:
             try:
                 return getattr(self, method)(request, context)
             except Exception as exception:
-                if not isinstance(exception, Error):
-                    _log.exception("%s failed", method)
-                code, text = self._status(errors.from_exception(exception))
+                code, text = self.failure(exception)
             return context.abort(code, text)
 
         return handle
 
+    def stream(
+        self,
+        counting: Callable[[], AbstractContextManager[None]],
+        requests: Iterable[pb.ModelInferRequest],
+        context: ServicerContext,
+    ) -> Iterator[pb.ModelStreamInferResponse]:
+        """ModelStreamInfer. A driver that stops waits only for what is inside `counting`."""
+        pending = PendingRequest()
+        context.add_callback(lambda: pending.end())
+        for request in requests:
+            pending, response = PendingRequest(), pb.ModelStreamInferResponse()
+            if not context.is_active():
+                return
+            try:
+                with counting():
+                    response.infer_response.CopyFrom(self.ModelInfer(request, pending))
+            except Exception as exception:
+                response.error_message = self.failure(exception)[1]
+            pending.end()
+            response.infer_response.id = request.id
+            response.infer_response.parameters["triton_final_response"].bool_param = True
+            yield response
+
+    def failure(self, exception: Exception) -> tuple[grpc.StatusCode, str]:
+        if not isinstance(exception, Error):
+            _log.error("a request of the inference protocol failed", exc_info=exception)
+        error = errors.from_exception(exception)
+        is_missing = isinstance(error, _NotFoundError)
+        code = grpc.StatusCode.NOT_FOUND if is_missing else _CODES.get(error.status)
+        return code or grpc.StatusCode.INTERNAL, self._text(error)[:1024]
+
+    def is_served(self, name: str, version: str = "") -> bool:
+        entry = self._driver.names.entries.get(name)
+        return bool(entry and _is_offered(entry, version))
+
+    def check_served(self, name: str, version: str) -> None:
+        self._entry(name, version)
+
     def is_ready(self, name: str | None = None) -> bool:
         """Whether the named model is ready, or without a name, whether all are."""
-        served = self._driver.models.served
-        states = [model.shown_state for n, (_, model) in served.copy().items() if name in (None, n)]
-        is_there = (name is None or name in served) and not self._driver.stop_requested.is_set()
-        return is_there and all(state == "ready" for state in states)
+        entries = self._driver.names.entries.copy()
+        states = [_state(entry) for n, entry in entries.items() if name in (None, n)]
+        is_there = (
+            name is None or self.is_served(name)
+        ) and not self._driver.stop_requested.is_set()
+        return is_there and all(state == "READY" for state in states)
 
-    def ServerLive(self, request: Any, context: ServicerContext) -> pb.ServerLiveResponse:
+    def interface(
+        self, name: str, version: str, deadline: int | None, context: Requester
+    ) -> Interface:
+        with self._driver.models.changed:
+            if known := self._entry(name, version).models[0].interface:
+                return known
+        try:
+            return self._runner.interface(name, deadline, context)
+        except InvalidArgumentError as error:  # The model's fault, and not the request's.
+            raise DeviceUnavailableError(f"{name!r} is not ready: {error}") from None
+
+    def ServerLive(self, request: Any, context: Requester) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    def ServerReady(self, request: Any, context: ServicerContext) -> pb.ServerReadyResponse:
+    def ServerReady(self, request: Any, context: Requester) -> pb.ServerReadyResponse:
         return pb.ServerReadyResponse(ready=self.is_ready())
 
     def ModelReady(
-        self, request: pb.ModelReadyRequest, context: ServicerContext
+        self, request: pb.ModelReadyRequest, context: Requester
     ) -> pb.ModelReadyResponse:
         return pb.ModelReadyResponse(
-            ready=request.version in ("", VERSION) and self.is_ready(request.name)
+            ready=self.is_served(request.name, request.version) and self.is_ready(request.name)
         )
 
-    def ServerMetadata(self, request: Any, context: ServicerContext) -> pb.ServerMetadataResponse:
-        extensions = ["model_repository", "sequence", *["system_shared_memory"] * self._is_local]
+    def ServerMetadata(self, request: Any, context: Requester) -> pb.ServerMetadataResponse:
+        extensions = (
+            *_EXTENSIONS,
+            "system_shared_memory" if self._is_local else "binary_tensor_data",
+        )
         return pb.ServerMetadataResponse(name="nnburst", version=__version__, extensions=extensions)
 
     def ModelMetadata(
-        self, request: pb.ModelMetadataRequest, context: ServicerContext
+        self, request: pb.ModelMetadataRequest, context: Requester
     ) -> pb.ModelMetadataResponse:
-        interface = self._interface(request.name, request.version, None, context)
+        interface = self.interface(request.name, request.version, None, context)
         return pb.ModelMetadataResponse(
             name=request.name,
-            versions=[VERSION],
-            platform="nnburst",
+            versions=[str(self._entry(request.name, "").version.number)],
+            platform=descriptions.PLATFORM,
             inputs=[messages.describe(spec) for spec in interface.inputs if not spec.optional],
             outputs=[messages.describe(spec) for spec in interface.outputs if not spec.optional],
         )
 
-    def ModelInfer(
-        self, request: pb.ModelInferRequest, context: ServicerContext
-    ) -> pb.ModelInferResponse:
-        name, given = request.model_name, request.parameters
-        deadline = deadline_after((parameter(given, "timeout", int) or 0) / 1e6 or None)
-        interface = self._interface(name, request.model_version, deadline, context)
-        call = messages.decode_call(request, interface, self._region)
-        if not interface.is_stateful:
-            answers = self._runner.run(name, call, deadline, context)
-        elif sequence := parameter(given, "sequence_id", int, str):
-            ends = (bool(parameter(given, f"sequence_{end}", bool)) for end in ("start", "end"))
-            answers = self._runner.run_step(
-                name, call, SequenceStep(sequence, *ends), deadline, context
-            )
-        else:
-            raise InvalidArgumentError(f"{name!r} has state, so a request needs a sequence_id")
-        return messages.encode_answers(request, interface, answers)
+    def ModelConfig(
+        self, request: pb.ModelConfigRequest, context: Requester
+    ) -> pb.ModelConfigResponse:
+        interface = self.interface(request.name, request.version, None, context)
+        key, source = self._entry(request.name, request.version).version.replicas[0]
+        options = describe_options(key, source)
+        if not self._is_local:
+            options.pop("options", None)  # They may hold paths.
+        config = descriptions.configuration(request.name, interface, key, options)
+        return pb.ModelConfigResponse(config=config)
 
-    def RepositoryIndex(
-        self, request: pb.RepositoryIndexRequest, context: ServicerContext
-    ) -> pb.RepositoryIndexResponse:
-        response = pb.RepositoryIndexResponse()
-        for name, (_, model) in self._driver.models.served.copy().items():
-            if (state := model.shown_state) == "ready" or not request.ready:
-                reason = self._text(model.error or "") if state == "failed" else ""
-                response.models.add(
-                    name=wire.encode_text(name),
-                    version=VERSION,
-                    state=_STATES[state],
-                    reason=reason,
+    def ModelStatistics(
+        self, request: pb.ModelStatisticsRequest, context: Requester
+    ) -> pb.ModelStatisticsResponse:
+        self._driver.workers.refresh_reports()
+        response = pb.ModelStatisticsResponse()
+        with self._driver.models.changed:
+            every = rows(self._driver)
+            for name in [request.name] if request.name else self._offered():
+                version = self._entry(name, request.version).version.number
+                own = (row.counters for row in every if (row.name, row.version) == (name, version))
+                response.model_stats.append(
+                    descriptions.statistics(name, version, sum(own, Counters()))
                 )
         return response
 
+    def ModelInfer(
+        self, request: pb.ModelInferRequest, context: Requester
+    ) -> pb.ModelInferResponse:
+        name, version = request.model_name, request.model_version
+        deadline = deadline_after(
+            (parameter(request.parameters, "timeout", int) or 0) / 1e6 or None
+        )
+        while True:
+            interface = self.interface(name, version, deadline, context)
+            try:
+                answer = self._infer(request, interface, deadline, context)
+            except NameChangedError:  # The request may fit the new version too.
+                continue
+            if version not in ("", str(answer.version)):
+                raise _NotFoundError(f"version {version} of {name!r} has just been replaced")
+            return messages.encode_answer(request, interface, answer)
+
+    def RepositoryIndex(
+        self, request: pb.RepositoryIndexRequest, context: Requester
+    ) -> pb.RepositoryIndexResponse:
+        response = pb.RepositoryIndexResponse()
+        with self._driver.models.changed:
+            for name, entry in self._offered().items():
+                if (state := _state(entry)) == "READY" or not request.ready:
+                    error = entry.models[0].error if state == "UNAVAILABLE" else None
+                    version, reason = str(entry.version.number), self._text(error or "")
+                    response.models.add(name=name, version=version, state=state, reason=reason)
+        return response
+
     def SystemSharedMemoryRegister(
-        self, request: pb.SystemSharedMemoryRegisterRequest, context: ServicerContext
+        self, request: pb.SystemSharedMemoryRegisterRequest, context: Requester
     ) -> pb.SystemSharedMemoryRegisterResponse:
         self._runner.regions.register(request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     def SystemSharedMemoryUnregister(
-        self, request: pb.SystemSharedMemoryUnregisterRequest, context: ServicerContext
+        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Requester
     ) -> pb.SystemSharedMemoryUnregisterResponse:
         self._runner.regions.unregister(request.name)
         self._runner.tidy()
         return pb.SystemSharedMemoryUnregisterResponse()
 
     def SystemSharedMemoryStatus(
-        self, request: pb.SystemSharedMemoryStatusRequest, context: ServicerContext
+        self, request: pb.SystemSharedMemoryStatusRequest, context: Requester
     ) -> pb.SystemSharedMemoryStatusResponse:
         regions, status = self._runner.regions, pb.SystemSharedMemoryStatusResponse
         found = {request.name: regions.get(request.name)} if request.name else regions.all()
@@ -161,40 +243,61 @@ class InferenceService:
         )
 
     def CudaSharedMemoryUnregister(
-        self, request: Any, context: ServicerContext
+        self, request: Any, context: Requester
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
 
-    def _interface(
-        self, name: str, version: str, deadline: int | None, context: ServicerContext
-    ) -> Interface:
-        served = self._driver.models.served
-        if name not in served or version not in ("", VERSION):
-            known = ", ".join(map(repr, served)) or "none"
-            raise _NotFoundError(
-                f"no model {name!r} of version {version or VERSION!r} is served (served: {known})"
-            )
-        if replica := served[name][1].replica:
-            return replica.interface
-        try:
-            return self._runner.interface(name, deadline, context)
-        except InvalidArgumentError as error:  # The model's fault, and not the request's.
-            raise DeviceUnavailableError(f"{name!r} is not ready: {error}") from None
+    def _infer(
+        self,
+        request: pb.ModelInferRequest,
+        interface: Interface,
+        deadline: int | None,
+        context: Requester,
+    ) -> Answer:
+        name, given = request.model_name, request.parameters
+        call = messages.decode_call(request, interface, self._region)
+        if not interface.is_stateful:
+            return self._runner.run(name, call, deadline, context)
+        if not (sequence := parameter(given, "sequence_id", int, str)):
+            raise InvalidArgumentError(f"{name!r} has state, so a request needs a sequence_id")
+        ends = (bool(parameter(given, f"sequence_{end}", bool)) for end in ("start", "end"))
+        return self._runner.run_step(name, call, SequenceStep(sequence, *ends), deadline, context)
+
+    def _offered(self) -> dict[str, Entry]:
+        entries = self._driver.names.entries.copy()
+        return {name: entry for name, entry in entries.items() if _is_offered(entry, "")}
+
+    def _entry(self, name: str, version: str) -> Entry:
+        if (entry := self._driver.names.entries.get(name)) and _is_offered(entry, version):
+            return entry
+        known = ", ".join(f"{n!r} version {e.version.number}" for n, e in self._offered().items())
+        asked = f"{name!r} of version {version!r}" if version else repr(name)
+        raise _NotFoundError(f"no model {asked} is served (served: {known or 'none'})")
 
     def _region(self, name: str) -> RegisteredRegion:
         if not self._is_local:
             raise InvalidArgumentError("there is no shared memory over TCP; send tensors inline")
         return self._runner.regions.get(name)
 
-    def _status(self, error: Error) -> tuple[grpc.StatusCode, str]:
-        is_missing = isinstance(error, _NotFoundError)
-        code = grpc.StatusCode.NOT_FOUND if is_missing else _CODES.get(error.status)
-        return code or grpc.StatusCode.INTERNAL, self._text(error)[:1024]
-
     def _text(self, message: object) -> str:
         text = str(message)
-        for name, (source, _) in (
-            () if self._is_local else self._driver.models.served.copy().items()
-        ):
-            text = text.replace(source.label, repr(name)).replace(source.path, name)
+        for name, entry in () if self._is_local else self._offered().items():
+            for source in filter(None, (entry.version.replicas[0].source, entry.version.origin)):
+                text = text.replace(source.label, repr(name)).replace(source.path, name)
         return wire.encode_text(text)
+
+
+def _is_offered(entry: Entry, version: str) -> bool:
+    """A Python object's calls are pickles, so the protocol never reaches one."""
+    return not entry.version.is_object and version in ("", str(entry.version.number))
+
+
+def _state(entry: Entry) -> str:
+    """A model that is unloaded, or is coming back from that, counts as ready."""
+    states = (
+        "READY"
+        if model.interface and not model.error and model.shown_state == "loading"
+        else _STATES.get(model.shown_state, "READY")
+        for model in entry.models
+    )
+    return max(states, key=lambda state: state != "READY", default="UNAVAILABLE")

@@ -7,8 +7,6 @@ from functools import partial
 from time import monotonic
 from typing import cast
 
-from grpc import ServicerContext
-
 from nnburst_shared.calls import retry
 from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region, pool_size
 from nnburst_shared.calls.slots import (
@@ -30,6 +28,7 @@ from nnburst_shared.contract.errors import (
     StateLostError,
     past_limit,
 )
+from nnburst_shared.contract.interfaces import check_same_interface, is_same_interface
 from nnburst_shared.contract.types import ExecutionResult, Interface, Invocation, OutputShape, Pool
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.segments import Segment
@@ -37,17 +36,17 @@ from nnburst_shared.system.segments import Segment
 from ...clients.burst import BurstHandle
 from ...clients.prepared_model import PreparedModelHandle
 from . import regions
-from .messages import InferRequest, InferResult, RegionSlice
+from .messages import Answer, InferRequest, InferResult, RegionSlice
+from .requesters import Requester
 
-DAEMON_CLIENT = 0
-"""The daemon's number as a client of its workers. Sessions count from 1."""
 Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
 """Waits for the model for as long as its argument returns True."""
 
 
 class InferenceSlot(BaseCallSlot):
-    def __init__(self, interface: Interface, prepare: Prepare) -> None:
+    def __init__(self, name: str, interface: Interface, prepare: Prepare) -> None:
         super().__init__()
+        self._name = name
         self.used_at = monotonic()
         self.has_started_a_run = False
         self._interface = interface
@@ -77,9 +76,7 @@ class InferenceSlot(BaseCallSlot):
     def has_lost_worker(self) -> bool:
         return bool((burst := self._burst) and burst.worker.exit_reason)
 
-    def run(
-        self, request: InferRequest, deadline: int | None, caller: ServicerContext
-    ) -> dict[str, InferResult]:
+    def run(self, request: InferRequest, deadline: int | None, caller: Requester) -> Answer:
         state = self.move(START)
         try:
             if state is RECLAIMING:
@@ -97,14 +94,22 @@ class InferenceSlot(BaseCallSlot):
                     reconnect=partial(self._reconnect, deadline, caller),
                 )
             self._has_state = self._interface.is_stateful
-            results = self._copy_out(layout, result)
+            answer = Answer(
+                self._copy_out(layout, result), self._burst.version if self._burst else 0
+            )
         except BaseException:
             self.move(GIVE_UP)
             raise
         finally:
             self.used_at = monotonic()
         self.move(FINISH)
-        return results
+        return answer
+
+    def suits(self, interface: Interface) -> bool:
+        """Whether it was made for this interface, or an equal one of another version."""
+        if interface is not self._interface and is_same_interface(interface, self._interface):
+            self._interface = interface
+        return interface is self._interface
 
     def wait_until_released(self, deadline: int | None) -> None:
         if self._opening and not self._opening.wait(deadline):
@@ -141,7 +146,7 @@ class InferenceSlot(BaseCallSlot):
         return layout
 
     def _attempt(
-        self, layout: CallLayout, deadline: int | None, caller: ServicerContext, mode: int
+        self, layout: CallLayout, deadline: int | None, caller: Requester, mode: int
     ) -> ExecutionResult:
         if not self._burst:
             self._open(deadline, caller, is_after_crash=False)
@@ -171,10 +176,12 @@ class InferenceSlot(BaseCallSlot):
             raise past_limit("bytes in a response", inline, limits.INLINE_TENSOR_BYTES)
         self._capacities = layout.grown(self._capacities, shapes)
 
-    def _reconnect(self, deadline: int | None, caller: ServicerContext) -> None:
+    def _reconnect(self, deadline: int | None, caller: Requester) -> None:
         self._drop_burst()
         if self._has_state:
-            raise StateLostError("the worker died with the sequence's state; start anew")
+            raise StateLostError(
+                "the sequence's state went with its worker, or with its version; start anew"
+            )
         self._open(deadline, caller, is_after_crash=True)
 
     def _copy_out(self, layout: CallLayout, result: ExecutionResult) -> dict[str, InferResult]:
@@ -187,7 +194,7 @@ class InferenceSlot(BaseCallSlot):
             results[name] = InferResult(shapes[name], content)
         return results
 
-    def _open(self, deadline: int | None, caller: ServicerContext, is_after_crash: bool) -> None:
+    def _open(self, deadline: int | None, caller: Requester, is_after_crash: bool) -> None:
         if deadline is None:
             return self._open_burst(caller.is_active, is_after_crash)
         # In the background, so that the next call finds it done if this one runs out of time.
@@ -200,7 +207,8 @@ class InferenceSlot(BaseCallSlot):
     def _open_burst(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> None:
         prepared = self._prepare(is_wanted)
         try:
-            self._burst = BurstHandle.open(prepared, DAEMON_CLIENT, False, True, None)
+            check_same_interface(self._name, self._interface, prepared.replica.interface)
+            self._burst = BurstHandle.open(prepared, False, True, None)
         except DeadObjectError:
             if not is_after_crash:  # Otherwise the call meets this again, as a crash of its own.
                 raise

@@ -1,0 +1,316 @@
+"""The table of names. Each stands for one version at a time, and its followers move with it."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import NamedTuple
+
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    Error,
+    InvalidArgumentError,
+    MissedDeadlineError,
+    past_limit,
+)
+from nnburst_shared.contract.interfaces import is_same_interface
+from nnburst_shared.contract.suggestions import suggestion
+from nnburst_shared.contract.validation import check_feature_level
+from nnburst_shared.system.clock import deadline_after, seconds_left
+
+from ... import control
+from ...counters import Counters
+from .departures import Departure
+from .holds import Hold
+from .keyed_locks import KeyedLocks
+from .loaded_model import LoadedModel, Predecessor, Replica
+from .models import Catalogue
+from .object_sources import ObjectSource
+from .snapshots import snapshot
+from .sources import Source
+from .versions import ModelSpec, Overlay, Version
+
+# A worker may die for another reason than the new version, such as another model in it.
+_MOST_TRIES, _RETRY_SECONDS = 4, 30.0
+_LONGEST_WARMING_SECONDS = control.WARMING_SECONDS + 5
+_LOCK_CHECK_SECONDS = 0.1
+_log = logging.getLogger(__name__)
+
+
+class Patience(NamedTuple):
+    """How long the caller of a change waits for it."""
+
+    deadline: int | None = None
+    is_wanted: Callable[[], bool] = lambda: True
+
+    def check(self, name: str) -> None:
+        if not seconds_left(self.deadline) or not self.is_wanted():
+            raise MissedDeadlineError(f"{name!r} was not changed by the deadline")
+
+
+@dataclass
+class Entry:
+    version: Version
+    holds: list[Hold] = field(default_factory=list)
+    """The name's own: one for each replica."""
+    is_published: bool = False
+    """By a client, and not from the driver's command line."""
+    departing: list[LoadedModel] = field(default_factory=list)
+    past_counters: Counters = field(default_factory=Counters)
+    past_restarts: int = 0
+
+    @property
+    def models(self) -> list[LoadedModel]:
+        return [hold.model for hold in self.holds if hold.model]
+
+    def totals_before(self) -> tuple[Counters, int]:
+        """The counters and the restarts of its earlier versions."""
+        leaving = [model for model in self.departing if model not in self.models]
+        counters = sum((model.counters for model in leaving), self.past_counters)
+        return counters, self.past_restarts + sum(model.restarts for model in leaving)
+
+
+class Names:
+    """The catalogue's lock guards the table. Changes to one name take turns."""
+
+    def __init__(self, models: Catalogue) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._models = models
+        self._changing = KeyedLocks()
+
+    @property
+    def has_published(self) -> bool:
+        return any(entry.is_published for entry in self.entries.copy().values())
+
+    def get(self, name: str) -> Entry:
+        if not (entry := self.entries.get(name)):
+            known = list(self.entries)
+            raise InvalidArgumentError(
+                f"{name!r} is neither a file nor a served model{suggestion(name, known)} "
+                f"(served: {', '.join(map(repr, known)) or 'none'})"
+            )
+        return entry
+
+    def follow(
+        self, hold: Hold, deadline: int | None, is_wanted: Callable[[], bool]
+    ) -> tuple[Replica, Version]:
+        """Attaches a hold that has a name and an overlay, and waits until its model is ready."""
+        assert hold.overlay is not None
+        with self._models.changed:
+            version = self.get(hold.name).version
+            self._attach(hold, version, hold.overlay)
+            return self._models.await_ready(hold, deadline, is_wanted), self.get(hold.name).version
+
+    def serve(self, version: Version) -> None:
+        """As the driver starts: the name exists at once, even if its model fails to load."""
+        self._install(version)
+
+    def publish(self, version: Version, patience: Patience, by_client: bool) -> int:
+        """Returns the number that the version has got."""
+        with self._turn(version.name, patience):
+            entry = self.entries.get(version.name)
+            if entry and version.has_same_models(entry.version):
+                version = replace(version, number=entry.version.number)
+            elif entry:
+                version = replace(version, number=entry.version.number + 1)
+            elif len(self.entries) >= limits.MODELS:
+                raise past_limit("names", len(self.entries) + 1, limits.MODELS)
+            self._change(version, patience, is_update=False)
+            self.entries[version.name].is_published |= by_client
+            return version.number
+
+    def update(self, name: str, make: Callable[[ModelSpec], Source], patience: Patience) -> int:
+        """`make` returns the new content, given the present version."""
+        with self._turn(name, patience):
+            old = self.get(name).version
+            if old.is_object:
+                raise InvalidArgumentError(f"{name!r} is a Python object; call a method of it")
+            source = make(spec := old.replicas[0])
+            new = ModelSpec(spec.key._replace(digest=source.identify().digest), source)
+            version = replace(old, replicas=[new], origin=None, number=old.number + 1)
+            self._change(version, patience, is_update=True)
+            return version.number
+
+    def unpublish(self, name: str, patience: Patience) -> None:
+        with self._turn(name, patience):
+            with self._models.changed:
+                entry, departure = self.get(name), Departure(self._models)
+                for hold in self._followers(name):
+                    departure.dismiss(hold)
+                    self._models.release(hold)
+                departure.start(entry.holds, lambda: None)
+                del self.entries[name]
+            departure.await_switch()
+        _log.info("%r is unpublished", name)
+
+    def retry_mended_files(self) -> None:
+        """If a served model has never loaded, this tries again when its file changes."""
+        for name, entry in self.entries.copy().items():
+            origin, models = entry.version.origin, entry.models
+            if not (origin and models and models[0].error and not models[0].interface):
+                continue
+            with suppress(Error), self._turn(name, Patience(deadline_after(0))):
+                if (
+                    entry.version.origin is origin
+                    and origin.identify().digest != models[0].key.digest
+                ):
+                    source = kept_if_possible(origin)
+                    spec = ModelSpec(
+                        models[0].key._replace(digest=source.identify().digest), source
+                    )
+                    if self.entries.get(name) is entry:
+                        self._install(replace(entry.version, replicas=[spec]))
+
+    @contextmanager
+    def _turn(self, name: str, patience: Patience) -> Iterator[None]:
+        lock = self._changing[name]
+        while not lock.acquire(timeout=seconds_left(patience.deadline, _LOCK_CHECK_SECONDS)):
+            patience.check(name)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _change(self, version: Version, patience: Patience, is_update: bool) -> None:
+        """Loads the version for the name and for each kind of follower, and then switches."""
+        prepared: dict[Overlay, Hold] = {}
+        try:
+            for overlay in version.own_overlays:  # Replicas load side by side.
+                prepared[overlay] = self._start_loading(version, overlay, is_update)
+            for overlay, hold in prepared.items():
+                self._make_ready(hold, version, overlay, patience, is_update)
+            while True:
+                with self._models.changed:
+                    patience.check(version.name)
+                    wanted = {hold.overlay for hold in self._followers(version.name)}
+                    missing = [
+                        o for o in wanted - prepared.keys() if o is not None and version.suits(o)
+                    ]
+                    if not missing:
+                        departure = self._install(version, is_update)
+                        break
+                for overlay in missing:
+                    prepared[overlay] = hold = self._start_loading(version, overlay, is_update)
+                    with suppress(Error):  # One follower's options must not hold up the name.
+                        self._make_ready(hold, version, overlay, patience, is_update)
+        finally:
+            for hold in prepared.values():
+                self._models.release(hold)
+        departure.await_switch()
+
+    def _start_loading(self, version: Version, overlay: Overlay, is_update: bool) -> Hold:
+        hold = Hold(name=version.name, version=version.number)
+        with self._models.changed:
+            predecessor = self._predecessor(version.name, overlay, is_update)
+            self._models.attach(hold, *version.spec_for(overlay), predecessor)
+        return hold
+
+    def _predecessor(self, name: str, overlay: Overlay, is_update: bool) -> Predecessor | None:
+        if (entry := self.entries.get(name)) and entry.version.suits(overlay):
+            model = self._models.loaded.get(entry.version.spec_for(overlay).key)
+            return Predecessor(model.replica, is_update) if model and model.replica else None
+        return None
+
+    def _make_ready(
+        self, hold: Hold, version: Version, overlay: Overlay, patience: Patience, is_update: bool
+    ) -> None:
+        give_up_at = monotonic() + _RETRY_SECONDS
+        for tries_left in reversed(range(_MOST_TRIES)):
+            try:
+                self._models.attach(hold, *version.spec_for(overlay))
+                replica = self._models.await_ready(hold, *patience)
+                check_feature_level(replica.interface.feature_level, version.feature_level)
+                old = self._predecessor(version.name, overlay, is_update)
+                if (
+                    is_update
+                    and old
+                    and not is_same_interface(old.replica.interface, replica.interface)
+                ):
+                    raise InvalidArgumentError(
+                        f"these weights would change the shapes of {version.name!r}; publish a file"
+                    )
+                if not version.is_object and replica.number not in replica.worker.answered:
+                    _warm(replica, patience)
+            except DeadObjectError as error:
+                if not tries_left or monotonic() > give_up_at:
+                    raise DeadObjectError(str(error), was_running=True) from None
+            else:
+                return
+
+    def _install(self, version: Version, is_update: bool = False) -> Departure:
+        """Makes it the name's version. Every burst that is opened after this runs it."""
+        with self._models.changed:
+            entry = self.entries.get(version.name) or Entry(version)
+            holds = [Hold(name=version.name) for _ in version.replicas]
+            for hold, overlay in zip(holds, version.own_overlays, strict=True):
+                self._attach(hold, version, overlay)
+                if isinstance(source := version.spec_for(overlay).source, ObjectSource):
+                    self._models.replace_object(source)
+            departure, is_new = Departure(self._models), not version.has_same_models(entry.version)
+            for hold in self._followers(version.name):
+                self._move(hold, version, departure, is_update)
+            leaving, old_holds = (entry.models if is_new else []), entry.holds
+            entry.version, entry.holds = version, holds
+            entry.departing += leaving
+            self.entries[version.name] = entry
+            departure.start(old_holds, lambda: _fold_counters(entry, leaving))
+            if is_new or not old_holds:
+                level = logging.DEBUG if is_update else logging.INFO
+                _log.log(level, "%r is at version %d", version.name, version.number)
+            return departure
+
+    def _move(self, hold: Hold, version: Version, departure: Departure, is_update: bool) -> None:
+        assert hold.overlay is not None
+        assert hold.model
+        if not version.suits(hold.overlay):
+            departure.dismiss(hold)
+            return self._models.release(hold)
+        key = version.spec_for(hold.overlay).key
+        if key != hold.model.key:
+            successor = self._models.loaded.get(key)
+            replica = successor.replica if successor and is_update else None
+            departure.move(hold, replica, version.number)
+        try:
+            return self._attach(hold, version, hold.overlay)
+        except Error:  # There are too many models. Its client is told when it prepares again.
+            return self._models.release(hold)
+
+    def _attach(self, hold: Hold, version: Version, overlay: Overlay) -> None:
+        self._models.attach(hold, *version.spec_for(overlay))
+        hold.version = version.number
+        if hold.idle_limit != math.inf or not hold.client:
+            hold.idle_limit = version.idle_limit
+
+    def _followers(self, name: str) -> list[Hold]:
+        holds = (hold for model in self._models.loaded.values() for hold in model.holds)
+        return [hold for hold in holds if hold.name == name and hold.overlay is not None]
+
+
+def kept_if_possible(source: Source) -> Source:
+    """For a file that the driver is told to serve. It is served even if it cannot be copied."""
+    source.identify()
+    try:
+        return snapshot(source)
+    except Error as error:
+        _log.warning("%r will not outlive its file: %r", source.name, str(error))
+        return source
+
+
+def _warm(replica: Replica, patience: Patience) -> None:
+    seconds = seconds_left(patience.deadline, _LONGEST_WARMING_SECONDS)
+    try:
+        replica.worker.call(control.Warm(replica.number), deadline_after(seconds))
+    except MissedDeadlineError:
+        pass  # A slow model is still sound.
+    except DeadObjectError as error:
+        raise DeadObjectError(f"{error} in a trial run of {replica.file.label}") from None
+
+
+def _fold_counters(entry: Entry, models: Iterable[LoadedModel]) -> None:
+    for model in models:
+        entry.departing.remove(model)
+        entry.past_counters += model.counters
+        entry.past_restarts += model.restarts

@@ -1,0 +1,63 @@
+"""The daemon's own copy of a model, from which it is loaded whatever happens to its files."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from nnburst_shared.contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors
+
+from ...backends import ModelFile
+from .scratch_files import ScratchFile, ScratchFolder
+from .sources import Content, Source, WeightOptions
+
+
+class Snapshot(Source):
+    is_kept = True
+
+    def __init__(self, original: Source, content: Content, storage: Sequence[object]) -> None:
+        """`storage` owns the files."""
+        super().__init__(content.file.path)
+        self.name, self.label = original.name, original.label
+        self._content = content
+        self.storage = storage
+
+    def identify(self) -> Content:
+        return self._content
+
+    def paths(self, file: ModelFile) -> list[str]:
+        return []
+
+
+def snapshot(source: Source) -> Source:
+    """It has the digest of the source, unless that changes while it is copied."""
+    if source.is_kept:
+        return source
+    file = source.identify().file
+    with storing(source):
+        folder = ScratchFolder() if file.external_files else None
+        for name in file.external_files:
+            assert folder
+            shutil.copyfile(os.path.join(file.folder, name), folder.place(name))
+        copy = scratch_copy(lambda scratch: shutil.copyfile(file.path, scratch.path))
+    # Weights that the options supply have no file, here as in the original.
+    weights = WeightOptions(folder.path if folder else os.devnull, are_supplied=True)
+    copied, digest, _ = Source(copy.path, weights).identify()
+    if copied.external_files != file.external_files:
+        raise InvalidArgumentError(f"{source.label} changed while it was read; try again")
+    content = Content(replace(file, path=copy.path, folder=folder.path if folder else ""), digest)
+    return Snapshot(source, content, (copy, folder))
+
+
+def scratch_copy(write: Callable[[ScratchFile], object]) -> ScratchFile:
+    """In memory, if the machine has no folder for temporary files, or no room in it."""
+    try:
+        write(file := ScratchFile())
+    except OSError:
+        write(file := ScratchFile(is_in_memory=True))
+    return file
+
+
+def storing(source: Source) -> AbstractContextManager[None]:
+    return os_errors(f"cannot keep a copy of {source.label} in TMPDIR", ResourceExhaustedError)

@@ -1,0 +1,103 @@
+"""The methods of IDriver that change a name."""
+
+import json
+import math
+
+from grpc import ServicerContext
+
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
+from nnburst_shared.contract.names import check_name
+from nnburst_shared.contract.types import Pool
+from nnburst_shared.contract.validation import check_pool
+from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
+
+from ...weights import Weight
+from ..catalogue.loaded_model import ModelKey
+from ..catalogue.names import Patience
+from ..catalogue.snapshots import snapshot
+from ..catalogue.sources import Source, open_pool
+from ..catalogue.updates import with_weights
+from ..catalogue.versions import ModelSpec, Version
+from ..driver import Driver
+from .fields import deadline_of
+from .preparation import FileNotVisibleError, decode_options, decode_source, store_option_data
+
+# The engine prefers these to the weights in the file.
+_WEIGHT_OPTIONS = "add_initializer", "add_external_initializers"
+
+
+class PublishingService:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def publish(self, request: pb.PublishRequest, context: ServicerContext) -> pb.PublishReply:
+        driver, model = self._driver, request.model
+        with driver.sessions.get(request.device.session):
+            name, device = check_name(request.name), driver.devices.named(request.device.name)
+            patience = Patience(deadline_of(request), context.is_active)
+            if model.WhichOneof("kind") not in ("file", "graph"):
+                raise InvalidArgumentError("only a file or a graph can be published")
+            if not 0 <= (idle_limit := request.idle_unload_seconds) <= math.inf:
+                raise InvalidArgumentError(f"idle_unload is seconds above 0, not {idle_limit}")
+            options = decode_options(model.options, pb.PrepareModelConfig())
+            try:
+                original, _ = decode_source(model, driver)
+            except FileNotVisibleError:
+                return pb.PublishReply(needs_content=True)
+            if model.digest:
+                original.expect(model.digest)
+            source = snapshot(original)
+            data = store_option_data(model.options)
+            spec = ModelSpec(ModelKey(source.identify().digest, device, options, data), source)
+            level = min(request.feature_level or driver.feature_level, driver.feature_level)
+            version = Version(name, [spec], idle_limit or None, feature_level=level)
+            return pb.PublishReply(version=driver.names.publish(version, patience, by_client=True))
+
+    def update(self, request: pb.UpdateRequest, context: ServicerContext) -> pb.PublishReply:
+        with self._driver.sessions.get(request.session):
+            patience = Patience(deadline_of(request), context.is_active)
+            check_pool(pool := Pool(request.data.name, request.data.size))
+            weights = _decode_weights(request)
+
+            def make(present: ModelSpec) -> Source:
+                options = json.loads(present.key.options.options_json or "{}")
+                for option in _WEIGHT_OPTIONS:
+                    for name in weights.keys() & options.get(option, ()):
+                        raise InvalidArgumentError(
+                            f"the weight {name!r} comes from the option {option}; publish anew"
+                        )
+                with open_pool(pool) as data:
+                    return with_weights(snapshot(present.source), weights, data)
+
+            return pb.PublishReply(version=self._driver.names.update(request.name, make, patience))
+
+    def unpublish(self, request: pb.UnpublishRequest, context: ServicerContext) -> pb.StatusReply:
+        with self._driver.sessions.get(request.session):
+            self._driver.names.unpublish(request.name, Patience(None, context.is_active))
+        return pb.StatusReply()
+
+
+def _decode_weights(request: pb.UpdateRequest) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    for given in request.weights:
+        if given.name in weights:
+            raise InvalidArgumentError(f"the weight {given.name!r} is given twice")
+        try:
+            dtype = dtype_of_onnx_type(given.element_type)
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"the weight {given.name!r} has no element type") from None
+        if dtype.hasobject:
+            raise InvalidArgumentError(f"the weight {given.name!r} holds strings; publish a file")
+        weight = weights[given.name] = Weight(dtype, tuple(given.extents), given.offset)
+        if (
+            min((weight.offset, *weight.shape)) < 0
+            or weight.offset + weight.size > request.data.size
+        ):
+            raise InvalidArgumentError(f"the weight {given.name!r} does not lie within the data")
+    if not weights:
+        raise InvalidArgumentError("an update needs at least one weight")
+    if (total := sum(weight.size for weight in weights.values())) > limits.MEMORY_BYTES_PER_CLIENT:
+        raise past_limit("bytes in an update", total, limits.MEMORY_BYTES_PER_CLIENT)
+    return weights

@@ -1,0 +1,16 @@
+"""Defaults that can be told from the same value given on purpose, by `is`.
+
+A model that follows a name has the name's options, except where its caller has given others.
+"""
+
+
+class _DefaultText(str):
+    __slots__ = ()
+
+
+class _DefaultNumber(int):
+    __slots__ = ()
+
+
+DEVICE: str = _DefaultText("cpu")
+MAX_BATCH: int = _DefaultNumber(1)

@@ -1,0 +1,135 @@
+"""Turns the keywords of `share` into what the driver needs to find or build an object."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from ..contract import limits, wire
+from ..contract.errors import InvalidArgumentError
+from .fingerprint import MAIN_NAMES, fingerprint, pickle_main_by_value
+from .recipe import Surroundings, write_recipe
+
+_DEFAULT_MAX_BATCH = 32
+_IMPORT_NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+
+
+class ObjectPlan(NamedTuple):
+    """hal.proto's PythonObject describes most fields."""
+
+    identities: list[bytes]
+    """One for each replica."""
+    label: str
+    terms: dict[str, str]
+    content: bytes
+    code: dict[str, bytes]
+    max_batch: int
+
+
+def plan_object(
+    surroundings_for: Callable[[list[str], int], Surroundings],
+    factory: str | Callable[..., Any],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    batched: Sequence[str] = (),
+    max_batch: int | None = None,
+    replicas: int = 1,
+    stateful: bool = False,
+    threads: int | None = None,
+) -> ObjectPlan:
+    """`surroundings_for` is given the batched methods and the number of replicas."""
+    factory = _checked_factory(factory)
+    batched = sorted({batched} if isinstance(batched, str) else set(batched))
+    _check_settings(args, kwargs, name, batched, max_batch, replicas)
+    args, kwargs = tuple(args), dict(kwargs or {})
+    max_batch = max_batch or (_DEFAULT_MAX_BATCH if batched else 1)
+    settings = {"batched": batched, "replicas": replicas, "stateful": bool(stateful)}
+    settings |= {"threads": threads, "max_batch": max_batch}
+    terms = {key: repr(value) for key, value in settings.items()}
+    label, surroundings = _label(factory), surroundings_for(batched, replicas)
+    pickle_main_by_value()
+    try:
+        content, code = write_recipe(surroundings, factory, args, kwargs)
+        arguments = args, sorted(kwargs.items())
+        if name is None:
+            modules = [factory.partition(":")[0]] if isinstance(factory, str) else []
+            identity = fingerprint((factory, arguments, terms, surroundings.directory), modules)
+        else:
+            identity = name.encode(errors="surrogatepass")
+            terms |= {
+                "the factory": re.split("[:.]", label)[-1],
+                "the arguments": _summary(arguments),
+            }
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"the factory {label} or its arguments cannot be pickled: {error}; "
+            "have the factory make such things itself"
+        ) from None
+    identities = [
+        hashlib.sha256(b"%d %d %b" % (name is None, number, identity)).digest()
+        for number in range(replicas)
+    ]
+    return ObjectPlan(identities, wire.encode_text(name or label), terms, content, code, max_batch)
+
+
+def _checked_factory(factory: object) -> str | Callable[..., Any]:
+    if callable(factory):
+        return factory
+    if not isinstance(factory, str) or not (found := _IMPORT_NAME.fullmatch(factory)):
+        raise InvalidArgumentError(
+            f"a factory is a callable or 'module:name', not {factory!r:.200}; "
+            "to share an object that you have, pass `lambda: the_object`"
+        )
+    if found[1] != "__main__":
+        return factory
+    if not callable(own := getattr(sys.modules["__main__"], found[2], None)):
+        raise InvalidArgumentError(f"__main__ has no class or function {found[2]!r}")
+    return _checked_factory(own)
+
+
+def _check_settings(
+    args: object, kwargs: object, name: object, batched: list[str], max_batch: object, replicas: Any
+) -> None:
+    if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+        raise InvalidArgumentError("args is a list and kwargs a dict, as in args=['a name']")
+    if name is not None and not (isinstance(name, str) and name):
+        raise InvalidArgumentError(f"a name is a string that is not empty, not {name!r}")
+    if type(replicas) is not int or not 1 <= replicas <= limits.REPLICAS:
+        raise InvalidArgumentError(f"replicas must be 1 to {limits.REPLICAS}, not {replicas!r}")
+    if max_batch is not None and (type(max_batch) is not int or max_batch < 1):
+        raise InvalidArgumentError(f"max_batch must be 1 to {limits.BATCH_ROWS}, not {max_batch!r}")
+    if max_batch not in (None, 1) and not batched:
+        raise InvalidArgumentError("max_batch needs the methods to batch, as in batched=['encode']")
+
+
+def _label(factory: str | Callable[..., Any]) -> str:
+    if isinstance(factory, str):
+        return factory
+    named = factory if hasattr(factory, "__qualname__") else type(factory)
+    module = "__main__" if named.__module__ in MAIN_NAMES else named.__module__
+    return f"{module}:{named.__qualname__}"
+
+
+def _summary(arguments: object) -> str:
+    """Equal for equal arguments. Of one that has no sure equality, it tells only the type."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, dict):
+            return {repr(plain(key)): plain(item) for key, item in value.items()}
+        if isinstance(value, PurePath):
+            return str(value)
+        is_plain = isinstance(value, str | bytes | int | float | None)
+        return value if is_plain else f"<{type(value).__name__}>"
+
+    text = ascii(plain(arguments))
+    return (
+        text
+        if len(text) < 200
+        else f"{text[:200]}... ({hashlib.sha256(text.encode()).hexdigest()})"
+    )
