@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+import trustme
 
 import nnburst
 from nnburst import hal
@@ -62,6 +63,17 @@ def on_demand(folder, monkeypatch):
     monkeypatch.delenv("NNBURST_ADDRESS", raising=False)
     yield
     cli("stop")
+
+
+@pytest.fixture
+def secrets(folder):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(folder / "ca")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert")
+    issued.private_key_pem.write_to_path(folder / "key")
+    (folder / "token").write_bytes("s3cret\r\n".encode("utf-8-sig"))
+    return [f"--tls-cert={folder}/cert", f"--tls-key={folder}/key", f"--token-file={folder}/token"]
 
 
 @pytest.fixture

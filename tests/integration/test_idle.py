@@ -65,7 +65,9 @@ def test_calls_that_race_with_unloading_all_succeed(start_driver, load, saved):
 
 
 def test_what_would_be_missed_stays(thrifty, load, saved, puppet, share, connect):
-    stream = load(path := saved(sequence_models.running_sum()), thrifty, state={"next": "total"})
+    stream = load(
+        path := saved(sequence_models.running_sum()), thrifty, state={"next_total": "total"}
+    )
     stream.run(x := np.ones((1, 3), np.float32))
     (counter := share(on=thrifty, stateful=True)).add()
     prepared = connect(thrifty).device().prepare_model(saved(models.add(1)))
@@ -96,16 +98,17 @@ def test_a_worker_gives_back_the_peak_of_its_largest_job(start_driver, saved, cl
         node("ReduceMax", ["sine"], ["y"]),
     ]
     ends, own = ([value("x", [1], "int64")], [value("y", [1])]), start_driver()
+    arena, in_python = {"enable_cpu_mem_arena": True}, {"session.set_denormal_as_zero": "1"}
     jobs = [
-        (saved(build(nodes, *ends, one=np.ones(1, np.float32))), {}, [4], [250 << 20]),
         (
             saved(build(nodes, *ends, one=np.ones(1, np.float32))),
-            {"options": {"enable_profiling": False, "session.set_denormal_as_zero": "1"}},
+            {"options": given},
             [4],
-            [250 << 20],
-        ),
-        (saved(models.add(1)), {}, [0.0], np.ones(64 << 20, np.float32)),
+            [125 << 20],
+        )
+        for given in (arena, arena | in_python)
     ]
+    jobs.append((saved(models.add(1)), {}, [0.0], np.ones(64 << 20, np.float32)))
     began = []
     for path, keywords, small, large in jobs:
         model = cleanup.enter_context(nnburst.load(path, address=own.address, **keywords))

@@ -11,7 +11,6 @@ import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-import trustme
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
@@ -27,17 +26,6 @@ from tests.support.waiting import eventually
 
 X = np.array([-1, 2], np.float32)
 ANY_PORT = "127.0.0.1:0"
-
-
-@pytest.fixture
-def secrets(folder):
-    authority = trustme.CA()
-    issued = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path(folder / "ca")
-    issued.cert_chain_pems[0].write_to_path(folder / "cert")
-    issued.private_key_pem.write_to_path(folder / "key")
-    (folder / "token").write_bytes("s3cret\r\n".encode("utf-8-sig"))
-    return [f"--tls-cert={folder}/cert", f"--tls-key={folder}/key", f"--token-file={folder}/token"]
 
 
 def listener(*words):
@@ -97,13 +85,14 @@ def test_tls_and_the_token_are_both_enforced(start_driver, saved, secrets, folde
     assert "s3cret" not in own.log.read_text()
 
 
+@pytest.mark.parametrize("flag", ["--listen", "--http"])
 @pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"])
-def test_beyond_loopback_both_are_needed_or_waived(secrets, address):
+def test_beyond_loopback_both_are_needed_or_waived(secrets, flag, address):
     for given in [], secrets[:2], secrets[2:]:
         with pytest.raises(nnburst.InvalidArgumentError, match="--insecure"):
-            listener("--listen", address, *given)
-        assert listener("--listen", address, "--insecure", *given)
-    assert listener("--listen", address, *secrets).token == "s3cret"
+            listener(flag, address, *given)
+        assert listener(flag, address, "--insecure", *given)
+    assert listener(flag, address, *secrets).token == "s3cret"
 
 
 def test_secrets_that_cannot_be_used_are_named(secrets, folder):

@@ -236,7 +236,7 @@ def test_state_survives_an_update_and_its_loss_at_a_publish_is_told(publish, upd
         model.graph.initializer.append(models.numpy_helper.from_array(np.float32(factor), "factor"))
         return model
 
-    x, state = np.ones((1, 3), np.float32), {"next": "total"}
+    x, state = np.ones((1, 3), np.float32), {"next_total": "total"}
     publish(scaled_sum(1), state=state)
     streams = load(name), load(name, threads=1)
     for stream in streams:

@@ -389,7 +389,7 @@ def test_updates_are_as_a_new_export(torch, device, driver, publish, update, nam
         second[1].running_mean += 1
         update(second.state_dict())
         check(second)
-        with pytest.raises(nnburst.InvalidArgumentError, match="did you mean '0.bias'"):
+        with pytest.raises(nnburst.InvalidArgumentError, match=r"did you mean '0\.bias'"):
             update({"0.weight": first[0].weight, "0.bais": first[0].bias})
         second[2].weight.data *= 2  # It is also 4.weight.
         assert update({"2.weight": second[2].weight}) == 3

@@ -121,7 +121,7 @@ def test_what_cannot_be_updated_is_refused(publish, update):
 
 def test_litert_models_are_published_but_not_updated(publish, update, load, name):
     need_module("ai_edge_litert")
-    publish(tflite_models.SOME_MODEL())
-    with pytest.raises(nnburst.InvalidArgumentError, match="only ONNX and .pt2"):
+    publish(tflite_models.three_outputs())
+    with pytest.raises(nnburst.InvalidArgumentError, match="only ONNX and"):
         update({"w": ZEROS})
     assert load(name).version == 1

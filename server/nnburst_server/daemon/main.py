@@ -1,5 +1,6 @@
 """The daemon's life: claiming its address, serving, and leaving nothing behind."""
 
+import gc
 import logging
 import os
 import resource
@@ -69,6 +70,7 @@ def _serve(config_path: str | None, lowered_limits: dict[int, int], cleanup: Exi
         _log.info("serving the Open Inference Protocol on %s", driver.listen_address)
     if arguments.on_demand:
         driver.log_path = address.log_path(path)
+    gc.freeze()  # Keeps the imported modules out of collections.
     servers.start_local(path, is_default)
     _log.info("listening on %r", f"unix:{path}")
     if arguments.on_demand:

@@ -1,6 +1,7 @@
 """The table of loaded models: one for each content, device and set of options."""
 
 import copy
+import gc
 import math
 import threading
 import weakref
@@ -27,6 +28,7 @@ from .sources import Source
 # A caller waits out a backoff this short, and fails at once on a longer one.
 _LONGEST_WAIT_SECONDS = 1.0
 _CALLER_CHECK_SECONDS = 0.1
+_TICKS_TO_UNLOAD = 3
 
 
 class Catalogue:
@@ -39,6 +41,7 @@ class Catalogue:
         self._objects: weakref.WeakValueDictionary[bytes, ObjectSource]
         self._objects = weakref.WeakValueDictionary()
         self._closed = False
+        self._collections_due = 0
 
     def find_loaded(self, digest: bytes) -> Source:
         with self.changed:
@@ -126,6 +129,9 @@ class Catalogue:
                 forgotten_at = model.retry_at + backoff.LONGEST_SECONDS
                 if not model.holds and monotonic() > forgotten_at:
                     self._retire(model)
+        if self._collections_due:
+            self._collections_due -= 1
+            gc.collect()  # An error's traceback may hold a retired model's files in a cycle.
 
     def refuse_new(self) -> None:
         with self.changed:
@@ -164,6 +170,7 @@ class Catalogue:
     def _retire(self, model: LoadedModel) -> None:
         model.life.move(RETIRE)
         del self.loaded[model.key]
+        self._collections_due = _TICKS_TO_UNLOAD
         if (source := model.object_source) and self._objects.get(source.identity) is source:
             del self._objects[source.identity]
         self.changed.notify_all()

@@ -8,6 +8,7 @@ from time import monotonic
 
 # A large process takes a while to die.
 _RECENT_SECONDS = 5.0
+_KERNEL_COUNTS = "/proc/vmstat"
 
 
 def proportional_bytes(pid: int) -> int:
@@ -29,7 +30,7 @@ class OutOfMemoryKills:
         return monotonic() - self._latest < _RECENT_SECONDS
 
     def _read(self) -> int:
-        return _read_number("/proc/vmstat", b"oom_kill")
+        return _read_number(_KERNEL_COUNTS, b"oom_kill")
 
 
 def _read_number(path: str, key: bytes) -> int:
