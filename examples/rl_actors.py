@@ -1,35 +1,64 @@
-"""Eight actors step their own environments, and the driver batches their calls to one policy."""
+"""A learner improves a policy, while eight actors go on calling it in batches.
+
+An actor walks along a line, and each step towards its goal is rewarded. The method is REINFORCE.
+"""
 
 import multiprocessing
 
 import numpy as np
+import onnx.parser
 
 import nnburst
-from nnburst import hal
 
-STEPS = 300
+ACTORS, STEPS, UPDATES, LEARNING_RATE = 8, 20, 40, 1.0
+NAME = "rl-actors-policy"
+POLICY = """
+<ir_version: 10, opset_import: ["" : 21]>
+policy (float[batch, 1] direction) => (float[batch, 2] moves)
+<float[1, 2] weights = {0, 0}> {
+    scores = MatMul(direction, weights)
+    moves = Softmax(scores)
+}
+"""
 
 
-def policy():
-    """Scores the moves left and right, from the distance to the goal. Any number of rows."""
-    builder = hal.ModelBuilder()
-    distance = builder.input("distance", (-1, 1))
-    scores = builder.fully_connected(distance, weights=[[-1], [1]], bias=[0, 0])
-    return builder.build({"moves": builder.softmax(scores, beta=4.0, out=hal.tensor((-1, 2)))})
+def act(seed, episodes):
+    policy = nnburst.load(NAME)  # It follows the name, and has its max_batch.
+    random, distance = np.random.default_rng(seed), 0
+    while True:
+        steps = []
+        for _ in range(STEPS):
+            distance = distance or int(random.choice([-5, 5]))
+            direction = np.sign(distance)
+            [chances] = policy.run([[float(direction)]])["moves"]
+            move = int(random.random() < chances[1])  # 0 is left, and 1 is right.
+            distance -= (stride := 2 * move - 1)
+            steps.append((direction, move, chances[1], stride == direction))
+        episodes.put((policy.version, steps))
 
 
-def act(model, seed):
-    random, position, goal, goals_reached = np.random.default_rng(seed), 0, 5, 0
-    for _ in range(STEPS):
-        [(_, right)] = model.run([[goal - position]])["moves"]
-        position += 1 if random.random() < right else -1
-        if position == goal:
-            goal, goals_reached = goal + int(random.choice([-5, 5])), goals_reached + 1
-    return goals_reached
+def learn(episodes):
+    weights = np.zeros((1, 2), np.float32)
+    for update in range(UPDATES):
+        versions, steps = zip(*(episodes.get() for _ in range(ACTORS)), strict=True)
+        direction, move, chance, reward = np.concatenate(steps).T
+        slope = np.mean((reward - 0.5) * (move - chance) * direction)
+        weights += LEARNING_RATE * np.float32([[-slope, slope]])
+        nnburst.update(NAME, {"weights": weights})
+        if update in (0, UPDATES - 1):
+            print(f"version {max(versions)}: {reward.mean():.0%} of steps lead towards the goal")
 
 
 if __name__ == "__main__":
-    model = nnburst.load(policy(), max_batch=8)
-    with multiprocessing.Pool(8) as actors:
-        reached = actors.starmap(act, [(model, seed) for seed in range(8)])
-    print(f"8 actors reached {sum(reached)} goals in {STEPS} steps each")
+    nnburst.publish(NAME, onnx.parser.parse_model(POLICY).SerializeToString(), max_batch=ACTORS)
+    episodes = multiprocessing.Queue(ACTORS)  # Short, so that actors stay close to the learner.
+    actors = [multiprocessing.Process(target=act, args=(n, episodes)) for n in range(ACTORS)]
+    try:
+        for actor in actors:
+            actor.start()
+        learn(episodes)
+    finally:
+        for actor in multiprocessing.active_children():
+            actor.terminate()
+            actor.join()
+        nnburst.unpublish(NAME)

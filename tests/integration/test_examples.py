@@ -36,7 +36,8 @@ def test_cameras(address):
 
 
 def test_rl_actors(address):
-    assert int(re.search(r"reached (\d+) goals", run(EXAMPLES / "rl_actors.py"))[1]) > 400
+    first, last = re.findall(r"version (\d+): (\d+)%", run(EXAMPLES / "rl_actors.py"))
+    assert int(first[1]) < 70 < 85 < int(last[1]) and int(last[0]) > 30
 
 
 def test_voice_detection(address):

@@ -14,12 +14,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import nnburst
 from tests.support import onnx_models, sequence_models
 from tests.support.drivers import ROOT, Driver, kill, mapped_pools, shm_entries
 from tests.support.onnx_models import node, value
 from tests.support.waiting import PATIENCE, eventually
 
-from .client import CALLS, COLUMNS, ERRORS, OBJECT_CALLS, SLOWEST_MS, STEPS, WRONG
+from .client import CALLS, COLUMNS, ERRORS, FOLLOWED, OBJECT_CALLS, SLOWEST_MS, STEPS, WRONG
+from .publisher import NAME, Publisher
 
 CLIENTS = 8
 HANG_TIMEOUT = 2
@@ -36,8 +38,10 @@ FAULTS = {
     ("freeze", "object"): 1,
     ("kill", "stream"): 3,
     ("stop", "stream"): 2,
+    ("kill", "name"): 3,
+    ("stop", "name"): 2,
 }
-MODEL_NAMES = {"worker": "soak", "object": "negator", "stream": "stream"}
+MODEL_NAMES = {"worker": "soak", "object": "negator", "stream": "stream", "name": NAME}
 GROWTH_MB = 8
 
 
@@ -61,6 +65,7 @@ class Soak:
         onnx_models.save(sequence_models.running_sum(), folder / "stream.onnx")
         self.driver = Driver(folder, self.path, f"--hang-timeout={HANG_TIMEOUT}")
         self.numbers, self.tallies, self.faults = itertools.count(), [], Counter()
+        self.publisher = Publisher(folder, self.driver.address)
         self.clients = [self.start_client() for _ in range(CLIENTS)]
 
     def start_client(self):
@@ -120,7 +125,7 @@ class Soak:
         processes = {
             "client": client,
             "daemon": daemon,
-        } | {kind: self.worker(kind) for kind in MODEL_NAMES}
+        } | {kind: self.worker(kind) for kind in MODEL_NAMES if kind != "name"}
         found = {name: process.memory_info() for name, process in processes.items()}
         # The object's clients come and go with pools of megabytes, so those do not count.
         return {n: (m.rss - m.shared * (n == "object")) / 1e6 for n, m in found.items()}
@@ -129,7 +134,8 @@ class Soak:
         calls, faults = calls + self.total(CALLS), faults + self.faults.total()
         while self.total(CALLS) < calls or self.faults.total() < faults:
             assert time.monotonic() < end, "out of time"
-            self.strike(kinds)
+            with suppress(psutil.NoSuchProcess):  # A name's worker may go with its version.
+                self.strike(kinds)
             time.sleep(self.chance.choice((0, 0.05, 0.3, 0.6)))
             if self.faults.total() % 5 == 0:
                 self.await_progress()
@@ -138,6 +144,8 @@ class Soak:
         for process, _ in self.clients:
             process.communicate(timeout=PATIENCE)
             assert process.returncode == 0
+        self.publisher.stop()
+        nnburst.unpublish(NAME, address=self.driver.address)
 
     def footprint(self):
         """The driver's descriptors and mapped pools, once it is at rest."""
@@ -152,6 +160,7 @@ class Soak:
             process.wait()
         with suppress(subprocess.TimeoutExpired):
             self.driver.stop()
+        self.publisher.stop()
 
 
 def check(soak, calls, faults, end):
@@ -170,10 +179,11 @@ def check(soak, calls, faults, end):
     print(f"{soak.total(CALLS)} answers, {soak.total(WRONG)} wrong; slowest call {slowest} ms")
     print(f"{soak.total(OBJECT_CALLS)} of them came from a shared object")
     print(f"{soak.total(STEPS)} were steps of batched streams")
+    print(f"{soak.total(FOLLOWED)} followed a name through {soak.publisher.changes} versions")
     print(f"{soak.total(ERRORS)} calls ended in a timeout or a dead peer")
     print(f"{soak.faults.total()} faults: {dict(sorted(soak.faults.items()))}")
     print("resident MB:", ", ".join(f"{n} {first[n]:.1f} to {last[n]:.1f}" for n in first))
-    assert soak.total(WRONG) == 0
+    assert soak.total(WRONG) == 0 < soak.total(FOLLOWED)
     assert (soak.folder / "clients.log").read_text() == ""
     assert "Traceback" not in soak.driver.log.read_text(), soak.driver.log.read_text()
     assert all(last[name] - first[name] < GROWTH_MB for name in first)

@@ -11,7 +11,7 @@ import numpy as np
 
 import nnburst
 
-CALLS, WRONG, ERRORS, SLOWEST_MS, OBJECT_CALLS, STEPS = COLUMNS = range(6)
+CALLS, WRONG, ERRORS, SLOWEST_MS, OBJECT_CALLS, STEPS, FOLLOWED = COLUMNS = range(7)
 TIMEOUTS = (None, None, 0.05, 2.0)
 STREAM = {"state": {"next_total": "total"}, "max_batch": 4}
 NEGATOR = {
@@ -27,7 +27,8 @@ def main(path, address, seed, tally_path):
     transport = "grpc" if int(seed) % 8 == 7 else "channel"
     done = threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
-    model = negator = stream = None
+    published = np.memmap(Path(path).with_name("published"), np.int64, "r")
+    model = negator = stream = follower = None
     while not done.is_set():
         try:
             model = model or nnburst.load(path, address=address, threads=1, transport=transport)
@@ -39,6 +40,12 @@ def main(path, address, seed, tally_path):
                 Path(path).with_name("stream.onnx"), address=address, transport=transport, **STREAM
             )
             step_a_while(stream, chance, tally, may_time_out=transport == "channel")
+            follower = follower or nnburst.load("changing", address=address, transport=transport)
+            follow_a_while(follower, chance, tally, published)
+        except nnburst.InvalidArgumentError as error:
+            if "neither a file nor a served model" not in str(error):
+                raise
+            tally[ERRORS] += 1  # The name went with its daemon, and is not back yet.
         except (nnburst.DeadObjectError, nnburst.DeviceUnavailableError):
             tally[ERRORS] += 1
             done.wait(0.02)
@@ -88,6 +95,19 @@ def step_a_while(stream, chance, tally, may_time_out):
             tally[STEPS] += 1
     except nnburst.StateLostError:
         tally[ERRORS] += 1
+
+
+def follow_a_while(follower, chance, tally, published):
+    """Each answer is of one version, and of none before the latest change that has returned."""
+    x, is_bound = np.zeros((chance.choice((1, 2)), 4), np.float32), chance.random() < 0.5
+    with follower.bind(x.shape) as call:
+        call.inputs["x"] = x
+        for _ in range(100):
+            at_least = int(published[0])
+            y = (call.run() or call.outputs if is_bound else follower.run(x))["y"]
+            tally[WRONG] += not at_least <= y.min() == y.max()
+            tally[CALLS] += 1
+            tally[FOLLOWED] += 1
 
 
 def call_object_a_while(negator, chance, tally, is_large):
