@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -19,7 +20,7 @@ from tests.support.drivers import ROOT, Driver
 from tests.support.waiting import eventually
 
 NAME = "policy"
-USUAL, UPDATING = 1, 2
+PHASES = USUAL, UPDATING, LOADING = 1, 2, 3
 
 
 @contextmanager
@@ -40,8 +41,19 @@ def followers(driver, folder, count, width, pause=0):
 
 def timed(work, *arguments, **keywords):
     began = time.perf_counter()
-    work(*arguments, **keywords)
-    return time.perf_counter() - began
+    result = work(*arguments, **keywords)  # Freeing it is not timed.
+    seconds = time.perf_counter() - began
+    del result
+    return seconds
+
+
+def paced(work):
+    """The times of five runs, ten a second."""
+    times = []
+    for _ in range(5):
+        times.append(timed(work))
+        time.sleep(max(0, 0.1 - times[-1]))
+    return times
 
 
 def thousand_changes(report, folder, changes=1000):
@@ -101,23 +113,22 @@ def updates(report, folder):
                     state[1] = USUAL
                     time.sleep(0.5)
                     state[1] = UPDATING
-                    for _ in range(5):
-                        ours.append(timed(nnburst.update, NAME, weights, address=driver.address))
-                        time.sleep(max(0, 0.1 - ours[-1]))
-                    state[1] = 0
-                    theirs += (timed(onnxruntime.InferenceSession, path) for _ in range(3))
+                    ours += paced(partial(nnburst.update, NAME, weights, address=driver.address))
+                    state[1] = LOADING
+                    theirs += paced(partial(onnxruntime.InferenceSession, path))
         assert not any(one["failed"] for one in seen)
         who = f"{count} callers" + (f", {pause * 1000:.0f} ms apart" if pause else "")
         update, load = statistics.median(ours), statistics.median(theirs)
         detail = f"{update * 1000:.0f} ms and {load * 1000:.0f} ms"
         report.row(f"{who}: of a load in-process", update / load, detail, at_most=2)
         if count:
-            usual, during = (
+            usual, during, beside = (
                 np.percentile([t for one in seen for t in one["latencies"][str(phase)]], 99)
-                for phase in (USUAL, UPDATING)
+                for phase in PHASES
             )
             detail = f"{during * 1000:.1f} ms and {usual * 1000:.1f} ms"
             report.row("    their p99, of the usual", during / usual, detail, at_most=5)
+            report.row("    the same beside the in-process loads", beside / usual)
 
 
 def waking(report, folder):

@@ -37,7 +37,7 @@ class Load:
     weights: WeightFile | None = None
     """They take the place of the file's own."""
     earlier_version: int = 0
-    """A model in this worker that has the same file, and from which it may be made."""
+    """For an update, the model in this worker whose place it is to take."""
 
 
 @dataclass(frozen=True)

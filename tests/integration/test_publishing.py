@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,13 +164,16 @@ def test_a_version_outlives_its_files(
     for file in path, folder / "w":
         file.write_bytes(b"overwritten in place")
     for number in 1, 2, 3:
+        if number == 2:
+            shutil.rmtree(temporary)
+            temporary.mkdir()
         kill(own.worker(name))
         assert answer(model) == answer(load(name, own)) == number
         for weight, values in models.layer_weights(number + 1).items():
             update({weight: values}, own)
     kill(own.worker(name))
     assert answer(model) == 4
-    eventually(lambda: len(list(temporary.glob("nnburst-version-*"))) == 2 * has_external_weights)
+    eventually(lambda: len(list(temporary.glob("nnburst-version-*"))) == has_external_weights)
     own.kill()
     start_driver(prefix=["env", f"TMPDIR={temporary}"])
     assert not list(temporary.glob("nnburst-version-*"))

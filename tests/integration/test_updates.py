@@ -1,5 +1,7 @@
 """`update` of ONNX models, against the engine in this process. test_pytorch.py has .pt2."""
 
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -9,8 +11,8 @@ from onnx import helper, numpy_helper
 import nnburst
 from tests.support import networks, tflite_models
 from tests.support import onnx_models as models
-from tests.support.drivers import kill
-from tests.support.needs import need_module
+from tests.support.drivers import Driver, cli, kill
+from tests.support.needs import need, need_module, need_opencl
 from tests.support.onnx_models import build, graph, node, value
 
 ZEROS = np.zeros((1, 4), np.float32)
@@ -43,6 +45,42 @@ def test_weights_that_the_engine_packs_or_folds(
         np.testing.assert_array_equal(*follower.run(x).values(), expected)
     kill(driver.worker(name))
     np.testing.assert_array_equal(*follower.run(x).values(), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_large_model_in_parts(publish, update, driver, name, folder, device, is_external):
+    if device == "opencl":
+        need_opencl()
+    model, x = networks.mlp(1024, 3), np.ones((1, 1024), np.float32)
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    publish(
+        models.save(copy, folder / "mlp.onnx", save_as_external_data=is_external), device=device
+    )
+    for tensor in model.graph.initializer[:3]:
+        update(weights := {tensor.name: -numpy_helper.to_array(tensor)})
+        model = with_weights(model, weights)
+    with nnburst.load(name, address=driver.address) as follower:
+        [expected] = models.in_process(model.SerializeToString()).run(None, {"x": x})
+        np.testing.assert_allclose(*follower.run(x).values(), expected, atol=1e-4)
+
+
+def test_external_weights_of_a_subgraph(publish, update, load, name, folder):
+    def branch(number):
+        nodes, ends = (
+            [node("Neg", [f"w{number}"], [f"out{number}"])],
+            [value(f"out{number}", [500])],
+        )
+        return graph(nodes, [], ends, **{f"w{number}": np.full(500, number, np.float32)})
+
+    choice = node("If", ["x"], ["y"], then_branch=branch(1), else_branch=branch(2))
+    model = build([choice], [value("x", [], "bool")], [value("y", [500])])
+    publish(models.save(model, folder / "if.onnx", save_as_external_data=True, location="w"))
+    (folder / "w").unlink()
+    follower = load(name)
+    assert [follower.run(x)["y"][0] for x in (True, False)] == [-1, -2]
+    update({"w2": np.full(500, 3, np.float32)})
+    assert [follower.run(x)["y"][0] for x in (True, False)] == [-1, -3]
 
 
 def test_constants_subgraphs_and_weights_that_are_not_raw(publish, update, load, name):
@@ -125,3 +163,13 @@ def test_litert_models_are_published_but_not_updated(publish, update, load, name
     with pytest.raises(nnburst.InvalidArgumentError, match="only ONNX and"):
         update({"w": ZEROS})
     assert load(name).version == 1
+
+
+def test_from_a_process_whose_files_the_driver_cannot_open(publish, load, name, folder):
+    prefix = ["unshare", "--map-current-user", "--pid", "--fork", "--kill-child"]
+    need(subprocess.run([*prefix, "true"], capture_output=True).returncode == 0, "namespaces")
+    with Driver(folder, prefix=[*prefix, "--mount-proc"]) as apart:
+        publish(models.two_layers(1, 1 << 19), apart)
+        nnburst.update(name, models.layer_weights(2, 1 << 19), address=apart.address)
+        assert set(load(name, apart).run(np.zeros((1, 1 << 19), np.float32))["y"].flat) == {2}
+        cli("stop", "--address", apart.address)

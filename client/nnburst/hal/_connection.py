@@ -21,7 +21,7 @@ from . import _launch
 from ._device import Device
 from ._fence import Fence, new_fence
 from ._session import ClientSession
-from ._weights import shared_weights
+from ._weights import shared_weights, weight_arrays
 
 
 def connect(
@@ -89,13 +89,15 @@ class Connection(Closing):
         """Gives a name a version with these weights in place of its own, and returns its number."""
         self._session.require("names", "updates")
         name, deadline = check_name(name), check_deadline(deadline)
-        with shared_weights(weights) as request:
-            request.MergeFrom(
-                pb.UpdateRequest(session=self._session.secret, name=name, deadline_ns=deadline)
-            )
-            return self._session.change(
-                "IDriver/update", request, pb.PublishReply, deadline
-            ).version
+        arrays = weight_arrays(weights)
+        head = pb.UpdateRequest(session=self._session.secret, name=name, deadline_ns=deadline)
+        for may_use_files in True, False:  # A driver in another container cannot open the files.
+            with shared_weights(arrays, may_use_files) as request:
+                request.MergeFrom(head)
+                reply = self._session.change("IDriver/update", request, pb.PublishReply, deadline)
+            if not reply.needs_content:
+                break
+        return reply.version
 
     def unpublish(self, name: str) -> None:
         self._session.require("names", "unpublishing")

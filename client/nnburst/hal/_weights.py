@@ -1,43 +1,72 @@
 """Puts the weights of an update where the driver can read them."""
 
+import os
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.elements import dtype_named
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors
 from nnburst_shared.contract.types import Array
 from nnburst_shared.objects.tensors import is_tensor, tensor_bytes
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import ownership
+from nnburst_shared.system.lockfile import remove
 from nnburst_shared.system.ownership import SHM_DIRECTORY
 from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type, stored_bytes, write_at
 
-from ._memory import Memory
+# A large weight goes in a file of its own, which the driver can keep without copying it.
+_LEAST_BYTES_FOR_A_FILE, _MOST_FILES = 1 << 20, 128
+
+
+def weight_arrays(weights: Mapping[str, Any]) -> dict[str, Array]:
+    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
+        raise InvalidArgumentError("the weights are a dict from their names to arrays")
+    return {name: _as_array(name, value) for name, value in weights.items()}
 
 
 @contextmanager
-def shared_weights(weights: Mapping[str, Any]) -> Iterator[pb.UpdateRequest]:
-    """The shared memory that the request names lasts for the block."""
-    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
-        raise InvalidArgumentError("the weights are a dict from their names to arrays")
-    arrays = {name: _as_array(name, value) for name, value in weights.items()}
-    size = sum(stored_bytes(array.dtype, array.shape) for array in arrays.values())
-    with Memory(max(1, size)) as memory:
-        request = pb.UpdateRequest(data=pb.Memory(name=memory.name, size=memory.size))
-        # As a file, since writing to a new mapping costs a fault for each page.
-        with open(f"{SHM_DIRECTORY}/{memory.name}", "r+b") as file:
+def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator[pb.UpdateRequest]:
+    """The shared memory and the files that the request names last for the block."""
+    sizes = sorted((array.nbytes for array in arrays.values()), reverse=True)
+    least = max([_LEAST_BYTES_FOR_A_FILE, *(size + 1 for size in sizes[_MOST_FILES:][:1])])
+    request, claim = pb.UpdateRequest(), ownership.claim()
+    with ExitStack() as cleanup:
+        cleanup.callback(remove, path := f"{claim.path}-{os.urandom(8).hex()}")
+        # It is written as a file, since reserving and mapping its pages would take twice as long.
+        with (
+            os_errors(f"cannot put the weights in {SHM_DIRECTORY}", ResourceExhaustedError),
+            open(path, "xb", opener=partial(os.open, mode=0o600)) as pool,
+        ):
             for name, array in arrays.items():
-                request.weights.add(
-                    name=wire.encode_text(name),
-                    element_type=pb.ElementType.ValueType(onnx_type(array.dtype)),
-                    extents=array.shape,
-                    offset=file.tell(),
+                kind, content = pb.ElementType.ValueType(onnx_type(array.dtype)), _stored(array)
+                weight = request.weights.add(
+                    name=wire.encode_text(name), element_type=kind, extents=array.shape
                 )
-                file.write(_stored(array).data)
+                if may_use_files and array.nbytes >= least and (file := _in_a_file(content)):
+                    weight.descriptor = cleanup.enter_context(file).fileno()
+                else:
+                    weight.offset = pool.tell()
+                    pool.write(content.data)
+            pool.write(b"\0")  # A pool is never empty.
+            request.data.name, request.data.size = os.path.basename(path), pool.tell()
         yield request
+
+
+def _in_a_file(content: Array) -> BinaryIO | None:
+    """None if the folder for temporary files cannot take it. The file has no name yet."""
+    with suppress(OSError), ExitStack() as on_failure:
+        descriptor = os.open(tempfile.gettempdir(), os.O_TMPFILE | os.O_WRONLY, 0o600)
+        (file := on_failure.enter_context(open(descriptor, "wb"))).write(content.data)
+        file.flush()
+        on_failure.pop_all()
+        return file
+    return None
 
 
 def _as_array(name: str, value: Any) -> Array:

@@ -72,6 +72,8 @@ class ModelFile:
     compiled: bytes = field(default=b"", repr=False)
     """What `Program.compile` once returned for it, perhaps under another engine or processor."""
     folder: str = ""
+    may_map_weights: bool = False
+    """Whether the external files lie beside it, and are sure never to change."""
 
 
 class Environment:

@@ -38,6 +38,10 @@ class StoredTensor(NamedTuple):
     outline: pb.Tensor
     field: Field
 
+    @property
+    def is_of_main_graph(self) -> bool:
+        return bool(self.field.parent and not self.field.parent.parent)
+
 
 class Extract(NamedTuple):
     file: BinaryIO

@@ -31,6 +31,12 @@ def trim() -> None:
         malloc_trim(0)
 
 
+def trim_own() -> None:
+    """Also the end of this thread's heap, which shrinks only as a large block of it is freed."""
+    with returning_freed_memory():
+        bytearray(100 << 10)
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 

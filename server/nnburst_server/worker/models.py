@@ -5,7 +5,7 @@ import mmap
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from time import monotonic
 
@@ -27,6 +27,7 @@ from .scheduling.scheduler import Scheduler
 from .scheduling.stacking import Stacker
 from .streams.pairs import find_pairs
 from .streams.program import StreamingProgram, StreamProgram
+from .update_loader import UpdateLoader
 
 _LEAST_WORTH_RELEASING_BYTES = 32 << 20
 
@@ -47,11 +48,12 @@ class WorkerModels:
         self._monitor = monitor
         self._loaded: dict[int, WorkerModel] = {}
         self._with_state: dict[int, WorkerModel] = {}
+        self.updates = UpdateLoader()
         self._resident_bytes_at_rest = 0
         monitor.on_idle = self._release_memory
 
     def load(self, command: control.Load) -> Interface:
-        with heap.returning_freed_memory():
+        with nullcontext() if command.earlier_version else heap.returning_freed_memory():
             interface = self._load(command)
         if len(self._loaded) == 1:
             self._resident_bytes_at_rest = heap.resident_bytes()
@@ -65,7 +67,8 @@ class WorkerModels:
         environment = Environment(self._cpu, most_threads=budget if is_automatic else 0)
         environment.depends_on = self._note_source
         environment.run_between_calls = self._scheduler.run_between_calls
-        if earlier := self._loaded.get(command.earlier_version):
+        earlier = self._loaded.get(command.earlier_version)
+        if earlier and command.weights and earlier.file == command.file:
             engine = earlier.engine
         else:
             engine = self._backends.prepare(command.file, command.device, options, environment)
@@ -97,8 +100,11 @@ class WorkerModels:
         self._loaded[number] = model
         return program.interface
 
-    @heap.returning_freed_memory()
     def unload(self, number: int) -> Counters | None:
+        with nullcontext() if self.updates.is_active else heap.returning_freed_memory():
+            return self._unload(number)
+
+    def _unload(self, number: int) -> Counters | None:
         if not (model := self._loaded.get(number)):
             return None
         model.is_dismissed = True
@@ -110,10 +116,10 @@ class WorkerModels:
             self.forget_state(owner)
         if model.native_batcher:
             model.native_batcher.add_sizes(model.counters)
-        counters, engine, file = model.counters, weakref.ref(model.engine), model.file
+        counters, engine = model.counters, weakref.ref(model.engine)
         del model
         # After an update, a collection would stall the callers, and find nothing.
-        if engine() or all(other.file != file for other in self._loaded.copy().values()):
+        if engine() or not (self.updates.is_active and self._loaded):
             gc.collect()
             self._backends.release_caches()
         return counters

@@ -103,7 +103,9 @@ class Service:
         self._start(command, partial(self._answer, number, partial(self._carry_out, command)))
 
     def _start(self, command: control.Command, job: Callable[[], None]) -> None:
-        if isinstance(command, _SLOW_COMMANDS):
+        if isinstance(command, control.Load) and command.earlier_version:
+            self._models.updates.start(job)
+        elif isinstance(command, _SLOW_COMMANDS):
             threading.Thread(target=job, daemon=True).start()
         else:
             job()

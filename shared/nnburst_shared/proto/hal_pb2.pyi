@@ -828,10 +828,16 @@ class UpdateRequest(google.protobuf.message.Message):
         ELEMENT_TYPE_FIELD_NUMBER: builtins.int
         EXTENTS_FIELD_NUMBER: builtins.int
         OFFSET_FIELD_NUMBER: builtins.int
+        DESCRIPTOR_FIELD_NUMBER: builtins.int
         name: builtins.str
         element_type: global___ElementType.ValueType
         offset: builtins.int
         """In `data`. Types of under 8 bits are packed, as in an ONNX file."""
+        descriptor: builtins.int
+        """In place of `data`: a file with just this weight, which the process at the other end of the
+        session's lifeline has open. The driver may keep it, so never write to it again. The reply has
+        needs_content if the driver cannot open it.
+        """
         @property
         def extents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
         def __init__(
@@ -841,8 +847,11 @@ class UpdateRequest(google.protobuf.message.Message):
             element_type: global___ElementType.ValueType = ...,
             extents: collections.abc.Iterable[builtins.int] | None = ...,
             offset: builtins.int = ...,
+            descriptor: builtins.int | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["element_type", b"element_type", "extents", b"extents", "name", b"name", "offset", b"offset"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["_descriptor", b"_descriptor", "descriptor", b"descriptor"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_descriptor", b"_descriptor", "descriptor", b"descriptor", "element_type", b"element_type", "extents", b"extents", "name", b"name", "offset", b"offset"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_descriptor", b"_descriptor"]) -> typing.Literal["descriptor"] | None: ...
 
     SESSION_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int

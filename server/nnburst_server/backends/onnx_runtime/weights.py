@@ -16,6 +16,7 @@ from ...onnx_outline import ExternalTensor
 from .. import ModelFile
 
 _FILES = "add_external_initializers_from_files_in_memory"
+_FOLDER = "session.model_external_initializers_file_folder_path"
 _COPIED, _LENT = "add_external_initializers", "add_initializer"
 # The engine copies each tensor of a file in memory into a protobuf message, which holds no more.
 _LARGEST_EMBEDDED_BYTES = (2 << 30) - 1
@@ -23,6 +24,10 @@ _LARGEST_EMBEDDED_BYTES = (2 << 30) - 1
 
 def with_external_weights(file: ModelFile, options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, with those that bring the weights. The user's own come first."""
+    if _FOLDER in options and file.external_files:  # The driver may have copied them elsewhere.
+        options = {**options, _FOLDER: file.folder}
+    if file.may_map_weights and _FILES not in options:
+        return dict(options)
     names = [name for name in file.external_files if name not in options.get(_FILES, ())]
     sizes = {name: os.path.getsize(os.path.join(file.folder, name)) for name in names}
     may_be_huge = max(sizes.values(), default=0) > _LARGEST_EMBEDDED_BYTES

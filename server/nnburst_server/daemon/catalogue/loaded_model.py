@@ -223,9 +223,7 @@ class LoadedModel:
         old = predecessor.replica if predecessor else None
         is_beside = old and old.worker is worker
         sharers = self._workers.models_on_cpu(old.worker if old and not is_beside else None)
-        earlier = (
-            old.number if old and is_beside and content.weights and old.file == content.file else 0
-        )
+        earlier = old.number if old and is_beside and predecessor and predecessor.is_update else 0
         _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
         command = control.Load(
             number, content.file, device.name, options, sharers, content.weights, earlier

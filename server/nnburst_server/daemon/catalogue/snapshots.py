@@ -12,6 +12,9 @@ from ...backends import ModelFile
 from .scratch_files import ScratchFile, ScratchFolder
 from .sources import Content, Source, WeightOptions
 
+MODEL_NAME = "nnburst-model"
+"""Of a model's own file in a folder."""
+
 
 class Snapshot(Source):
     is_kept = True
@@ -24,6 +27,9 @@ class Snapshot(Source):
         self.storage = storage
 
     def identify(self) -> Content:
+        if isinstance(folder := self.storage[0], ScratchFolder):
+            with storing(self):
+                folder.restore()
         return self._content
 
     def paths(self, file: ModelFile) -> list[str]:
@@ -36,18 +42,22 @@ def snapshot(source: Source) -> Source:
         return source
     file = source.identify().file
     with storing(source):
-        folder = ScratchFolder() if file.external_files else None
-        for name in file.external_files:
-            assert folder
-            shutil.copyfile(os.path.join(file.folder, name), folder.place(name))
-        copy = scratch_copy(lambda scratch: shutil.copyfile(file.path, scratch.path))
+        storage: ScratchFile | ScratchFolder
+        if file.external_files:
+            storage = ScratchFolder()
+            for name in file.external_files:
+                shutil.copyfile(os.path.join(file.folder, name), storage.place(name))
+            path, folder = shutil.copyfile(file.path, storage.place(MODEL_NAME)), storage.path
+            storage.keep([MODEL_NAME, *file.external_files])
+        else:
+            storage = scratch_copy(lambda scratch: shutil.copyfile(file.path, scratch.path))
+            path, folder = storage.path, ""
     # Weights that the options supply have no file, here as in the original.
-    weights = WeightOptions(folder.path if folder else os.devnull, are_supplied=True)
-    copied, digest, _ = Source(copy.path, weights).identify()
+    weights = WeightOptions(folder or os.devnull, are_supplied=True)
+    copied, digest, _ = Source(path, weights).identify()
     if copied.external_files != file.external_files:
         raise InvalidArgumentError(f"{source.label} changed while it was read; try again")
-    content = Content(replace(file, path=copy.path, folder=folder.path if folder else ""), digest)
-    return Snapshot(source, content, (copy, folder))
+    return Snapshot(source, Content(replace(file, path=path, folder=folder), digest), [storage])
 
 
 def scratch_copy(write: Callable[[ScratchFile], object]) -> ScratchFile:

@@ -2,9 +2,9 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
@@ -13,57 +13,88 @@ from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
 
 from ... import onnx_outline
+from ...backends import ModelFile
 from ...onnx_outline import splicing
 from ...onnx_outline.splicing import Extract, Piece, StoredTensor
 from ...weights import Weight, WeightFile, check_weight
 from .scratch_files import ScratchFile, ScratchFolder
-from .snapshots import Snapshot, scratch_copy, storing
+from .snapshots import MODEL_NAME, Snapshot, scratch_copy, storing
 from .sources import Content, Source
 
-
-def with_weights(source: Source, weights: Mapping[str, Weight], data: BinaryIO) -> Snapshot:
-    """The offsets of `weights` are in `data`."""
-    with storing(source), open(source.path, "rb") as file:
-        if splicing.is_onnx(file):
-            return _spliced(source, file, weights, data)
-        return _overlaid(source, weights, data)
+# ONNX Runtime loads a model twice as fast if it can map the weights. But it gives such a model
+# fewer sessions than a small one, and its shape inference reads only weights that are inline.
+_LEAST_MODEL_BYTES_TO_MAP, _LEAST_WEIGHT_BYTES_TO_MAP = 8 << 20, 64 << 10
+_OWN_SUFFIX = ".nnburst-weight"
+_Data = Mapping[str, BinaryIO]
 
 
-def _spliced(
-    source: Source, model: BinaryIO, weights: Mapping[str, Weight], data: BinaryIO
-) -> Snapshot:
+def with_weights(source: Source, weights: Mapping[str, Weight], data: _Data) -> Snapshot:
+    """`data` has the file that each weight lies in."""
+    with storing(source), open((file := source.identify().file).path, "rb") as model:
+        if not splicing.is_onnx(model):
+            return _overlaid(source, weights, data)
+        values = _find_places(model, weights, data)
+        if file.external_files:
+            return _spliced_in_folder(source, model, values)
+        is_large = os.path.getsize(file.path) > _LEAST_MODEL_BYTES_TO_MAP
+        if is_large and any(_is_worth_mapping(*pair) for pair in values):
+            with suppress(OSError):  # There is no folder for temporary files, or no room in it.
+                return _spliced_in_folder(source, model, values)
+        contents = {tensor.field: splicing.inline_tensor(tensor, new) for tensor, new in values}
+        copy = scratch_copy(partial(_write_scratch, splicing.splice(model, contents)))
+    return Snapshot(source, Content(ModelFile(copy.path, file.label), _new_digest()), [copy])
+
+
+def _find_places(
+    model: BinaryIO, weights: Mapping[str, Weight], data: _Data
+) -> list[tuple[StoredTensor, Extract]]:
     tensors = list(splicing.initialisers(model))
     if weights.keys() - {tensor.name for tensor in tensors}:
         tensors += splicing.inner_tensors(model)
     own = _described(tensors)
     for name, weight in weights.items():
         check_weight(name, weight, own)
-    file = source.identify().file
-    folder = ScratchFolder() if file.external_files else None
-    contents = {}
+    places = []
     for tensor in (tensor for tensor in tensors if tensor.name in weights):
         # Two subgraphs may each have a weight of that name.
         check_weight(tensor.name, weight := weights[tensor.name], _described([tensor]))
-        values = Extract(data, weight.offset, weight.size)
-        if folder and tensor.outline.is_external:  # A model's own file is limited to 2 GB.
-            location = f"{hashlib.sha256(os.fsencode(tensor.name)).hexdigest()}.bin"
-            _write([values], folder.place(location))
+        places.append((tensor, Extract(data[tensor.name], weight.offset, weight.size)))
+    return places
+
+
+def _is_worth_mapping(tensor: StoredTensor, new: Extract) -> bool:
+    return tensor.is_of_main_graph and new.size >= _LEAST_WEIGHT_BYTES_TO_MAP
+
+
+def _spliced_in_folder(
+    source: Source, model: BinaryIO, values: Iterable[tuple[StoredTensor, Extract]]
+) -> Snapshot:
+    earlier, folder, contents = source.identify().file, ScratchFolder(), {}
+    for tensor, new in values:
+        if tensor.outline.is_external or _is_worth_mapping(tensor, new):
+            location = hashlib.sha256(os.fsencode(tensor.name)).hexdigest() + _OWN_SUFFIX
+            _adopt(new, folder.place(location))
             contents[tensor.field] = splicing.external_tensor(tensor, location)
         else:
-            contents[tensor.field] = splicing.inline_tensor(tensor, values)
-    copy = scratch_copy(partial(_write_scratch, splicing.splice(model, contents)))
-    names = _link_weights(copy, file.folder, folder) if folder else ()
-    file = replace(
-        file,
-        path=copy.path,
-        external_files=names,
-        compiled=b"",
-        folder=folder.path if folder else "",
-    )
-    return Snapshot(source, Content(file, _new_digest()), (copy, folder))
+            contents[tensor.field] = splicing.inline_tensor(tensor, new)
+    _write(splicing.splice(model, contents), path := folder.place(MODEL_NAME))
+    tensors = onnx_outline.read(path).external_tensors
+    names = tuple(sorted({tensor.file for tensor in tensors}))
+    # Outside the main graph's initialisers, the engine refuses a file that has two names.
+    needs_copy = {tensor.file for tensor in tensors if not tensor.is_initialiser}
+    for name in set(names) & set(earlier.external_files):
+        if not os.path.exists(place := folder.place(name)):
+            bring = shutil.copyfile if name in needs_copy else os.link
+            bring(os.path.join(earlier.folder, name), place)
+    # The options supply the others.
+    names = tuple(name for name in names if os.path.exists(os.path.join(folder.path, name)))
+    folder.keep([MODEL_NAME, *names])
+    may_map = earlier.may_map_weights or not earlier.external_files
+    file = ModelFile(path, earlier.label, names, folder=folder.path, may_map_weights=may_map)
+    return Snapshot(source, Content(file, _new_digest()), [folder])
 
 
-def _overlaid(source: Source, weights: Mapping[str, Weight], data: BinaryIO) -> Snapshot:
+def _overlaid(source: Source, weights: Mapping[str, Weight], data: _Data) -> Snapshot:
     """For other formats. The backend checks the weights, and puts them in place."""
     file, _, earlier = source.identify()
     placed: dict[str, Weight] = {}
@@ -71,11 +102,11 @@ def _overlaid(source: Source, weights: Mapping[str, Weight], data: BinaryIO) -> 
     with open(earlier.path if earlier else os.devnull, "rb") as earlier_data:
         kept = {n: w for n, w in earlier.weights.items() if n not in weights} if earlier else {}
         end = 0
-        for origin, some in (earlier_data, kept), (data, weights):
-            for name, weight in some.items():
-                placed[name] = weight._replace(offset=round_up(end))
-                pieces += (bytes(round_up(end) - end), Extract(origin, weight.offset, weight.size))
-                end = round_up(end) + weight.size
+        for name, weight in (kept | dict(weights)).items():
+            placed[name] = weight._replace(offset=round_up(end))
+            values = Extract(data.get(name, earlier_data), weight.offset, weight.size)
+            pieces += (bytes(round_up(end) - end), values)
+            end = round_up(end) + weight.size
         copy = scratch_copy(partial(_write_scratch, pieces))
     # Only the first version owns the model's file. The weights of the others go with them.
     first = source.storage[0] if earlier and isinstance(source, Snapshot) else source
@@ -92,14 +123,14 @@ def _described(tensors: Iterable[StoredTensor]) -> dict[str, Weight]:
     return described
 
 
-def _link_weights(model: ScratchFile, earlier: str, folder: ScratchFolder) -> tuple[str, ...]:
-    """Brings over the files that the model still uses, and returns the names of all."""
-    with open(model.path, "rb") as file:
-        names = onnx_outline.external_files(file)
-    for name in names:
-        with suppress(FileExistsError, FileNotFoundError):  # It is new, or the options supply it.
-            os.link(os.path.join(earlier, name), folder.place(name))
-    return tuple(name for name in names if os.path.exists(folder.place(name)))
+def _adopt(values: Extract, path: str) -> None:
+    """A nameless file that the client has written for this weight alone needs no copying."""
+    found = os.fstat(descriptor := values.file.fileno())
+    if not found.st_nlink and (values.offset, values.size) == (0, found.st_size):
+        with suppress(OSError):  # It is on another file system.
+            # Only with a folder's descriptor does Python follow the link.
+            return os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+    return None if os.path.exists(path) else _write([values], path)
 
 
 def _write_scratch(pieces: Iterable[Piece], file: ScratchFile) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from contextlib import ExitStack
 
 from grpc import ServicerContext
 
@@ -56,10 +58,19 @@ class PublishingService:
             return pb.PublishReply(version=driver.names.publish(version, patience, by_client=True))
 
     def update(self, request: pb.UpdateRequest, context: ServicerContext) -> pb.PublishReply:
-        with self._driver.sessions.get(request.session):
+        with self._driver.sessions.get(request.session) as session, ExitStack() as files:
             patience = Patience(deadline_of(request), context.is_active)
             check_pool(pool := Pool(request.data.name, request.data.size))
-            weights = _decode_weights(request)
+            weights, shared = _decode_weights(request), files.enter_context(open_pool(pool))
+            data = dict.fromkeys(weights, shared)
+            for given in (given for given in request.weights if given.HasField("descriptor")):
+                path = f"/proc/{session.client.pid}/fd/{given.descriptor}"
+                if not os.path.isfile(path):
+                    return pb.PublishReply(needs_content=True)
+                data[given.name] = files.enter_context(open(path, "rb"))
+            for name, weight in weights.items():
+                if weight.offset + weight.size > os.fstat(data[name].fileno()).st_size:
+                    raise InvalidArgumentError(f"the weight {name!r} runs past the end of its data")
 
             def make(present: ModelSpec) -> Source:
                 options = json.loads(present.key.options.options_json or "{}")
@@ -68,8 +79,7 @@ class PublishingService:
                         raise InvalidArgumentError(
                             f"the weight {name!r} comes from the option {option}; publish anew"
                         )
-                with open_pool(pool) as data:
-                    return with_weights(snapshot(present.source), weights, data)
+                return with_weights(snapshot(present.source), weights, data)
 
             return pb.PublishReply(version=self._driver.names.update(request.name, make, patience))
 
@@ -91,11 +101,8 @@ def _decode_weights(request: pb.UpdateRequest) -> dict[str, Weight]:
         if dtype.hasobject:
             raise InvalidArgumentError(f"the weight {given.name!r} holds strings; publish a file")
         weight = weights[given.name] = Weight(dtype, tuple(given.extents), given.offset)
-        if (
-            min((weight.offset, *weight.shape)) < 0
-            or weight.offset + weight.size > request.data.size
-        ):
-            raise InvalidArgumentError(f"the weight {given.name!r} does not lie within the data")
+        if min((weight.offset, *weight.shape)) < 0:
+            raise InvalidArgumentError(f"the weight {given.name!r} has a negative extent or offset")
     if not weights:
         raise InvalidArgumentError("an update needs at least one weight")
     if (total := sum(weight.size for weight in weights.values())) > limits.MEMORY_BYTES_PER_CLIENT:

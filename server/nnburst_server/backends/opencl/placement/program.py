@@ -1,5 +1,6 @@
 """A model whose nodes are divided between an accelerator and the CPU."""
 
+import os
 import re
 import threading
 from collections import Counter
@@ -9,7 +10,11 @@ from typing import Protocol
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnx.external_data_helper import load_external_data_for_model
+from onnx.external_data_helper import (
+    ExternalDataInfo,
+    load_external_data_for_model,
+    uses_external_data,
+)
 
 from nnburst_shared.contract import shapes
 from nnburst_shared.contract.elements import is_foreign
@@ -81,6 +86,14 @@ def _fold_constants(file: ModelFile, options: PrepareOptions) -> tuple[OnnxGraph
     session, folded = optimise(file, options, graph_optimization_level="ORT_ENABLE_BASIC")
     interface = read_interface(session, onnx_outline.read(file.path), file)
     model = onnx.load_model_from_string(folded)
+    # onnx's own reader refuses a file with two names, and the versions of a name share theirs.
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        place = ExternalDataInfo(tensor)
+        with open(os.path.join(file.folder, place.location), "rb") as weights:
+            weights.seek(place.offset or 0)
+            tensor.raw_data = weights.read(place.length or -1)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
     load_external_data_for_model(model, file.folder)
     return OnnxGraph(
         onnx.shape_inference.infer_shapes(model), {spec.name for spec in interface.inputs}
