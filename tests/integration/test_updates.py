@@ -1,6 +1,6 @@
 """`update` of ONNX models, against the engine in this process. test_pytorch.py has .pt2."""
 
-import subprocess
+from unittest.mock import MagicMock
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 import nnburst
 from tests.support import networks, tflite_models
 from tests.support import onnx_models as models
-from tests.support.drivers import Driver, cli, kill
-from tests.support.needs import need, need_module, need_opencl
+from tests.support.drivers import kill
+from tests.support.needs import need_module, need_opencl
 from tests.support.onnx_models import build, graph, node, value
 
 ZEROS = np.zeros((1, 4), np.float32)
@@ -165,11 +165,13 @@ def test_litert_models_are_published_but_not_updated(publish, update, load, name
     assert load(name).version == 1
 
 
-def test_from_a_process_whose_files_the_driver_cannot_open(publish, load, name, folder):
-    prefix = ["unshare", "--map-current-user", "--pid", "--fork", "--kill-child"]
-    need(subprocess.run([*prefix, "true"], capture_output=True).returncode == 0, "namespaces")
-    with Driver(folder, prefix=[*prefix, "--mount-proc"]) as apart:
-        publish(models.two_layers(1, 1 << 19), apart)
-        nnburst.update(name, models.layer_weights(2, 1 << 19), address=apart.address)
-        assert set(load(name, apart).run(np.zeros((1, 1 << 19), np.float32))["y"].flat) == {2}
-        cli("stop", "--address", apart.address)
+def test_from_a_process_whose_files_the_driver_cannot_open(
+    publish, update, load, name, monkeypatch
+):
+    unseen = MagicMock()
+    unseen.__enter__.return_value.fileno.return_value = 1 << 30
+    monkeypatch.setattr("nnburst.hal._weights._in_a_file", lambda _: unseen)
+    publish(models.two_layers(1, 1 << 19))
+    assert update(models.layer_weights(2, 1 << 19)) == 2
+    assert unseen.__exit__.called
+    assert set(load(name).run(np.zeros((1, 1 << 19), np.float32))["y"].flat) == {2}
