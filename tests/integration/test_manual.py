@@ -1,16 +1,19 @@
 """The manual's examples run, and print what their comments say."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nnburst
 from tests.support.drivers import PLUGIN, ROOT, run_client
-from tests.support.needs import need_opencl
+from tests.support.needs import need, need_opencl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -43,6 +46,28 @@ def test_commands_on_the_example_model(served, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     said = subprocess.check_output(["sh", "-ec", script], cwd=folder, env=environment, text=True)
     assert (folder / "out.npz").exists() and '{"probabilities"' in said and "channel" in said
+
+
+def test_curl(start_driver):
+    need(shutil.which("curl"), "curl")
+    own = start_driver(ROOT / "examples/digits.onnx", "--http", "127.0.0.1:0")
+    [script] = (b for b in blocks(ROOT / "docs/inference-protocol.md", "sh") if "curl" in b)
+    script = script.replace("127.0.0.1:8000", own.status()["http"]).replace("\ncurl", "\necho; curl")
+    said = subprocess.check_output(["sh", "-ec", script], env={"PATH": os.environ["PATH"]})
+    metadata, answer = map(json.loads, said.splitlines())
+    assert metadata["inputs"][0]["name"] == "pixels"
+    assert np.argmax(answer["outputs"][0]["data"]) == 7
+
+
+def test_the_config_file(start_driver, folder):
+    [text] = blocks(ROOT / "docs/operations.md", "toml")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "nnburst.toml").write_text(text)
+    own = start_driver("--config", folder / "nnburst.toml", "--metrics", "127.0.0.1:0")
+    with nnburst.load("digits", address=own.address) as model:
+        assert model.run(np.ones((1, 5, 3), np.float32))["probabilities"].argmax() == 8
+    with nnburst.share(name="words", address=own.address) as words:
+        assert words.total() == 15
 
 
 def test_the_example_backend(start_driver, folder):
