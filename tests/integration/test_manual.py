@@ -52,7 +52,9 @@ def test_curl(start_driver):
     need(shutil.which("curl"), "curl")
     own = start_driver(ROOT / "examples/digits.onnx", "--http", "127.0.0.1:0")
     [script] = (b for b in blocks(ROOT / "docs/inference-protocol.md", "sh") if "curl" in b)
-    script = script.replace("127.0.0.1:8000", own.status()["http"]).replace("\ncurl", "\necho; curl")
+    script = script.replace("127.0.0.1:8000", own.status()["http"]).replace(
+        "\ncurl", "\necho; curl"
+    )
     said = subprocess.check_output(["sh", "-ec", script], env={"PATH": os.environ["PATH"]})
     metadata, answer = map(json.loads, said.splitlines())
     assert metadata["inputs"][0]["name"] == "pixels"
