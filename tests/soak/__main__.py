@@ -171,6 +171,8 @@ def check(soak, calls, faults, end):
     lasting_daemon = [kind for kind in FAULTS if kind != ("kill", "daemon")]
     soak.run(calls // 5, faults // 4, lasting_daemon, end)
     lasting_worker = [kind for kind in lasting_daemon if kind[0] == "stop" or kind[1] == "client"]
+    # A worker that has replaced another may have served other models, and imported more for them.
+    first |= {name: size for name, size in soak.megabytes().items() if name in MODEL_NAMES}
     soak.run(calls // 5, faults // 5, lasting_worker, end)
     last = soak.megabytes()
     soak.stop_clients()
