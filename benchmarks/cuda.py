@@ -30,7 +30,7 @@ def one_client(report, folder, network, image, expected):
             call.run()
             for answer in call.outputs["output"], model.run(x)["output"]:
                 np.testing.assert_allclose(answer, expected, atol=0.01 * np.abs(expected).max())
-        driver.await_spare()
+        driver.await_rest()
         ours = {"call.run()": call.run, "model.run()": lambda: model.run(x)}
         found = compare({"eager": eager(network, image), **ours}, 2.0)
     base = found.pop("eager")

@@ -57,7 +57,7 @@ def one_client(report, folder, private):
         for _ in range(3):
             found = model.run(feeds)["last_hidden_state"]
             np.testing.assert_allclose(found, private(feeds), atol=1e-3)
-        driver.await_spare()
+        driver.await_rest()
         ways = {"eager": lambda: private(feeds), "ours": lambda: model.run(feeds)}
         runs = [compare(ways, 0.5) for _ in range(5)]
     base, ours = (np.array([run[way].median_us for run in runs]) for way in ways)

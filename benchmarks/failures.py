@@ -35,11 +35,11 @@ def worst(report, label, seconds, at_most):
 
 def recovery(report, driver, path, feeds):
     with nnburst.load(path, address=driver.address) as model:
-        for label, is_warm in ("with the spare ready", True), ("kills back to back", False):
+        for label, is_warm in ("at rest", True), ("kills back to back", False):
             times = []
             for _ in range(TRIALS):
                 if is_warm:
-                    driver.await_spare()
+                    driver.await_rest()
                 driver.worker(path.stem).kill()
                 times.append(seconds_taken(lambda: model.run(feeds)))
             worst(report, f"answer after SIGKILL, {label}", times, 500)
@@ -48,7 +48,7 @@ def recovery(report, driver, path, feeds):
 def timeouts(report, driver, path, feeds):
     for transport in "channel", "grpc":
         with nnburst.load(path, address=driver.address, transport=transport) as model:
-            driver.await_spare()
+            driver.await_rest()
 
             def time_out(model=model):
                 with suppress(nnburst.MissedDeadlineError):
@@ -92,7 +92,7 @@ def idling(report, driver, path, feeds):
         for transport, threads in ("channel", None), ("grpc", 1):
             model = nnburst.load(path, address=driver.address, transport=transport, threads=threads)
             stack.enter_context(model).run(feeds)
-        driver.await_spare()
+        driver.await_rest()
         processes = [psutil.Process(), *driver.processes()]
 
         def cpu_seconds():
@@ -117,7 +117,7 @@ def alternating(report, driver, folder):
             model = nnburst.load(path, address=driver.address, threads=os.cpu_count())
             calls[width] = partial(stack.enter_context(model).run, x)
             assert (calls[width]()["y"] == width).all()
-        driver.await_spare()
+        driver.await_rest()
         alone = list(calls.values())
         found = compare({**calls, "chain": lambda: [call() for call in alone]}, 1.0)
     chain, total = found.pop("chain").median_us, sum(f.median_us for f in found.values())

@@ -47,7 +47,7 @@ def against_pytorch(report, folder):
             call.run()
             for answer in call.outputs["y"], model.run(x)["y"]:
                 np.testing.assert_allclose(answer, expected, atol=1e-4 * np.abs(expected).max())
-            driver.await_spare()
+            driver.await_rest()
             ours = {"call.run()": call.run, "model.run()": lambda m=model, x=x: m.run(x)}
             found = compare({"eager": eager(network, image), **ours}, 2.0)
             row = driver.model(name)

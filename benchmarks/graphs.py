@@ -79,7 +79,7 @@ def mobilenet(report, folder):
                 next(iter(call.outputs.values())).ravel(), case.expected[0].ravel(), atol=1e-5
             )
             calls[name] = call.run
-        driver.await_spare()
+        driver.await_rest()
         graph, plain = compare(calls, SECONDS).values()
     report.heading(f"The float MobileNet as plain NCHW ONNX: {figures(plain)}")
     report.row("as a HAL graph", graph.median_us / plain.median_us, figures(graph), 1.2)

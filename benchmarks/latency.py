@@ -52,7 +52,7 @@ def measure(report, folder, title, path, feeds, targets, paced_targets=(None, No
         nnburst.load(path, address=driver.address, threads=1) as model,
     ):
         calls = calls_on(model, path, feeds)
-        driver.await_spare()
+        driver.await_rest()
         for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, paced_targets):
             found = compare(calls, SECONDS, gap)
             base = found.pop("in-process")
@@ -99,7 +99,7 @@ def new_shapes(report, folder):
             "own": lambda: session.run(None, next(theirs)),
             "ours": lambda: model.run(next(ours)),
         }
-        driver.await_spare()
+        driver.await_rest()
         own, found = compare(calls, SECONDS).values()
     report.heading(f"Relu with a new shape in every call: in-process {figures(own)}")
     report.row("model.run()", found.median_us / own.median_us, figures(found), 4)
@@ -116,7 +116,7 @@ def sizes(report, folder):
             feeds = {"x": nnburst.empty(count)}
             feeds["x"][...] = count
             calls |= {(size, way): call for way, call in calls_on(model, path, feeds).items()}
-        driver.await_spare()
+        driver.await_rest()
         found = compare(calls, SECONDS / 2)
     report.heading("Inputs that are written in place: latency, of that with 256 B")
     for size in list(counts)[1:]:
@@ -134,7 +134,7 @@ def litert(report, folder):
     with Driver(folder) as driver, nnburst.load(path, address=driver.address, threads=1) as model:
         calls = {"own": in_process(str(path), "cpu", 1, feeds), "ours": partial(model.run, feeds)}
         np.testing.assert_equal(list(calls["ours"]().values()), calls["own"]())
-        driver.await_spare()
+        driver.await_rest()
         own, ours = compare(calls, SECONDS).values()
     report.heading(f"kws_ref_model.tflite, back to back: in-process {figures(own)}")
     report.row("model.run()", ours.median_us / own.median_us, figures(ours), 1.25)
@@ -166,7 +166,7 @@ def awaited(report, folder):
             "await call.run_async()": call.run_async,
             "await model.run_async()": partial(model.run_async, feeds),
         }
-        driver.await_spare()
+        driver.await_rest()
         rounds = [[asyncio.run(time_awaits(side)) for side in sides.values()] for _ in range(20)]
     base, *found = (
         Latency(*np.percentile(times, (50, 99)) / 1000) for times in zip(*rounds, strict=True)
@@ -197,7 +197,7 @@ def over_grpc(report, folder):
         nnburst.load(path, address=driver.address, threads=1, transport="grpc") as model,
     ):
         burst = calls_on(model, path, feeds)["call.run()"]
-        driver.await_spare()
+        driver.await_rest()
         found = compare({"echo": echo, "burst": burst}, SECONDS)
     report.heading(f"IBurst over gRPC: a bare echo takes {figures(found['echo'])}")
     ratio = found["burst"].median_us / found["echo"].median_us

@@ -62,7 +62,7 @@ def thousand_changes(report, folder, changes=1000):
 
     def footprint():
         eventually(lambda: len(driver.status()["models"]) == 1)
-        driver.await_spare()
+        driver.await_rest()
         processes = driver.processes()
         megabytes = sum(process.memory_full_info().pss for process in processes) / 1e6
         return megabytes, sum(process.num_fds() for process in processes)
@@ -106,7 +106,7 @@ def updates(report, folder):
     for count, pause in (0, 0), (1, 0), (8, 0.005), (8, 0):
         with Driver(folder) as driver:
             nnburst.publish(NAME, path, address=driver.address)
-            driver.await_spare()
+            driver.await_rest()
             with followers(driver, folder, count, 1024, pause) as (state, seen):
                 ours, theirs = [], []
                 for _ in range(8):
@@ -152,13 +152,13 @@ def waking(report, folder):
         loads, calls = [], []
         for _ in range(7):
             with Driver(folder, "--idle-unload", "0.5") as driver:
-                driver.await_spare()
+                driver.await_rest()
                 began = time.perf_counter()
                 with nnburst.load(path, address=driver.address) as model:
                     loads.append(time.perf_counter() - began)
                     model.run(feeds)
                     eventually(lambda: driver.status()["models"][0]["state"] == "unloaded")
-                    driver.await_spare()
+                    driver.await_rest()
                     calls.append(timed(model.run, feeds))
         call, load = statistics.median(calls), statistics.median(loads)
         report.row(

@@ -89,7 +89,7 @@ def against_private_copies(report, folder, prefix=()):
                 continue
             np.savez(feeds_path := str(folder / "feeds.npz"), **feeds)
             tell(clients[: max(counts)], "load", str(path), feeds_path)
-            driver.await_spare()
+            driver.await_rest()
             for count, targets in counts.items():
                 measure(report, clients[:count], title, targets)
             tell(clients[: max(counts)], "close")

@@ -32,7 +32,7 @@ def decoder(report, folder):
         Driver(folder) as driver,
         nnburst.load(path, address=driver.address, state=real_models.DECODER_STATE) as model,
     ):
-        driver.await_spare()
+        driver.await_rest()
         rounds = []
         for _ in range(6):
             model.reset()
@@ -52,7 +52,7 @@ def against_private_copies(report, folder, title, path, work, target):
     with Driver(folder) as driver, ExitStack() as stack:
         ways = driver.address, "private"
         sides = [start_clients(stack, *CLIENTS, way, path, *work) for way in ways]
-        driver.await_spare()
+        driver.await_rest()
         ours, private = all_rates(*sides, rounds=7)
         mean = mean_batch(driver, Path(path).stem)
     ratios = ours / private

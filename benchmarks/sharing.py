@@ -42,7 +42,7 @@ def against_a_manager(report, folder):
     }
     with Manager() as manager, Driver(folder) as driver:
         sides = {"manager": manager.Echo(), "ours": nnburst.share(Echo, address=driver.address)}
-        driver.await_spare()
+        driver.await_rest()
         report.heading("A method that returns its argument, against a manager's proxy")
         for label, (value, limit) in values.items():
             calls = {name: partial(side.echo, value) for name, side in sides.items()}
@@ -69,7 +69,7 @@ def sentence_encoder(report, folder):
         private_memory = megabytes(start_clients(stack, *clients, "private"))
     with Driver(folder) as driver, ExitStack() as stack:
         sharing = start_clients(stack, *clients, driver.address)
-        driver.await_spare()
+        driver.await_rest()
         shared_memory = megabytes([*sharing, *driver.processes()])
         ours, theirs = median_rates(sharing, start_clients(stack, *clients, "private"))
         mean = mean_batch(driver, "sentences")

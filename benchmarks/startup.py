@@ -40,7 +40,7 @@ def importing_and_loading(report, folder):
         }
         for call in calls.values():
             call()
-        driver.await_spare()
+        driver.await_rest()
         found = compare({"echo": echo, **calls}, SECONDS)
     base = found.pop("echo")
     report.heading(f"Loading a model that the driver holds: a bare gRPC call takes {figures(base)}")
@@ -49,23 +49,22 @@ def importing_and_loading(report, folder):
 
 
 def first_calls(report, folder):
-    """A load takes the spare worker, so another one starts during the first calls."""
     mlp = onnx_models.save(networks.mlp(), folder / "mlp.onnx")
     cases = {
         "Relu": relu(folder, 64),
         "MLP": (mlp, np.ones((1, 256), np.float32)),
         "MLP, 4,096 rows": (mlp, np.ones((4096, 256), np.float32)),
     }
-    report.heading("The calls in the first 0.2 s after a load, of those when the spare is ready")
+    report.heading("The calls in the first 0.2 s after a load, of later ones")
     for title, (path, feeds) in cases.items():
         ratios = []
         for _ in range(7):
             with Driver(folder) as driver:
-                driver.await_spare()
+                driver.await_rest()
                 with nnburst.load(path, address=driver.address) as model:
                     model.run(feeds)
                     first = mean_seconds(partial(model.run, feeds))
-                    driver.await_spare()
+                    driver.await_rest()
                     ratios.append(first / mean_seconds(partial(model.run, feeds)))
         spread = f"loads from {min(ratios):.2f} to {max(ratios):.2f}"
         report.row(title, statistics.median(ratios), spread, at_most=1.25)

@@ -26,7 +26,7 @@ def measure(report, folder, title, path, feeds, least_throughput, most_memory=No
         private_memory = megabytes(start_clients(stack, *clients))
     with Driver(folder) as driver, ExitStack() as stack:
         sharing = start_clients(stack, *clients, driver.address, max_batch)
-        driver.await_spare()
+        driver.await_rest()
         shared_memory = megabytes([*sharing, *driver.processes()])
         ours, theirs = median_rates(sharing, start_clients(stack, *clients))
     report.heading(f"{count} processes on {title}, against private copies")

@@ -71,7 +71,6 @@ def measure(folder, seconds):
                 clients = start_clients(stack, peer, folder, count)
                 for size in (size for size in SIZES if size * count <= _MOST_BYTES_IN_FLIGHT):
                     tell(clients, "size", size)
-                    # The first also outlasts the start of a spare worker.
                     run_round(clients, servers, folder, 0, 1 if size == SIZES[0] else 0.1)
                     for gap in GAPS:
                         figures = run_round(clients, servers, folder, gap, seconds)

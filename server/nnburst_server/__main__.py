@@ -1,5 +1,6 @@
 import fcntl
 import os
+import resource
 import sys
 import termios
 from contextlib import suppress
@@ -17,6 +18,13 @@ if "--on-demand" in sys.argv:
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
+_, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+
+from .worker import template  # noqa: E402
+
+forked = template.fork()
+
 from .daemon.main import main  # noqa: E402
 
-sys.exit(main(lowered_limits))
+sys.exit(main(lowered_limits, forked))

@@ -21,7 +21,6 @@ DEMAND_TABLE_BYTES = 16 << 10
 """Of the memory in which the workers of a driver tell one another their load."""
 WARMING_SECONDS = 10.0
 """The longest that a new version's first run is waited for."""
-_LOG_LEVEL_VARIABLE = "_NNBURST_LOG_LEVEL"
 
 
 @dataclass(frozen=True)
@@ -244,6 +243,8 @@ Command = (
 class Started:
     devices: tuple[DeviceInfo, ...]
     polling: bool
+    cpu_seconds: float
+    """What the start has cost."""
 
 
 @dataclass(frozen=True)
@@ -295,8 +296,7 @@ class Report:
     longest_run_seconds: float
 
 
-def start_logging(level: str | None = None) -> None:
-    """The daemon and its workers share stderr, so they share a format. Workers inherit `level`."""
-    level = os.environ[_LOG_LEVEL_VARIABLE] = level or os.environ[_LOG_LEVEL_VARIABLE]
+def start_logging(level: str | int) -> None:
+    """The daemon and its workers share stderr, so they share a format."""
     logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
-    logging.getLogger(__package__).setLevel(level.upper())
+    logging.getLogger(__package__).setLevel(level.upper() if isinstance(level, str) else level)

@@ -125,7 +125,7 @@ def test_clients_outlive_the_daemon_and_workers_do_not(load, start_driver, saved
     call = model.bind((1,))
     call.inputs["x"][...] = 4
     call.run()
-    own.await_spare()
+    own.await_rest()
     workers = own.processes()[1:]
     with suspended(own.worker(path.stem)):
         own.kill()

@@ -235,7 +235,7 @@ def test_idle_processes_block_instead_of_polling(load, driver):
     for _ in range(1000):
         model.run([1])
     threaded.run(x)
-    driver.await_spare()
+    driver.await_rest()
     processes = [psutil.Process(), *driver.processes()]
 
     def used():

@@ -57,7 +57,7 @@ def test_next_start_sweeps_what_a_killed_daemon_left(saved, folder):
         live, victim = Driver(sys.argv[2]), Driver(sys.argv[3], start=False)
         with live, nnburst.load(sys.argv[1], address=live.address) as model:
             model.run([1])
-            live.await_spare()
+            live.await_rest()
             live.process.send_signal(19)
             before = shm_entries()
             victim.start()
@@ -222,7 +222,7 @@ def test_released_worker_becomes_the_spare(start_driver, saved):
     own, path = start_driver(), saved(models.add(1))
     with nnburst.load(path, address=own.address):
         worker = own.worker(path.stem)
-    eventually(lambda: own.processes()[1:] == [worker])
+    eventually(lambda: own.spares() == [worker])
     with nnburst.load(path := saved(models.add(2)), address=own.address) as model:
         assert model.run([1])["y"] == 3
         assert own.worker(path.stem) == worker

@@ -125,7 +125,7 @@ def test_many_clients_cost_one_reading_and_one_copy_of_the_weights(start_driver,
     model.graph.doc_string = "It has the word location, so the daemon must parse it."
     path = saved(model)
     size, daemon = path.stat().st_size, psutil.Process(own.process.pid)
-    own.await_spare()
+    own.await_rest()
     read, peak = daemon.io_counters().read_chars, peak_bytes(daemon)
 
     def load(_):
@@ -141,9 +141,7 @@ def test_many_clients_cost_one_reading_and_one_copy_of_the_weights(start_driver,
         assert peak_bytes(daemon) - peak < size / 2
         assert daemon.memory_info().rss - resident[0] < 8e6
         assert worker.memory_info().rss - resident[1] < 8e6
-        own.await_spare()
-        [spare] = set(own.processes()) - {daemon, worker}
-        assert resident[1] - spare.memory_info().rss < 1.5 * size
+        assert worker.memory_full_info().uss < 1.5 * size
         kind = subprocess.check_output(["stat", "-fc%T", path], text=True).strip()
         if kind != "tmpfs":  # There a file's times prove nothing, so each load reads it.
             assert daemon.io_counters().read_chars - read < 1.5 * size

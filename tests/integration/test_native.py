@@ -5,7 +5,7 @@ import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -251,17 +251,3 @@ def test_litert_in_the_loop_gives_the_interpreters_answers(driver):
         assert agree()
         twice = model.run(np.concatenate([feeds["input_1"]] * 2))
         np.testing.assert_equal(list(twice.values()), [np.concatenate(own() * 2)])
-
-
-def test_no_thread_of_a_worker_keeps_the_idle_policy(start_driver, saved):
-    own = start_driver()
-    with nnburst.load(saved(models.relu()), address=own.address):
-        own.await_spare()
-
-        def all_are_normal():
-            with suppress(ProcessLookupError):
-                threads = [thread for worker in own.processes()[1:] for thread in worker.threads()]
-                return {os.sched_getscheduler(thread.id) for thread in threads} == {os.SCHED_OTHER}
-
-        # The importing thread needs idle time even to exit.
-        eventually(all_are_normal)

@@ -288,7 +288,7 @@ def test_old_versions_leave_nothing_behind(start_driver, publish, update, load, 
             update(models.layer_weights(number), own)
             answer(busy)
         eventually(lambda: len(own.status()["models"]) == 1)
-        own.await_spare()
+        own.await_rest()
         return daemon.num_fds()
 
     before = descriptors_after(2)

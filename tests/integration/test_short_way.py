@@ -50,7 +50,7 @@ def trace(frame, event, _):
     is_executor = threading.current_thread().name == "executor"
     if event == "call" and name.startswith("nnburst_s") and is_executor:
         print("|" if frame.f_code.co_name == "_work" else "", name, file=log, flush=True)
-if "nnburst_server.worker" in sys.orig_argv:
+if "nnburst_server" in sys.orig_argv:
     log = open({str(folder / "ways")!r}, "a")
     threading.setprofile(trace)
 """

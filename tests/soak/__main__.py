@@ -150,7 +150,11 @@ class Soak:
     def footprint(self):
         """The driver's descriptors and mapped pools, once it is at rest."""
         eventually(lambda: len(self.driver.status()["models"]) == 1)
-        self.driver.await_spare()
+        self.driver.await_rest()
+        for spare in self.driver.spares():  # Whether there is one depends on what came before.
+            with suppress(psutil.NoSuchProcess):
+                spare.kill()
+        eventually(lambda: len(self.driver.processes()) == 3)
         processes = self.driver.processes()
         return sum(p.num_fds() for p in processes), sum(len(mapped_pools(p)) for p in processes)
 

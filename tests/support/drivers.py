@@ -65,19 +65,31 @@ class Driver:
         daemon = psutil.Process(self.process.pid)
         return [daemon, *daemon.children(recursive=True)]
 
-    def await_spare(self):
-        """Returns once every worker has finished starting."""
+    def _titled(self, title):
+        found = []
+        for process in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [process] * (title in " ".join(process.cmdline()))
+        return found
 
-        def listening(worker):
-            return Path(worker.cmdline()[-2]).exists()
+    def templates(self):
+        return self._titled("nnburst_server.template")
 
-        def settled():
-            with suppress(psutil.Error, IndexError):
-                busy = {row["worker_pid"] for row in self.status()["models"]}
-                workers = self.processes()[1:]
-                return len({w.pid for w in workers} - busy) == 1 and all(map(listening, workers))
+    def spares(self):
+        """The workers that have no model."""
+        busy = {row["worker_pid"] for row in self.status()["models"]}
+        workers = self._titled("nnburst_server.worker")
+        return [worker for worker in workers if worker.pid not in busy]
 
-        eventually(settled)
+    def await_rest(self):
+        """Returns once no worker is starting, and surplus ones have gone."""
+
+        def is_at_rest():
+            with suppress(psutil.Error):
+                spares = self.spares()
+                return len(spares) <= 1 and all(spare.num_threads() > 1 for spare in spares)
+
+        eventually(is_at_rest)
 
     def kill(self):
         self.process.kill()

@@ -12,12 +12,18 @@ from .clients.fences import Fences
 from .clients.lifelines import Lifelines
 from .clients.sessions import Sessions
 from .supervision.devices import Devices
+from .supervision.launcher import Launcher
 from .supervision.workers import Workers
 
 
 class Driver:
     def __init__(
-        self, address: AddressClaim, feature_level: int, hang_timeout: float, threads: int
+        self,
+        address: AddressClaim,
+        feature_level: int,
+        hang_timeout: float,
+        threads: int,
+        launcher: Launcher,
     ) -> None:
         self.address = address
         self.lowered_limits: dict[int, int] = {}
@@ -31,7 +37,7 @@ class Driver:
         self.sessions = Sessions()
         self.fences = Fences()
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)
-        self.workers = Workers(self._claim.path, threads, self._on_worker_exit)
+        self.workers = Workers(self._claim.path, threads, launcher, self._on_worker_exit)
         self.devices = Devices(self.workers)
         self.models = Catalogue(self.workers, self._changed)
         self.names = Names(self.models)

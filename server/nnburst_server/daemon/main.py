@@ -3,15 +3,15 @@
 import gc
 import logging
 import os
-import resource
 import signal
+import socket
 import sys
 import threading
 from contextlib import ExitStack, suppress
 
 from nnburst_shared.contract import handshake
 from nnburst_shared.contract.errors import Error, os_errors
-from nnburst_shared.system import address, ownership
+from nnburst_shared.system import address, extensions, ownership
 from nnburst_shared.system.lockfile import remove
 
 from .address_claim import AddressClaim, AddressInUseError
@@ -19,18 +19,19 @@ from .configuration.settings import Settings, parse_command_line
 from .driver import Driver
 from .rpc.inference.runner import InferenceRunner
 from .rpc.server import Servers
+from .supervision.launcher import Launcher, Template
 
 _LONGEST_TICK_SECONDS = 0.5
 _log = logging.getLogger(__name__)
 
 
-def main(lowered_limits: dict[int, int]) -> int:
+def main(lowered_limits: dict[int, int], template: tuple[int, socket.socket] | None) -> int:
     arguments = parse_command_line()
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     try:
         with ExitStack() as cleanup:
-            _serve(arguments.config, lowered_limits, cleanup)
+            launcher = Launcher(Template(*template) if template else None)
+            cleanup.callback(launcher.close)
+            _serve(arguments.config, lowered_limits, launcher, cleanup)
     except Error as error:
         if arguments.on_demand and isinstance(error, AddressInUseError):
             _tell_starter(handshake.ADDRESS_IN_USE)
@@ -40,16 +41,22 @@ def main(lowered_limits: dict[int, int]) -> int:
     return 0
 
 
-def _serve(config_path: str | None, lowered_limits: dict[int, int], cleanup: ExitStack) -> None:
+def _serve(
+    config_path: str | None, lowered_limits: dict[int, int], launcher: Launcher, cleanup: ExitStack
+) -> None:
     signals, settings = _Signals(), Settings(config_path)
     arguments = settings.arguments
     path = address.socket_path(arguments.address)
     is_default = arguments.on_demand or not address.chosen_path(arguments.address)
     claim = AddressClaim(path, is_default)
     cleanup.callback(claim.release)
+    if not extensions.are_built("nnburst_server.native._library"):
+        _log.warning(extensions.MISSING)
     ownership.sweep()
     with os_errors(f"cannot use {ownership.SHM_DIRECTORY}", Error):
-        driver = Driver(claim, arguments.feature_level, arguments.hang_timeout, arguments.threads)
+        driver = Driver(
+            claim, arguments.feature_level, arguments.hang_timeout, arguments.threads, launcher
+        )
     cleanup.callback(driver.close)
     driver.lowered_limits = lowered_limits
     signals.direct_to(driver)

@@ -1,5 +1,6 @@
 """Finds the installed backends, and the one for a model."""
 
+import functools
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,9 +20,14 @@ _HEAD_BYTES = 4096
 _log = logging.getLogger(__name__)
 
 
+@functools.cache
+def _installed() -> tuple[EntryPoint, ...]:
+    return tuple(entry_points(group=_GROUP))
+
+
 def import_built_in_backends() -> None:
     """Not those of other packages, which might start threads. `Backends` reports any failure."""
-    for entry in entry_points(group=_GROUP):
+    for entry in _installed():
         if entry.module.startswith("nnburst_server."):
             with suppress(Exception):
                 entry.load()
@@ -30,7 +36,7 @@ def import_built_in_backends() -> None:
 class Backends:
     def __init__(self, entries: Iterable[EntryPoint] | None = None) -> None:
         self._backends: list[tuple[Backend, dict[str, DeviceInfo]]] = []
-        for entry in entries or entry_points(group=_GROUP):
+        for entry in entries or _installed():
             try:
                 backend: Backend = entry.load()()
                 self._backends.append((backend, {info.name: info for info in backend.devices()}))

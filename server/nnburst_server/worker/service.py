@@ -5,6 +5,7 @@ import os
 import selectors
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -78,7 +79,8 @@ class Service:
         gc.freeze()  # Keeps the imported modules out of the collections that pause executions.
         self._selector.register(self._daemon, selectors.EVENT_READ, self._obey)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
-        self._send(0, control.Started(self._backends.devices(), polling.is_available()))
+        facts = self._backends.devices(), polling.is_available()
+        self._send(0, control.Started(*facts, time.process_time()))
         try:
             while True:
                 for key, _ in self._selector.select():

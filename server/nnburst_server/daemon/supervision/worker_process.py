@@ -5,13 +5,10 @@ import logging
 import os
 import queue
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -21,10 +18,10 @@ from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.lockfile import remove
 
 from ... import control, running_calls
+from .launcher import Child, Launcher
 from .process_memory import OutOfMemoryKills
 
 _IDLE_PING_SECONDS = 5.0
-_IDLE_START_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +35,7 @@ class WorkerProcess:
         demand_table: int,
         on_exit: Callable[[], None],
         memory_kills: OutOfMemoryKills,
-        is_spare: bool,
+        launcher: Launcher,
         object_environment: Mapping[bytes, bytes] | None = None,
     ) -> None:
         """With `object_environment` it is for one Python object, and never for another model."""
@@ -46,8 +43,7 @@ class WorkerProcess:
         self.sources: dict[str, control.SourceRead] = {}
         self._environment = object_environment or {}
         self.socket_path = socket_path
-        self._created_at = monotonic()
-        self._is_spare = is_spare
+        self._launcher = launcher
         self.pid = 0
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
@@ -60,6 +56,7 @@ class WorkerProcess:
         self.last_calls: list[running_calls.RunningCall] = []
         """Those that were running when it died."""
         self.loads_under_way = 0
+        self.has_served = False
         self._memory_kills = memory_kills
         self._call_table = -1
         self._threads = threads
@@ -74,22 +71,7 @@ class WorkerProcess:
         self._is_busy = False
         self._silent_seconds = 0.0
         self._cpu_seconds = 0.0
-        self._connection, self._far_end = Pipe()
         threading.Thread(target=self._supervise, name="worker", daemon=True).start()
-
-    @property
-    def starts_in_idle_time(self) -> bool:
-        """Whether it is still starting, with only the processor time that nothing else wants."""
-        return self._is_spare and not self.started.done()
-
-    @property
-    def is_starved(self) -> bool:
-        """Whether it starts in idle time, on a machine that has next to none."""
-        age = monotonic() - self._created_at
-        is_late = self.starts_in_idle_time and age > _IDLE_START_SECONDS
-        return (
-            is_late and self._read_cpu_seconds() < age / 10 and not Path(self.socket_path).exists()
-        )
 
     def post(self, command: control.Command) -> None:
         self._outbox.put((0, command))
@@ -117,6 +99,8 @@ class WorkerProcess:
 
     def check_health(self, elapsed: float, hang_timeout: float) -> None:
         """Kills a stuck worker. Counts `elapsed`, not the clock, as the daemon may have paused."""
+        if not self.pid:  # The launcher has its own limit.
+            return
         responsive = self._ping is None or self._ping.done()
         is_loading = self.loads_under_way or not self.started.done()
         self._silent_seconds = (
@@ -146,48 +130,39 @@ class WorkerProcess:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def _supervise(self) -> None:
-        # The worker dies with the thread that started it, so this one starts it and stays.
         try:
             process = self._spawn()
         except OSError as error:
-            self._connection.close()
             self._end(f"the worker could not start: {error}")
             return
-        writer = threading.Thread(target=self._write, name="worker-writer", daemon=True)
+        writer = threading.Thread(
+            target=self._write, args=[process], name="worker-writer", daemon=True
+        )
         writer.start()
         if self.is_for_object:
             threading.Thread(target=self._end_children, name="worker-exit", daemon=True).start()
         with suppress(EOFError, OSError):
             while True:
-                self._receive(*self._connection.recv())
+                self._receive(*process.connection.recv())
         self.kill("")
         code = process.wait()
         self._outbox.put(None)
         writer.join()
-        self._connection.close()
+        process.connection.close()
         self.last_calls = running_calls.read_running(self._call_table)
         how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
         if code == -signal.SIGKILL and self._memory_kills.look():
             how = "was killed for lack of memory (SIGKILL)"
         self._end(f"the worker {how}")
 
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        with self._far_end:
-            descriptor = self._far_end.fileno()
-            self._call_table = running_calls.create_table()
-            tables = self._demand_table, self._call_table
-            given = *tables, self._threads, descriptor, self.socket_path, os.getpid()
-            role = "object" if self.is_for_object else "spare" if self._is_spare else "needed"
-            default = b"PYTHONUNBUFFERED" if self.is_for_object else b"OPENBLAS_NUM_THREADS"
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nnburst_server.worker", role, *map(str, given)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor, *tables],
-                # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new
-                # scheduling group, in which hand-offs cost twice as much.
-                process_group=0,
-                env={default: b"1", **os.environb, **self._environment},
-            )
+    def _spawn(self) -> Child:
+        self._call_table = running_calls.create_table()
+        arguments = self.socket_path, os.getpid(), self._threads, _log.getEffectiveLevel()
+        tables = self._demand_table, self._call_table
+        if self.is_for_object:
+            process = self._launcher.start_object_worker(arguments, tables, self._environment)
+        else:
+            process = self._launcher.start_model_worker(arguments, tables)
         self.pid = process.pid
         if self.exit_reason:
             self.kill(self.exit_reason)
@@ -199,10 +174,10 @@ class WorkerProcess:
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
             self.kill("")
 
-    def _write(self) -> None:
+    def _write(self, process: Child) -> None:
         while message := self._outbox.get():
             with suppress(OSError):
-                self._connection.send(message)
+                process.connection.send(message)
 
     def _receive(self, number: int, message: object) -> None:
         match message:

@@ -1,4 +1,4 @@
-"""Which worker gets a model, and the warm spare."""
+"""Which worker gets a model, and whether a spare one is kept."""
 
 import itertools
 import os
@@ -18,17 +18,23 @@ from ... import control
 from ...backends import DeviceInfo
 from ...contexts import Capabilities
 from ...counters import Counters
+from .launcher import Launcher
 from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess
 
 _UNLOAD_SECONDS = 1.0
 _REPORT_SECONDS = 0.5
 _SURPLUS_SECONDS = 1.0
+# A forked worker takes a tenth of this, unless another package's backend imports a lot.
+_SLOW_START_CPU_SECONDS = 0.1
 _NOT_NEEDED = "the worker was no longer needed"
 
 
 class Workers:
-    def __init__(self, socket_prefix: str, threads: int, on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, socket_prefix: str, threads: int, launcher: Launcher, on_exit: Callable[[], None]
+    ) -> None:
+        self._launcher = launcher
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
         self._threads = threads
         self.cores = threads or len(os.sched_getaffinity(0))
@@ -42,6 +48,7 @@ class Workers:
         self._of_gpu: dict[str, WorkerProcess] = {}
         self._prober: WorkerProcess | None = None
         self._acquired_at = 0.0
+        self._starts_are_slow = False
         self.closed = False
         self.first_started = self._start().started
 
@@ -66,15 +73,14 @@ class Workers:
                 raise DeadObjectError("the driver is stopping")
             worker = beside or self._of_gpu.get(device.name)
             if not worker or worker.exit_reason or not self._models[worker]:
-                prompt = (spare for spare in self._spares() if not spare.starts_in_idle_time)
-                worker = next(prompt, None) or self._start()
+                worker = next(iter(self._spares()), None) or self._start()
                 self._of_gpu = {name: w for name, w in self._of_gpu.items() if w is not worker}
                 if device.type == DeviceType.GPU:
                     self._of_gpu[device.name] = worker
             self._models[worker] += 1
-            self._acquired_at = monotonic()
-            if not self._spares():
-                self._start(is_spare=True)
+            worker.has_served, self._acquired_at = True, monotonic()
+            if self._starts_are_slow and not self._spares():
+                self._start()
             return worker
 
     def start_for_object(self, environment: Mapping[bytes, bytes]) -> WorkerProcess:
@@ -112,17 +118,10 @@ class Workers:
 
     def tick(self, elapsed: float, hang_timeout: float) -> None:
         self._memory_kills.look()
+        self._launcher.collect_orphans()
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
-            spares = self._spares()
-            # While models come and go, a surplus worker is soon needed, and costly to start.
-            for surplus in spares[1:] if monotonic() - self._acquired_at > _SURPLUS_SECONDS else ():
-                surplus.kill(_NOT_NEEDED)
-            for spare in spares:
-                if spare.is_starved:  # The next crash must still find a spare.
-                    spare.kill(_NOT_NEEDED)
-            if not self._spares() and not self.closed:
-                self._start()
+            self._adjust_spares()
             for worker in self._all:
                 worker.check_health(elapsed, hang_timeout)
 
@@ -149,15 +148,32 @@ class Workers:
             self.closed = True
             for worker in self._all:
                 worker.kill("the driver stopped")
+        self._launcher.close()
+
+    def _adjust_spares(self) -> None:
+        """A spare is worth its memory if it has imported a model's engine, or starts are slow."""
+        spares = self._spares()
+        if self._starts_are_slow and not spares and not self.closed:
+            self._start()
+        # While models come and go, a surplus worker is soon needed.
+        is_quiet = monotonic() - self._acquired_at > _SURPLUS_SECONDS
+        for place, spare in enumerate(spares if is_quiet else ()):
+            if place or (spare.started.done() and not (spare.has_served or self._starts_are_slow)):
+                spare.kill(_NOT_NEEDED)
+
+    def _note_start(self, started: Future[control.Started]) -> None:
+        if not started.exception():
+            self._starts_are_slow = started.result().cpu_seconds > _SLOW_START_CPU_SECONDS
 
     def _spares(self) -> list[WorkerProcess]:
         """The warmest comes first."""
         free = [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
-        return sorted(free, key=lambda worker: worker.starts_in_idle_time)
+        return sorted(free, key=lambda worker: (not worker.has_served, not worker.started.done()))
 
-    def _start(
-        self, is_spare: bool = False, object_environment: Mapping[bytes, bytes] | None = None
-    ) -> WorkerProcess:
+    def _start(self, object_environment: Mapping[bytes, bytes] | None = None) -> WorkerProcess:
         given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
-        self._all.append(WorkerProcess(*given, self._memory_kills, is_spare, object_environment))
-        return self._all[-1]
+        worker = WorkerProcess(*given, self._memory_kills, self._launcher, object_environment)
+        if not worker.is_for_object:
+            worker.started.add_done_callback(self._note_start)
+        self._all.append(worker)
+        return worker

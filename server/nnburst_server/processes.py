@@ -1,0 +1,38 @@
+"""What Linux lets a process say about itself. This imports nothing slow."""
+
+import ctypes
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_ARGUMENTS_FIELD = 45  # Of /proc/self/stat, counted from the process's state.
+_libc = ctypes.CDLL(None)
+
+
+def die_with_parent(parent: int) -> None:
+    """The kernel does the killing, so it also ends a process that is stopped or stuck."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def adopt_orphans() -> bool:
+    """Makes this process the parent of any descendant that loses its own. False if it cannot."""
+    return not _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def has_one_thread() -> bool:
+    return len(os.listdir("/proc/self/task")) == 1
+
+
+def set_title(title: str) -> None:
+    """Replaces the command line, so that `ps` can tell a forked process from its parent."""
+    with suppress(OSError, ValueError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[_ARGUMENTS_FIELD:][:2])
+        if 0 < start < end:
+            ctypes.memmove(
+                start, title.encode()[: end - start - 1].ljust(end - start, b"\0"), end - start
+            )
