@@ -1,12 +1,12 @@
 PYTHON ?= python3
-PYTHONS ?= $(PYTHON)
+PYTHONS ?= 3.11 3.12 3.13 3.14
 BIN := .venv/bin
 OLDEST := .venv-oldest
 RELEASE := .venv-release
 RELEASED := 04fe084
 C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
-.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs check-package
+.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs wheel check-package fuzz
 
 setup: .venv/ready
 
@@ -80,5 +80,12 @@ check-stubs: setup $(OLDEST)/ready
 	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
 	$(OLDEST)/bin/python examples/demo.py
 
+wheel: setup
+	tools/build_wheel.sh $(BIN) dist
+
 check-package: setup
-	tools/check_package.sh $(BIN)/python $(PYTHONS)
+	tools/check_package.sh $(BIN) $(PYTHONS)
+
+fuzz: setup
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(ARGS)

@@ -251,7 +251,13 @@ def test_client_whose_extension_was_not_built(driver, saved):
         sys.modules["nnburst_shared.channel._polling"] = None
         sys.modules["nnburst._calls._copying"] = None
         import nnburst, nnburst_shared.channel.polling as polling
-        model = nnburst.load(sys.argv[1], address=sys.argv[2])
+        import warnings
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                model = nnburst.load(sys.argv[1], address=sys.argv[2])
+            nnburst.release(nnburst.share("builtins:list", address=sys.argv[2]))
+        [warning] = caught
+        assert "install a C compiler" in str(warning.message) and warning.filename == "<string>"
         print(polling.is_available(), [int(model.run([n])["y"][0]) for n in range(3)])
     """
     assert driver.status()["polling"]

@@ -13,13 +13,14 @@ from nnburst_shared.contract.elements import byte_size
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.interfaces import is_same_interface
 from nnburst_shared.contract.types import Array, Interface, PadValue
-from nnburst_shared.system import forking
+from nnburst_shared.system import extensions, forking
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after, seconds_left
 from nnburst_shared.system.closing import Closing
 from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
+from .._calls import copying
 from .._calls.async_limiter import AsyncLimiter
 from .._calls.load_spec import LoadSpec
 from .._calls.pending_call import PendingCall, in_background, make_ready
@@ -62,6 +63,7 @@ def load(
 
     A Model that is loaded by a name follows it, and has its options except for those given here.
     """
+    extensions.warn_once_if_missing(copying.EXTENSION)
     deadline = deadline_after(timeout)
     source = hal.resolve_source(model)
     is_name = isinstance(source, hal.ServedName)

@@ -9,11 +9,13 @@ from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 from nnburst_shared.objects.fingerprint import MAIN_NAMES
 from nnburst_shared.objects.plans import plan_object
 from nnburst_shared.objects.recipe import Surroundings
+from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.paths import is_installed
 
 from .. import hal
+from .._calls import copying
 from .._calls.load_spec import LoadSpec
 from .object_handle import ObjectHandle
 from .proxy import new_proxy
@@ -42,6 +44,7 @@ def share(
     take, and `call_timeout` those of each call. With only a `name`, it follows the object that the
     driver's config file has under that name.
     """
+    extensions.warn_once_if_missing(copying.EXTENSION)
     deadline = deadline_after(timeout)
     deadline_after(call_timeout)  # Refuses a bad one now.
     if factory is None:

@@ -17,6 +17,7 @@ except ImportError:
 else:
     _BUILT = True
 
+EXTENSION = "nnburst._calls._copying"
 Copier: TypeAlias = "_copying.Copier"
 
 

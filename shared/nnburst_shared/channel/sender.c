@@ -7,7 +7,6 @@
 
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "layout.h"
 
@@ -204,9 +203,9 @@ static PyObject *Sender_exchange(PyObject *self, PyObject *const *args, Py_ssize
 }
 
 static int map_board(Sender *self, int descriptor) {
-    struct stat facts;
-    if (fstat(descriptor, &facts) < 0) return PyErr_SetFromErrno(PyExc_OSError), -1;
-    size_t bytes = (size_t)facts.st_size;
+    off_t end = lseek(descriptor, 0, SEEK_END); /* With fstat, a wheel would need glibc 2.33. */
+    if (end < 0) return PyErr_SetFromErrno(PyExc_OSError), -1;
+    size_t bytes = (size_t)end;
     if (bytes < sizeof(Board) + sizeof(Queue) || self->channel >= MOST_CHANNELS)
         return PyErr_SetString(PyExc_ValueError, "the board has no room for the channel"), -1;
     void *board = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
