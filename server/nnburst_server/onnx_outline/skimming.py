@@ -22,11 +22,11 @@ def skim(file: BinaryIO, end: int, message: Message, depth: int = 0) -> None:
         number, length = _read_field_head(file)
         if (field_end := file.tell() + length) > end:
             raise DecodeError("a field runs past the end of its message")
-        if length > _PIECE_BYTES:
+        field = message.DESCRIPTOR.fields_by_number.get(number)
+        if length > _PIECE_BYTES and (not field or field.message_type):
             _merge(file, pending, start, message)
             pending = field_end
-            field = message.DESCRIPTOR.fields_by_number.get(number)
-            if field and field.message_type:
+            if field:
                 file.seek(field_end - length)
                 value: Any = getattr(message, field.name)
                 skim(file, field_end, value.add() if hasattr(value, "add") else value, depth + 1)
