@@ -63,7 +63,8 @@ def fuzz(target):
         failed = subprocess.call(command, stdout=output, stderr=output, cwd=ROOT, env=environment)
     said = log.read_text(errors="replace")
     if failed:
-        print(f"{target}: FAILED; the end of {log}:\n{said[-3000:]}", flush=True)
+        report = said.rpartition(" exec/s: ")[2][-3000:]
+        print(f"{target}: FAILED; the end of {log}:\n{report}", flush=True)
     else:
         runs, edges = re.findall(r"#(\d+)\s+DONE\s+cov: (\d+)", said)[-1]
         [peak] = re.findall(r"peak_rss_mb: +(\d+)", said)

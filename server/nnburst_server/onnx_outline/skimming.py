@@ -3,11 +3,12 @@
 protobuf parses only what is wholly in memory, and nearly all of a model's file is its weights.
 """
 
+import os
 from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError, Message
 
-_VARINT, LENGTH_DELIMITED = 0, 2
+_VARINT, LENGTH_DELIMITED, _START_GROUP, _END_GROUP = 0, 2, 3, 4
 _FIXED_SIZES = {1: 8, 5: 4}
 _PIECE_BYTES = 1 << 20
 _MOST_DEPTH = 100
@@ -57,9 +58,25 @@ def read_length(file: BinaryIO, wire_type: int) -> int:
     if wire_type == _VARINT:
         read_varint(file)
         return 0
+    if wire_type == _START_GROUP:
+        _skip_group(file)
+        return 0
     if wire_type not in _FIXED_SIZES:
         raise DecodeError(f"no field has the wire type {wire_type}")
     return _FIXED_SIZES[wire_type]
+
+
+def _skip_group(file: BinaryIO) -> None:
+    """ONNX has no groups, but the engine passes over one as an unknown field."""
+    depth, start, size = 1, file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(start)
+    while depth:
+        wire_type = read_varint(file) % 8
+        if wire_type in (_START_GROUP, _END_GROUP):
+            depth += 1 if wire_type == _START_GROUP else -1
+        else:
+            length = read_length(file, wire_type)
+            file.seek(min(file.tell() + length, size))
 
 
 def read_varint(file: BinaryIO) -> int:

@@ -125,6 +125,7 @@ def read_config(path: str) -> Config:
 def parse_config(content: bytes, folder: str) -> Config:
     try:
         document = tomllib.loads(content.decode(json.detect_encoding(content)))
+        json.dumps(document, default=str)  # Refuses what is too deep or too long for a message.
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InvalidArgumentError(f"line {line} is not UTF-8; save the file as UTF-8") from None
