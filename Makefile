@@ -6,7 +6,7 @@ RELEASE := .venv-release
 RELEASED := 04fe084
 C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
-.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-release bench-peers soak stubs check-stubs wheel check-package fuzz
+.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-memory bench-release bench-peers soak stubs check-stubs wheel check-package fuzz
 
 setup: .venv/ready
 
@@ -46,6 +46,9 @@ check-release: bytecode $(RELEASE)/ready
 
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: bytecode
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-release: bytecode $(RELEASE)/ready
 	$(BIN)/python -m benchmarks --only release

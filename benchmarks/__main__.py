@@ -3,11 +3,13 @@
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from . import (
     cuda,
     cuda_bert,
+    curves,
     failures,
     gpu,
     graphs,
@@ -17,6 +19,7 @@ from . import (
     scaling,
     sequences,
     sharing,
+    sharing_peers,
     startup,
     throughput,
 )
@@ -46,6 +49,8 @@ PARTS = {
     "share-batching": sharing.sentence_encoder,
 }
 OTHER_PARTS = {
+    "curves": curves.throughput_by_clients,
+    "share-peers": sharing_peers.sentence_encoder,
     "scaling-apart": scaling.from_another_session,
     "release": release.against_release,
     "opencl": gpu.against_pytorch,
@@ -56,9 +61,16 @@ OTHER_PARTS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", choices=PARTS | OTHER_PARTS, nargs="+", default=PARTS)
-report = Report()
-for part in parser.parse_args().only:
+parser.add_argument("--runs", type=int, default=1, help="repeat each part, and give the spread")
+arguments, report = parser.parse_args(), Report()
+
+
+def run(part, report):
     with tempfile.TemporaryDirectory() as folder:
         (PARTS | OTHER_PARTS)[part](report, Path(folder))
+
+
+for part in arguments.only:
+    report.repeat(partial(run, part), arguments.runs)
 print(f"\n{len(report.missed)} targets missed")
 sys.exit(bool(report.missed))

@@ -18,7 +18,9 @@ from nnburst.cli.timing import Latency, compare
 from tests.support import onnx_models, real_models
 from tests.support.drivers import ROOT, Driver
 
-SECONDS = 2.0
+from .io_binding import bound_in_process
+
+SECONDS = float(os.environ.get("SECONDS_EACH", "2"))
 GAP = 0.002
 LARGE = 6 * 2**20 // 4
 
@@ -52,13 +54,16 @@ def measure(report, folder, title, path, feeds, targets, paced_targets=(None, No
         nnburst.load(path, address=driver.address, threads=1) as model,
     ):
         calls = calls_on(model, path, feeds)
+        calls["bound"] = bound_in_process(onnx_models.in_process(path), feeds)
+        np.testing.assert_equal(calls["bound"](), calls["in-process"]())
         driver.await_rest()
         for pace, gap, limits in ("back to back", 0, targets), ("2 ms apart", GAP, paced_targets):
             found = compare(calls, SECONDS, gap)
-            base = found.pop("in-process")
+            base, bound = found.pop("in-process"), found.pop("bound")
             report.heading(f"{title}, {pace}: in-process {figures(base)}")
             for (name, latency), limit in zip(found.items(), limits, strict=True):
                 report.row(name, latency.median_us / base.median_us, figures(latency), limit)
+            report.row("in-process IO binding", bound.median_us / base.median_us, figures(bound))
 
 
 @contextmanager

@@ -31,13 +31,13 @@ def tell(clients, *command):
     return [json.loads(client.stdout.readline()) for client in clients]
 
 
-def timed_round(clients, way):
+def timed_round(clients, way, length=SECONDS):
     """Returns the calls per second of each client, and a histogram of all their times."""
     start = time.monotonic() + 0.01 + 0.001 * len(clients)
     counts, seconds, histograms = zip(
-        *tell(clients, "call", way, start, start + SECONDS), strict=True
+        *tell(clients, "call", way, start, start + length), strict=True
     )
-    return np.array(counts) / np.maximum(seconds, SECONDS), np.sum(histograms, axis=0)
+    return np.array(counts) / np.maximum(seconds, length), np.sum(histograms, axis=0)
 
 
 def measure(report, clients, title, targets):
@@ -58,6 +58,12 @@ def measure(report, clients, title, targets):
         report.row("  slowest client, of the average", rates.min() / rates.mean(), at_least=0.5)
 
 
+def start_clients(stack, driver, count):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    command = [sys.executable, "-m", "benchmarks.scaling_client", driver.address]
+    return [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)]
+
+
 def cases(folder, cores):
     """Yields a title, a path, inputs, and the targets for each number of clients."""
     mlp = onnx_models.save(networks.mlp(), folder / "mlp.onnx")
@@ -75,12 +81,8 @@ def cases(folder, cores):
 def against_private_copies(report, folder, prefix=()):
     """Every model is loaded with default settings."""
     cores = len(os.sched_getaffinity(0))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with Driver(folder, prefix=prefix) as driver, ExitStack() as stack:
-        command = [sys.executable, "-m", "benchmarks.scaling_client", driver.address]
-        clients = [
-            stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(4 * cores)
-        ]
+        clients = start_clients(stack, driver, 4 * cores)
         for title, path, feeds, counts in cases(folder, cores):
             if not re.search(os.environ.get("MODELS", ""), title):
                 continue

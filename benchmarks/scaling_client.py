@@ -13,23 +13,26 @@ import numpy as np
 import nnburst
 from nnburst.cli.engines import in_process
 
+from .io_binding import bound_in_process
 from .rounds import BIN_EDGES
 
 
 class Client:
-    def load(self, path, feeds_path):
+    def load(self, path, feeds_path, max_batch=1, private_threads=1):
         feeds = dict(np.load(feeds_path))
-        self.model = model = nnburst.load(path, address=sys.argv[1])
+        self.model = model = nnburst.load(path, address=sys.argv[1], max_batch=max_batch)
         self.bound = model.bind({name: array.shape for name, array in feeds.items()})
         for name, array in feeds.items():
             self.bound.inputs[name] = array
-        private = in_process(path, "cpu", 1, feeds)
+        private = in_process(path, "cpu", private_threads, feeds)
         self.expected = private()
         self.ways = {
             "private": private,
             "call.run()": self.bound.run,
             "model.run()": partial(model.run, feeds),
         }
+        if path.endswith(".onnx"):
+            self.ways["IO binding"] = bound_in_process(private.func.__self__, feeds)
 
     def close(self):
         self.model.close()

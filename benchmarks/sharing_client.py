@@ -1,4 +1,8 @@
-"""WORK FOLDER WAY: a client of a Python model. WAY is "private", "expect" or a driver's address."""
+"""WORK FOLDER WAY: a client of a Python model.
+
+WAY is "private", "expect", a peer of sharing_servers.py, or a driver's address. SENTENCE_MODEL
+names a folder to use in the place of MiniLM.
+"""
 
 import os
 import sys
@@ -6,8 +10,12 @@ import sys
 import numpy as np
 
 from .rounds import serve_rounds
+from .sharing_servers import CLIENTS
 
-SENTENCES = "sentence_transformers:SentenceTransformer", "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = (
+    "sentence_transformers:SentenceTransformer",
+    os.environ.get("SENTENCE_MODEL", "sentence-transformers/all-MiniLM-L6-v2"),
+)
 VARIANTS = 8
 
 
@@ -51,7 +59,10 @@ def rows(work, variant):
 
 
 def main(work, folder, way):
-    model = private_copy(work) if way in ("private", "expect") else shared(work, way)
+    if way in CLIENTS:
+        model = CLIENTS[way](f"{folder}/{way}.sock")
+    else:
+        model = private_copy(work) if way in ("private", "expect") else shared(work, way)
     if way == "expect":
         np.save(f"{folder}/expected.npy", [model.encode(rows(work, n)) for n in range(VARIANTS)])
         return
