@@ -1,6 +1,7 @@
 """`share`, LitServe, a multiprocessing manager and private copies, on one SentenceTransformer."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +12,7 @@ import psutil
 from tests.support.drivers import ROOT, Driver
 from tests.support.waiting import eventually
 
-from .rounds import all_rates, start_clients
+from .rounds import calls_per_second, start_clients
 from .sharing import CLIENT, save_expected
 from .sharing_client import SENTENCES
 from .sharing_servers import CLIENTS
@@ -25,9 +26,14 @@ def server(peer, folder):
         try:
             yield process
         finally:
-            for own in *process.children(recursive=True), process:
-                with suppress(psutil.NoSuchProcess):
-                    own.kill()
+            for number in signal.SIGSTOP, signal.SIGKILL:  # So that none reports another's end.
+                signal_all(process, number)
+
+
+def signal_all(parent, number):
+    for process in *parent.children(recursive=True), parent:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def answers(peer, folder):
@@ -46,8 +52,16 @@ def sentence_encoder(report, folder):
         sides = {
             n: start_clients(stack, 8, CLIENT, "sentences", folder, w) for n, w in ways.items()
         }
+
+        def one_round(name, count):
+            # LitServe polls its queue while it is idle, which would slow the other sides.
+            signal_all(
+                servers["LitServe"], signal.SIGCONT if name == "LitServe" else signal.SIGSTOP
+            )
+            return calls_per_second(sides[name][:count], 1)
+
         for count in 1, 8:
-            rates = all_rates(*(clients[:count] for clients in sides.values()), rounds=5)
+            rates = np.transpose([[one_round(name, count) for name in sides] for _ in range(5)])
             report.heading(f"{count} clients that send one short text to MiniLM: calls/s")
             for name, found in zip(sides, rates, strict=True):
                 report.row(
