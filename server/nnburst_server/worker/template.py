@@ -4,6 +4,7 @@ The workers share its memory, and start in milliseconds. It never loads a user's
 thread, so a fork copies no lock that is held.
 """
 
+import functools
 import gc
 import json
 import os
@@ -71,8 +72,12 @@ def run(requests: socket.socket, daemon: int) -> NoReturn:
             )
             if not request:
                 break
+            is_one_of_several, *arguments = json.loads(request)
+            if is_one_of_several:
+                _rehearse()
             with suppress(OSError):  # The daemon notices that the descriptors close.
-                _fork_worker(requests, json.loads(request), descriptors)
+                if processes.has_one_thread():
+                    _fork_worker(requests, arguments, descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
     except BaseException:
@@ -87,6 +92,16 @@ def _import_ahead() -> None:
     discovery.import_built_in_backends()
     gc.freeze()
     heap.trim()
+
+
+@functools.cache
+def _rehearse() -> None:
+    """Saves each later worker 1.5 MB. It pages in 10 MB of code, so it waits until that pays."""
+    with suppress(Exception):  # A worker will report what is wrong with the engine.
+        from ..backends.onnx_runtime.rehearsal import open_a_first_session
+
+        open_a_first_session()
+    gc.freeze()
 
 
 def _fork_worker(requests: socket.socket, arguments: list[Any], descriptors: list[int]) -> None:

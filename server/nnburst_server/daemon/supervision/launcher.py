@@ -48,10 +48,16 @@ class Launcher:
             self._awaited.add(template.pid)
             self._watch(self._await_template, template, partial(_wait, template.pid))
 
-    def start_model_worker(self, arguments: Sequence[str | int], tables: Sequence[int]) -> Child:
+    def start_model_worker(
+        self, arguments: Sequence[str | int], tables: Sequence[int], is_one_of_several: bool
+    ) -> Child:
         """An executed worker dies with the thread that calls this, so the thread must stay."""
         with self._lock:
-            forked = self._fork(["model", *arguments], tables) if self._may_fork else None
+            forked = (
+                self._fork([is_one_of_several, "model", *arguments], tables)
+                if self._may_fork
+                else None
+            )
             return forked or self._execute(["model", *arguments], tables, _ONE_BLAS_THREAD, {})
 
     def start_object_worker(

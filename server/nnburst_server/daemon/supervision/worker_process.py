@@ -36,6 +36,7 @@ class WorkerProcess:
         on_exit: Callable[[], None],
         memory_kills: OutOfMemoryKills,
         launcher: Launcher,
+        is_one_of_several: bool,
         object_environment: Mapping[bytes, bytes] | None = None,
     ) -> None:
         """With `object_environment` it is for one Python object, and never for another model."""
@@ -44,6 +45,7 @@ class WorkerProcess:
         self._environment = object_environment or {}
         self.socket_path = socket_path
         self._launcher = launcher
+        self._is_one_of_several = is_one_of_several
         self.pid = 0
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
@@ -162,7 +164,7 @@ class WorkerProcess:
         if self.is_for_object:
             process = self._launcher.start_object_worker(arguments, tables, self._environment)
         else:
-            process = self._launcher.start_model_worker(arguments, tables)
+            process = self._launcher.start_model_worker(arguments, tables, self._is_one_of_several)
         self.pid = process.pid
         if self.exit_reason:
             self.kill(self.exit_reason)

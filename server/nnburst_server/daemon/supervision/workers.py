@@ -172,7 +172,10 @@ class Workers:
 
     def _start(self, object_environment: Mapping[bytes, bytes] | None = None) -> WorkerProcess:
         given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
-        worker = WorkerProcess(*given, self._memory_kills, self._launcher, object_environment)
+        has_company = any(not (w.is_for_object or w.exit_reason) for w in self._models)
+        worker = WorkerProcess(
+            *given, self._memory_kills, self._launcher, has_company, object_environment
+        )
         if not worker.is_for_object:
             worker.started.add_done_callback(self._note_start)
         self._all.append(worker)
