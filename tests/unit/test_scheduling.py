@@ -71,3 +71,23 @@ def test_a_model_keeps_threads_only_if_they_help(
             seconds = (with_threads if threads > 1 else without) * 1e-6
             threads = trial.choose(share, share < 8, 10, 10 * seconds)
         assert threads == expected
+
+
+def ticks(trial, count, with_threads, without):
+    """Whether each tick of a lone caller ends with threads. The times are in microseconds."""
+    for _ in range(count):
+        seconds = (with_threads if trial.uses_threads else without) * 1e-6
+        yield trial.choose(8, False, 100, 100 * seconds) > 1
+
+
+def test_threads_come_back_after_each_trial_on_a_busy_machine():
+    trial = ThreadTrial(starts_with_threads=True)
+    for _ in range(20):
+        *_, while_busy = ticks(trial, 4, with_threads=3000, without=900)
+        *_, afterwards = ticks(trial, 10, with_threads=300, without=900)
+        assert (while_busy, afterwards) == (False, True)
+
+
+@pytest.mark.parametrize(("without", "most_ticks"), [(300, 2), (900, 20)])
+def test_threads_that_never_help_are_seldom_tried(without, most_ticks):
+    assert sum(ticks(ThreadTrial(False), 10_000, without + 50, without)) <= most_ticks

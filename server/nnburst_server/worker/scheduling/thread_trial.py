@@ -11,6 +11,10 @@ _LARGE_ENOUGH_TO_SHARE_SECONDS = 2e-3
 _LEAST_GAIN_SECONDS = 50e-6
 _LEAST_GAIN = 0.15
 _CALLS_TO_JUDGE = 8
+# Threads also lose a trial if other work had the cores just then. So runs that are long enough to
+# be unharmed by a trial get more of them, at growing intervals of their running time.
+_LARGE_ENOUGH_TO_RETRY_SECONDS = 500e-6
+_FIRST_RETRY_SECONDS, _RETRY_GROWTH = 0.1, 4
 
 
 class ThreadTrial:
@@ -23,6 +27,7 @@ class ThreadTrial:
         self._calls, self._seconds = 0, 0.0
         self._is_warm = self._was_crowded = False
         self._crowded_seconds = 0.0
+        self._seconds_without_threads, self._next_retry = 0.0, _FIRST_RETRY_SECONDS
 
     def choose(self, share: int, is_crowded: bool, calls: int, seconds: float) -> int:
         """Takes the runs that have ended since the last time, and returns the threads for a run."""
@@ -59,9 +64,9 @@ class ThreadTrial:
 
     def _compare(self, mean: float) -> None:
         earlier = self._run_seconds.get(self.uses_threads)
-        if earlier and earlier / 2 < mean < 2 * earlier:
+        if earlier and earlier / 2 < mean < 2 * earlier and not self._is_retry_due(mean):
             return
-        if earlier:  # The inputs have changed, so the other time is out of date too.
+        if earlier:  # The other way's time is out of date too.
             self._run_seconds.clear()
         self._run_seconds[self.uses_threads] = mean
         if len(self._run_seconds) == 1:
@@ -69,7 +74,17 @@ class ThreadTrial:
             return
         with_threads, without = self._run_seconds[True], self._run_seconds[False]
         gains = without - with_threads > max(_LEAST_GAIN_SECONDS, _LEAST_GAIN * without)
+        if gains:
+            self._next_retry = _FIRST_RETRY_SECONDS
         self._switch(gains, is_decided=True)
+
+    def _is_retry_due(self, mean: float) -> bool:
+        if not self.uses_threads and mean > _LARGE_ENOUGH_TO_RETRY_SECONDS:
+            self._seconds_without_threads += self._seconds
+        if self._seconds_without_threads < self._next_retry:
+            return False
+        self._seconds_without_threads, self._next_retry = 0.0, _RETRY_GROWTH * self._next_retry
+        return True
 
     def _decide(self, uses_threads: bool) -> None:
         self._run_seconds.clear()
