@@ -1,50 +1,135 @@
 """The manual's examples run, and print what their comments say."""
 
+import doctest
 import json
 import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnburst
-from tests.support.drivers import PLUGIN, ROOT, run_client
-from tests.support.needs import need, need_opencl
+from tests.support import real_models
+from tests.support.drivers import PLUGIN, ROOT, client
+from tests.support.needs import IN_CI, need, need_opencl
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+PAGES = [ROOT / "README.md", *GUIDES, *sorted((ROOT / "docs").glob("*.md"))]
+HEAVY = re.compile("sentence_transformers|import torch|distilgpt2/")
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.fixture
-def served(start_driver, folder, monkeypatch):
-    (folder / "examples").symlink_to(ROOT / "examples")
-    own = start_driver(ROOT / "examples/digits.onnx")
-    monkeypatch.setenv("NNBURST_ADDRESS", own.address)
-    return own
+def code(page):
+    return "".join(blocks(page, "python") + blocks(page, "sh") * (page in GUIDES))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
-def test_python_examples(page, served, folder):
-    if page.name == "opencl.md":
+def script_of(page):
+    return "".join(block for block in blocks(page, "python") if not FILE_NAME.match(block))
+
+
+def each_of(pages):
+    cases = [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * bool(HEAVY.search(code(page))))
+        for page in pages
+    ]
+    return pytest.mark.parametrize("page", cases)
+
+
+def provide(page, folder):
+    """Puts the files that a page expects its reader to have into the folder."""
+    text = code(page)
+    for module in "flask", "magika", "sentence_transformers", "torch":
+        need(module not in text or find_spec(module), module)
+    for program in "curl", "jq":
+        need(f"{program} " not in text or shutil.which(program), program)
+    if '"opencl"' in text:
         need_opencl()
-    script = "".join(blocks(page, "python")).replace("unix:/tmp/nnburst.sock", served.address)
-    said = [line.partition("  # ")[2] for line in script.splitlines() if "print(" in line]
-    assert run_client(f"os.chdir(sys.argv[1])\n{script}", folder).splitlines() == said
+    if "minilm" in text.lower():
+        need(path := real_models.minilm(download=IN_CI), "MiniLM")
+        (folder / "minilm.onnx").symlink_to(path)
+    if "distilgpt2/" in text:
+        need(find_spec("optimum"), "optimum")
+        real_models.export_distilgpt2(folder / "distilgpt2")
+    if real_models.SILERO.name in text:
+        need(real_models.SILERO.exists(), real_models.SILERO)
+        shutil.copy(real_models.SILERO, folder)
+        for name, word in ("speech", "yes"), ("silence", "silence"):
+            shutil.copy(real_models.MODELS / f"reference/{word}_1000ms.wav", folder / f"{name}.wav")
 
 
-def test_commands_on_the_example_model(served, folder):
-    script = "".join(block for block in blocks(ROOT / "docs/cli.md", "sh") if "examples/" in block)
+def run_shell(script, folder):
+    """Returns what it prints. Whatever it leaves in the background is ended."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    said = subprocess.check_output(["sh", "-ec", script], cwd=folder, env=environment, text=True)
+    environment["XDG_RUNTIME_DIR"] = str(folder)
+    with (
+        open(folder / "printed", "w") as output,
+        subprocess.Popen(
+            ["sh", "-ec", script], cwd=folder, env=environment, stdout=output, process_group=0
+        ) as shell,
+    ):
+        try:
+            assert shell.wait() == 0, (folder / "printed").read_text()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    return (folder / "printed").read_text()
+
+
+@pytest.fixture
+def serve(start_driver, folder, monkeypatch):
+    def start(*models):
+        (folder / "examples").symlink_to(ROOT / "examples")
+        monkeypatch.setenv("NNBURST_ADDRESS", address := start_driver(*models).address)
+        return address
+
+    return start
+
+
+@each_of(filter(script_of, PAGES))
+@pytest.mark.timeout(600)
+def test_python_examples(page, serve, folder):
+    provide(page, folder)
+    address = serve(ROOT / "examples/digits.onnx")
+    script = script_of(page).replace("unix:/tmp/nnburst.sock", address)
+    said = [line.partition("  # ")[2] for line in script.splitlines() if "print(" in line]
+    with client(f"os.chdir(sys.argv[1])\n{script}", folder) as child:
+        output, complaints = child.communicate()
+    assert (child.returncode, output.splitlines()) == (0, said), complaints
+    assert not complaints or HEAVY.search(script)  # Other libraries show progress there.
+
+
+@each_of(GUIDES)
+@pytest.mark.timeout(600)
+def test_commands_of_a_guide(page, serve, folder):
+    provide(page, folder)
+    serve()
+    for block in blocks(page, "python"):
+        if name := FILE_NAME.match(block):
+            (folder / name[1]).write_text(block)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = "".join(block for block in blocks(page, "sh") if not block.startswith("pip install"))
+    printed = run_shell(script.replace(":8000", f":{port}"), folder)
+    shown = "...".join(["", *map(str.strip, blocks(page, "text")), ""])
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+def test_commands_on_the_example_model(serve, folder):
+    serve(ROOT / "examples/digits.onnx")
+    script = "".join(block for block in blocks(ROOT / "docs/cli.md", "sh") if "examples/" in block)
+    said = run_shell(script, folder)
     assert (folder / "out.npz").exists() and '{"probabilities"' in said and "channel" in said
 
 
