@@ -158,6 +158,7 @@ def waking(report, folder):
                     loads.append(time.perf_counter() - began)
                     model.run(feeds)
                     eventually(lambda: driver.status()["models"][0]["state"] == "unloaded")
+                    time.sleep(1)  # A call on an idle model comes long after its unloading.
                     driver.await_rest()
                     calls.append(timed(model.run, feeds))
         call, load = statistics.median(calls), statistics.median(loads)

@@ -120,3 +120,16 @@ def test_a_worker_gives_back_the_peak_of_its_largest_job(start_driver, saved, cl
     for worker, before, model, small, expected in began:
         eventually(lambda: worker.memory_info().rss < before + 100e6, 45)  # noqa: B023
         assert model.run(small)["y"] == expected
+
+
+def test_a_spare_worker_waits_for_an_unloaded_model(thrifty, load, saved):
+    model = load(path := saved(models.two_layers(1)), thrifty)
+    worker = thrifty.worker(path.stem)
+    await_unloading(thrifty, path.stem)
+    eventually(lambda: is_gone(worker))
+    [spare] = eventually(thrifty.spares)
+    model.run(ZEROS)
+    await_unloading(thrifty, path.stem)
+    eventually(lambda: is_gone(spare))  # It took the model, and went with it.
+    model.close()
+    eventually(lambda: not thrifty.spares())

@@ -44,7 +44,7 @@ class Driver:
         scratch_files.sweep()
 
     def tick(self, elapsed: float) -> None:
-        self.workers.tick(elapsed, self.hang_timeout)
+        self.workers.tick(elapsed, self.hang_timeout, self.models.has_unloaded())
         self.sessions.expire()
         self.models.tick()
         self.names.retry_mended_files()

@@ -21,7 +21,7 @@ from ..supervision.workers import Workers
 from . import backoff
 from .holds import Hold
 from .loaded_model import LoadedModel, ModelKey, Predecessor, Replica
-from .model_states import FAILED, READY, RETIRE
+from .model_states import FAILED, READY, RETIRE, UNLOADED
 from .object_sources import ObjectSource
 from .sources import Source
 
@@ -122,6 +122,10 @@ class Catalogue:
             if not model.holds and (hold.name or not is_backing_off):
                 self._retire(model)
             self.changed.notify_all()
+
+    def has_unloaded(self) -> bool:
+        with self.changed:
+            return any(model.life.state is UNLOADED for model in self.loaded.values())
 
     def tick(self) -> None:
         with self.changed:

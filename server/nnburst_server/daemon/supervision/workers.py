@@ -116,12 +116,13 @@ class Workers:
                 worker.kill(_NOT_NEEDED)
         return counters
 
-    def tick(self, elapsed: float, hang_timeout: float) -> None:
+    def tick(self, elapsed: float, hang_timeout: float, expects_a_load: bool) -> None:
+        """`expects_a_load` means that a call may need an unloaded model at any time."""
         self._memory_kills.look()
         self._launcher.collect_orphans()
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
-            self._adjust_spares()
+            self._adjust_spares(needs_one=expects_a_load or self._starts_are_slow)
             for worker in self._all:
                 worker.check_health(elapsed, hang_timeout)
 
@@ -150,15 +151,15 @@ class Workers:
                 worker.kill("the driver stopped")
         self._launcher.close()
 
-    def _adjust_spares(self) -> None:
-        """A spare is worth its memory if it has imported a model's engine, or starts are slow."""
+    def _adjust_spares(self, needs_one: bool) -> None:
+        """Even if none is needed, a spare is worth its memory once it has imported an engine."""
         spares = self._spares()
-        if self._starts_are_slow and not spares and not self.closed:
+        if needs_one and not spares and not self.closed:
             self._start()
         # While models come and go, a surplus worker is soon needed.
         is_quiet = monotonic() - self._acquired_at > _SURPLUS_SECONDS
         for place, spare in enumerate(spares if is_quiet else ()):
-            if place or (spare.started.done() and not (spare.has_served or self._starts_are_slow)):
+            if place or (spare.started.done() and not (spare.has_served or needs_one)):
                 spare.kill(_NOT_NEEDED)
 
     def _note_start(self, started: Future[control.Started]) -> None:
