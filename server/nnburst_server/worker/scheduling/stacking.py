@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.shapes import open_axes
 from nnburst_shared.contract.types import Array
 
 from ...backends import Program
@@ -26,9 +27,18 @@ class Member(NamedTuple):
     lengths: tuple[int, ...]
     """Its extents that are padded."""
     feeds: dict[str, Array]
-    rowless: list[Array]
+    rowless: list[str]
     """The inputs that must be equal throughout a batch."""
     runner_key: RunnerKey
+
+
+class BatchKind(NamedTuple):
+    """What the calls of one batch have in common, with what may change from call to call."""
+
+    of_request: Hashable
+    rowless: tuple[bytes, ...] = ()
+    """The values of `Member.rowless`."""
+    state_extents: tuple[Hashable, ...] = ()
 
 
 class Entry(NamedTuple):
@@ -47,6 +57,11 @@ class Stacker:
         self.runners = Runners(program, registry)
         axes = {*layout.input_rows.values(), *layout.output_rows.values()}
         self._is_plain = axes == {0} and not layout.padded_inputs
+        self._inputs_that_grow = {
+            spec.name
+            for spec in program.interface.inputs
+            if spec.shape is None or len(open_axes(spec)) > 1
+        }
 
     def describe(self, request: BoundRequest) -> Member | None:
         """None if the request must run by itself."""
@@ -62,7 +77,7 @@ class Stacker:
             if (axis := layout.input_rows.get(name)) is None:
                 if request.staged_inputs:  # Its value is not there yet.
                     return None
-                rowless.append(array)
+                rowless.append(name)
             elif axis < array.ndim:
                 rows.add(extents[axis])
                 extents[axis] = 0
@@ -84,22 +99,24 @@ class Stacker:
         in_order = tuple(lengths[number] for number in sorted(lengths))
         return Member((tuple(rest), key), rows.pop(), in_order, feeds, rowless, key)
 
-    def kind_of_call(self, member: Member, stream: Stream | None) -> Hashable:
-        """With what may change from call to call. None if this one must run by itself."""
+    def kind_of_call(self, member: Member, stream: Stream | None) -> BatchKind | None:
+        """None if this call must run by itself."""
         if not (stream or member.rowless):
-            return member.kind
-        found: list[Hashable] = [array.tobytes() for array in member.rowless]
+            return BatchKind(member.kind)
+        extents = []
         for pair, value in zip(stream.pairs, stream.state, strict=False) if stream else ():
             if (name := pair.input.name) not in member.feeds:
                 shape, axis = value.shape, self._layout.input_rows[name]
                 if shape[axis : axis + 1] != (member.rows,):
                     return None
-                if self._state_can_grow(pair.input.shape):
-                    found.append((shape[:axis], shape[axis + 1 :]))
-        return member.kind, *found
+                if name in self._inputs_that_grow:
+                    extents.append((shape[:axis], shape[axis + 1 :]))
+        values = [member.feeds[name].tobytes() for name in member.rowless]
+        return BatchKind(member.kind, tuple(values), tuple(extents))
 
     def run(self, entries: Sequence[Entry], kind: Hashable) -> list[list[Array]]:
         """Returns each call's outputs. A stream's next state is left in its binding."""
+        assert isinstance(kind, BatchKind)
         first = entries[0].member
         longest: Sequence[int] = [
             max(column) for column in zip(*[e.member.lengths for e in entries], strict=True)
@@ -137,12 +154,8 @@ class Stacker:
         padded = self._layout.padded_inputs.get(name, {})
         return {axis: lengths[number] for axis, number in padded.items()}
 
-    @staticmethod
-    def _state_can_grow(declared: Sequence[int] | None) -> bool:
-        return declared is None or sum(extent < 0 for extent in declared) > 1
-
     def _stacks(
-        self, entries: Sequence[Entry], kind: Hashable, longest: Sequence[int]
+        self, entries: Sequence[Entry], kind: BatchKind, longest: Sequence[int]
     ) -> dict[str, Stack]:
         layout, (first, _, first_stream) = self._layout, entries[0]
         parts: dict[str, Sequence[Value]] = {}
@@ -154,12 +167,12 @@ class Stacker:
                     raise InvalidArgumentError("a stream's state has other rows than its call")
                 parts[pair.input.name] = held
         # From the kind, since a caller that has given up may overwrite its own.
-        rowless = iter(kind[1:] if first.rowless and isinstance(kind, tuple) else ())
+        rowless = dict(zip(first.rowless, kind.rowless, strict=True))
         stacks = {}
         for name in first.runner_key.inputs:
             if name not in layout.input_rows:
                 like = first.feeds[name]
-                stacks[name] = Stack([np.ndarray(like.shape, like.dtype, bytearray(next(rowless)))])
+                stacks[name] = Stack([np.ndarray(like.shape, like.dtype, bytearray(rowless[name]))])
                 continue
             values = parts.get(name) or [entry.member.feeds[name] for entry in entries]
             extents, fill = self._padded_extents(name, longest), layout.fills.get(name)
@@ -184,13 +197,10 @@ class Stacker:
             expected = {axis: rows} | {at: longest[number] for at, number in padded.items()}
             if any(result.shape[at : at + 1] != (extent,) for at, extent in expected.items()):
                 raise InvalidArgumentError(f"{name!r} has not the extents of the model's inputs")
-            before = (slice(None),) * axis
-            places = [(*before, span) for span in spans]
-            if padded:
-                places = [
-                    _cut(span, axis, padded, entry.member.lengths)
-                    for entry, span in zip(entries, spans, strict=True)
-                ]
+            places = [
+                _cut(span, axis, padded, entry.member.lengths)
+                for entry, span in zip(entries, spans, strict=True)
+            ]
             is_kept = len(columns) >= len(read)
             columns.append(runner.split(result, places) if is_kept else [result[p] for p in places])
         outputs = []
@@ -203,7 +213,7 @@ class Stacker:
 
 def _cut(rows: slice, axis: int, padded: PaddedAxes, lengths: Sequence[int]) -> tuple[slice, ...]:
     """The part of an output that belongs to one caller."""
-    place = [slice(None)] * (max(axis, *padded) + 1)
+    place = [slice(None)] * (max([axis, *padded]) + 1)
     place[axis] = rows
     for at, number in padded.items():
         place[at] = slice(lengths[number])
