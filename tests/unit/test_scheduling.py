@@ -91,3 +91,10 @@ def test_threads_come_back_after_each_trial_on_a_busy_machine():
 @pytest.mark.parametrize(("without", "most_ticks"), [(300, 2), (900, 20)])
 def test_threads_that_never_help_are_seldom_tried(without, most_ticks):
     assert sum(ticks(ThreadTrial(False), 10_000, without + 50, without)) <= most_ticks
+
+
+@pytest.mark.parametrize(("seconds", "threads"), [(0.05, 8), (20e-6, 1)])
+def test_a_run_whose_time_comes_a_tick_late_is_judged_by_that_time(seconds, threads):
+    trial = ThreadTrial(starts_with_threads=True)
+    assert trial.choose(8, False, 1, 0.0) == 8
+    assert trial.choose(8, False, 0, seconds) == threads

@@ -25,12 +25,16 @@ class ThreadTrial:
         self._run_seconds: dict[bool, float] = {}
         """The mean of a run with threads, and of one without."""
         self._calls, self._seconds = 0, 0.0
+        self._untimed_calls = 0
         self._is_warm = self._was_crowded = False
         self._crowded_seconds = 0.0
         self._seconds_without_threads, self._next_retry = 0.0, _FIRST_RETRY_SECONDS
 
     def choose(self, share: int, is_crowded: bool, calls: int, seconds: float) -> int:
         """Takes the runs that have ended since the last time, and returns the threads for a run."""
+        # A run is counted before its reply and timed after it, so its time may come a tick later.
+        calls += self._untimed_calls
+        calls, self._untimed_calls = (calls, 0) if seconds else (0, calls)
         if is_crowded or self._was_crowded:  # Their times say little about a lone run's.
             self._calls, self._seconds, self._is_warm = 0, 0.0, False
             self._crowded_seconds = seconds / calls if calls else self._crowded_seconds
