@@ -82,12 +82,15 @@ class Driver:
         return [worker for worker in workers if worker.pid not in busy]
 
     def await_rest(self):
-        """Returns once no worker is starting, and surplus ones have gone."""
+        """Returns once no worker is starting or exiting, and surplus ones have gone."""
 
         def is_at_rest():
             with suppress(psutil.Error):
                 spares = self.spares()
-                return len(spares) <= 1 and all(spare.num_threads() > 1 for spare in spares)
+                is_settled = len(spares) <= 1 and all(spare.num_threads() > 1 for spare in spares)
+                # An exiting worker, such as the one that probed the devices, has no command line.
+                children = psutil.Process(self.process.pid).children()
+                return is_settled and all(child.cmdline() for child in children)
 
         eventually(is_at_rest)
 
