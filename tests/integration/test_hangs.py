@@ -6,7 +6,6 @@ import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 
 import nnburst
@@ -224,29 +223,39 @@ def test_second_signal_does_not_wait(load, start_driver, puppet):
     assert isinstance(running.exception(), nnburst.DeadObjectError)
 
 
-def test_idle_processes_block_instead_of_polling(load, driver):
-    """The product is large enough for the engine to use its threads, which like to spin."""
+def test_idle_processes_block_instead_of_polling(start_driver, saved, transport):
+    """The processes are this test's own, since shared ones clean up after earlier tests."""
+    # The product is large enough for the engine to use its threads, which like to spin.
     ends = [models.value("x", [64, 512])], [models.value("y", [64, 512])]
-    weights, x = np.ones((512, 512), np.float32), np.ones((64, 512), np.float32)
-    threaded = load(
-        models.build([models.node("MatMul", ["x", "w"], ["y"])], *ends, w=weights), threads=2
-    )
-    model = load(models.add(1))
-    for _ in range(1000):
-        model.run([1])
-    threaded.run(x)
-    driver.await_rest()
-    processes = [psutil.Process(), *driver.processes()]
-
-    def used():
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-    threaded.run(x)
-    before = used()
-    time.sleep(1)  # Idleness is what is measured.
-    assert used() - before < 0.03
-    assert model.run([2])["y"] == 3
-    assert (threaded.run(x)["y"] == 512).all()
+    weights = np.ones((512, 512), np.float32)
+    product = models.build([models.node("MatMul", ["x", "w"], ["y"])], *ends, w=weights)
+    script = """
+        import time
+        where = {"address": sys.argv[1], "transport": sys.argv[2]}
+        threaded = nnburst.load(sys.argv[3], threads=2, **where)
+        model, x = nnburst.load(sys.argv[4], **where), np.ones((64, 512), np.float32)
+        threaded.run(x)
+        print("loaded")
+        pids = [os.getpid(), *map(int, input().split())]
+        def cpu_seconds():
+            return np.array([time.clock_gettime(~pid << 3 | 2) for pid in pids])
+        for _ in range(3):
+            for _ in range(1000):
+                assert model.run([2])["y"] == 3
+            assert (threaded.run(x)["y"] == 512).all()
+            before = cpu_seconds()
+            time.sleep(1)  # Idleness is what is measured.
+            print(*cpu_seconds() - before)
+    """
+    own, paths = start_driver(), (saved(product), saved(models.add(1)))
+    with client(script, own.address, transport, *paths) as child:
+        assert child.stdout.readline() == "loaded\n", finish(child)
+        own.await_rest()
+        processes = own.process, *own.templates(), *(own.worker(path.stem) for path in paths)
+        print(*(process.pid for process in processes), file=child.stdin, flush=True)
+        used = np.loadtxt(finish(child).splitlines())
+    # Polling shows in every pause. A virtual machine's stalls count as CPU time too, but in few.
+    assert used.min(axis=0).sum() < 0.03, used
 
 
 def test_a_call_that_is_held_among_quick_ones_holds_up_no_other(load, saved, start_driver):

@@ -132,18 +132,24 @@ def test_failed_calls_over_grpc_leave_no_descriptors_in_the_daemon(start_driver,
         eventually(lambda: not any("nnburst-mailbox" in m.path for m in daemon.memory_maps()))
 
 
-def test_memory_levels_off_over_thousands_of_shapes(driver, saved):
+def test_memory_levels_off_over_thousands_of_shapes(start_driver, saved):
+    """The processes are new, since the kernel may fill an old heap's holes with huge pages."""
     layers = [node("Sin", [f"t{n}"], [f"t{n + 1}"]) for n in range(30)]
     path = saved(build(layers, [value("t0", ["a", "b"])], [value("t30", ["a", "b"])]))
-    shapes = [(a, b) for a in range(1, 81) for b in range(1, 81)]
-    np.random.default_rng(0).shuffle(shapes)
-    with nnburst.load(path, address=driver.address) as model:
-        processes, sizes = (psutil.Process(), driver.worker(path.stem)), []
+    script = """
+        import psutil
+        shapes = [(a, b) for a in range(1, 81) for b in range(1, 81)]
+        np.random.default_rng(0).shuffle(shapes)
+        model = nnburst.load(sys.argv[1], address=sys.argv[2])
         for part in shapes[:1500], shapes[1500:]:
             for shape in part:
                 model.run(np.zeros(shape, np.float32))
-            sizes.append(np.array([process.memory_info().rss for process in processes]))
-    assert (sizes[1] - sizes[0] < 3e6).all()
+            print(*(psutil.Process(pid).memory_info().rss for pid in (None, int(sys.argv[3]))))
+    """
+    own = start_driver(path)
+    output = run_client(script, path, own.address, own.worker(path.stem).pid)
+    early, late = np.loadtxt(output.splitlines())
+    assert (late - early < 3e6).all(), output
 
 
 def test_arrays_stay_valid_after_close_and_exit_is_quiet(driver, saved, transport):
