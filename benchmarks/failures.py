@@ -12,7 +12,7 @@ import psutil
 import nnburst
 from nnburst.cli.timing import compare
 from tests.support import onnx_models
-from tests.support.drivers import Driver, client, shm_entries, suspended
+from tests.support.drivers import Driver, client, cpu_seconds, shm_entries, suspended
 from tests.support.waiting import eventually
 
 from .latency import relu
@@ -93,15 +93,10 @@ def idling(report, driver, path, feeds):
             model = nnburst.load(path, address=driver.address, transport=transport, threads=threads)
             stack.enter_context(model).run(feeds)
         driver.await_rest()
-        processes = [psutil.Process(), *driver.processes()]
-
-        def cpu_seconds():
-            # Each process's own CPU clock: /proc counts in steps too coarse for this.
-            return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-        before = cpu_seconds()
+        pids = [process.pid for process in (psutil.Process(), *driver.processes())]
+        before = sum(map(cpu_seconds, pids))
         time.sleep(IDLE_SECONDS)
-        used = 100 * (cpu_seconds() - before) / IDLE_SECONDS
+        used = 100 * (sum(map(cpu_seconds, pids)) - before) / IDLE_SECONDS
     report.heading("Idle, with two models and their bursts open")
     report.row("percent of a core, all processes", used, at_most=1)
 

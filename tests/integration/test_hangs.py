@@ -231,21 +231,20 @@ def test_idle_processes_block_instead_of_polling(start_driver, saved, transport)
     product = models.build([models.node("MatMul", ["x", "w"], ["y"])], *ends, w=weights)
     script = """
         import time
+        from tests.support.drivers import cpu_seconds
         where = {"address": sys.argv[1], "transport": sys.argv[2]}
         threaded = nnburst.load(sys.argv[3], threads=2, **where)
         model, x = nnburst.load(sys.argv[4], **where), np.ones((64, 512), np.float32)
         threaded.run(x)
         print("loaded")
         pids = [os.getpid(), *map(int, input().split())]
-        def cpu_seconds():
-            return np.array([time.clock_gettime(~pid << 3 | 2) for pid in pids])
         for _ in range(3):
             for _ in range(1000):
                 assert model.run([2])["y"] == 3
             assert (threaded.run(x)["y"] == 512).all()
-            before = cpu_seconds()
+            before = list(map(cpu_seconds, pids))
             time.sleep(1)  # Idleness is what is measured.
-            print(*cpu_seconds() - before)
+            print(*np.subtract(list(map(cpu_seconds, pids)), before))
     """
     own, paths = start_driver(), (saved(product), saved(models.add(1)))
     with client(script, own.address, transport, *paths) as child:

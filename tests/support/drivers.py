@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -172,6 +173,11 @@ def is_gone(process):
 def kill(process):
     process.kill()
     eventually(lambda: is_gone(process))
+
+
+def cpu_seconds(pid):
+    """From the process's own CPU clock, since /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def shm_entries():
