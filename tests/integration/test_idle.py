@@ -27,6 +27,16 @@ def await_unloading(driver, name):
     assert driver.model(name)["worker_pid"] is None
 
 
+def woken_worker(driver, name, model):
+    """The model may be unloaded before the status comes, since the first one probes the devices."""
+
+    def wake():
+        model.run(ZEROS)
+        return driver.model(name)["worker_pid"]
+
+    return psutil.Process(eventually(wake))
+
+
 def let_the_limit_pass(driver, load, saved):
     """Another model's unloading shows that those before it have been looked at."""
     for _ in range(2):
@@ -48,7 +58,7 @@ def test_the_next_call_brings_it_back_whatever_became_of_its_file(thrifty, load,
 
 def test_a_name_has_its_own_limit_and_keeps_its_updates(publish, update, load, name, driver):
     publish(models.two_layers(1), idle_unload=1)
-    worker, model = driver.worker(name), load(name)
+    worker = woken_worker(driver, name, model := load(name))
     for number in 2, 3:
         update(models.layer_weights(number))
         await_unloading(driver, name)
@@ -124,7 +134,7 @@ def test_a_worker_gives_back_the_peak_of_its_largest_job(start_driver, saved, cl
 
 def test_a_spare_worker_waits_for_an_unloaded_model(thrifty, load, saved):
     model = load(path := saved(models.two_layers(1)), thrifty)
-    worker = thrifty.worker(path.stem)
+    worker = woken_worker(thrifty, path.stem, model)
     await_unloading(thrifty, path.stem)
     eventually(lambda: is_gone(worker))
     [spare] = eventually(thrifty.spares)
