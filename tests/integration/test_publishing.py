@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +13,12 @@ import pytest
 
 import nnburst
 from nnburst import hal
+from nnburst.hal._rpc import Rpc
 from tests.support import onnx_models as models
 from tests.support import sequence_models
-from tests.support.drivers import cli, is_gone, kill, run_client
+from tests.support.drivers import cli, is_gone, kill, run_client, suspended
 from tests.support.puppet import HOLD, vector
-from tests.support.waiting import eventually, in_thread
+from tests.support.waiting import PATIENCE, eventually, in_thread
 from tests.support.ways import WAYS, caller
 
 ZEROS = np.zeros((1, 4), np.float32)
@@ -332,3 +334,120 @@ def test_the_commands(driver, saved, folder, name):
     assert failed.returncode == 1 and "missing.onnx" in failed.stderr and not is_gone(worker)
     assert cli("unpublish", name, *at).returncode == 0
     assert name in cli("unpublish", name, *at).stderr
+
+
+def change_in_time(how, name, driver, path, timeout):
+    """Makes the next version, whose answer is 2."""
+    if how == "update":
+        return nnburst.update(
+            name, models.layer_weights(2), address=driver.address, timeout=timeout
+        )
+    if how == "publish":
+        return nnburst.publish(name, path, address=driver.address, timeout=timeout)
+    done = cli("publish", name, path, "--timeout", timeout, "--address", driver.address)
+    if done.returncode:
+        raise nnburst.MissedDeadlineError(done.stderr)
+    return int(done.stdout.split()[-1])
+
+
+@pytest.mark.parametrize("transport", ["channel"])
+@pytest.mark.parametrize("how", ["publish", "update", "command"])
+def test_a_change_that_times_out_on_a_stopped_worker_changes_nothing(
+    publish, load, name, driver, saved, how
+):
+    publish(models.two_layers(1))
+    model, worker, second = load(name), driver.worker(name), saved(models.two_layers(2))
+    assert [answer(model) for _ in range(4)] == [1] * 4
+    with suspended(worker), pytest.raises(nnburst.MissedDeadlineError):
+        change_in_time(how, name, driver, second, 0.5)
+    assert answer(model) == model.version == answer(load(name)) == 1
+    assert driver.worker(name) == worker
+    assert change_in_time(how, name, driver, second, PATIENCE) == answer(model) == 2
+
+
+@pytest.mark.parametrize("transport", ["channel"])
+def test_one_followers_stopped_worker_holds_the_whole_change_up(publish, load, name, driver):
+    publish(models.two_layers(1))
+    plain, own, apart = load(name), driver.worker(name), load(name, threads=1)
+    [other] = {row["worker_pid"] for row in rows(driver, name)} - {own.pid}
+    with suspended(psutil.Process(other)), pytest.raises(nnburst.MissedDeadlineError):
+        publish(models.two_layers(2), timeout=0.5)
+    assert answer(plain) == answer(apart) == 1
+    assert publish(models.two_layers(2)) == answer(plain) == answer(apart) == 2
+
+
+@pytest.mark.parametrize("transport", ["channel"])
+def test_an_interrupted_unpublish_leaves_the_name(publish, load, name, driver):
+    publish(models.two_layers(1))
+    assert answer(model := load(name)) == 1
+    script = """
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            nnburst.unpublish(sys.argv[1], address=sys.argv[2])
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with suspended(driver.worker(name)):
+        assert run_client(script, name, driver.address) == "interrupted\n"
+    assert answer(model) == answer(load(name)) == 1
+
+
+@pytest.mark.parametrize("transport", ["channel"])
+@pytest.mark.parametrize("how", ["publish", "update"])
+def test_the_outcome_is_true_wherever_the_client_stops_waiting(
+    publish, load, name, driver, saved, monkeypatch, how
+):
+    """The client gives up long before the driver would, at later and later points of a change."""
+    second, outcomes, seconds = saved(models.two_layers(2)), [], 0.0
+    while outcomes.count(2) < 3:
+        version = publish(models.two_layers(1))
+        assert answer(model := load(name)) == 1
+        with monkeypatch.context() as patched:
+            patched.setattr("nnburst.hal._session._GRACE_NS", int((seconds - PATIENCE) * 1e9))
+            try:
+                version = change_in_time(how, name, driver, second, PATIENCE)
+                outcomes.append(2)
+            except nnburst.MissedDeadlineError:
+                outcomes.append(1)
+        assert answer(model) == outcomes[-1]
+        assert publish(models.two_layers(3)) == version + 1  # It takes its turn after the change.
+        seconds = 1.2 * seconds + 0.0005
+    assert 1 in outcomes
+
+
+@pytest.mark.parametrize("transport", ["channel"])
+@pytest.mark.parametrize("how", ["publish", "update"])
+def test_a_switch_whose_reply_is_late_returns(publish, load, name, driver, saved, monkeypatch, how):
+    publish(models.two_layers(1))
+    model, call = load(name), Rpc.call
+
+    def lose_the_reply(rpc, method, *arguments):
+        reply = call(rpc, method, *arguments)
+        if method == f"IDriver/{how}":
+            raise nnburst.MissedDeadlineError("late")
+        return reply
+
+    monkeypatch.setattr(Rpc, "call", lose_the_reply)
+    assert change_in_time(how, name, driver, saved(models.two_layers(2)), PATIENCE) == 2
+    assert answer(model) == 2
+
+
+def test_a_reload_that_times_out_on_a_stopped_worker_changes_nothing(start_driver, saved, folder):
+    def configure(number, timeout):
+        path = saved(models.two_layers(number))
+        (folder / "serve.toml").write_text(f'[models.net]\npath = "{path}"\ntimeout = {timeout}')
+
+    configure(1, PATIENCE)
+    own = start_driver("--config", folder / "serve.toml")
+    with nnburst.load("net", address=own.address) as model:
+        assert answer(model) == 1
+        configure(2, 0.5)
+        with suspended(own.worker("net")):
+            own.process.send_signal(signal.SIGHUP)
+            eventually(lambda: "'net' is not changed" in own.log.read_text())
+        assert answer(model) == model.version == 1
+        configure(2, PATIENCE)
+        own.process.send_signal(signal.SIGHUP)
+        eventually(lambda: answer(model) == 2)

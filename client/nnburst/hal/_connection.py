@@ -94,7 +94,7 @@ class Connection(Closing):
         for may_use_files in True, False:  # A driver in another container cannot open the files.
             with shared_weights(arrays, may_use_files) as request:
                 request.MergeFrom(head)
-                reply = self._session.change("IDriver/update", request, pb.PublishReply, deadline)
+                reply = self._session.change("IDriver/update", request, deadline)
             if not reply.needs_content:
                 break
         return reply.version
@@ -102,7 +102,7 @@ class Connection(Closing):
     def unpublish(self, name: str) -> None:
         self._session.require("names", "unpublishing")
         request = pb.UnpublishRequest(session=self._session.secret, name=check_name(name))
-        self._session.change("IDriver/unpublish", request, pb.StatusReply, None)
+        self._session.rpc.call("IDriver/unpublish", request, pb.StatusReply, None)
 
     def close(self) -> None:
         self._session.close()

@@ -216,7 +216,7 @@ class Device:
                 idle_unload_seconds=idle_unload or 0,
                 feature_level=self.feature_level,
             )
-            reply = self._session.change("IDriver/publish", request, pb.PublishReply, deadline)
+            reply = self._session.change("IDriver/publish", request, deadline)
             if reply.needs_content:
                 raise NeedsContentError(message)
             return reply.version

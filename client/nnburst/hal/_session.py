@@ -3,24 +3,22 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
-
-from google.protobuf.message import Message
 
 from nnburst_shared.contract.errors import (
     ClosedError,
     DeviceUnavailableError,
     ErrorStatus,
     InvalidArgumentError,
+    MissedDeadlineError,
 )
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking
 from nnburst_shared.system.finalizers import Finalizer
 
 from ._lifeline import Lifeline
+from ._receipt import new_receipt
 from ._rpc import Rpc
 
-_Reply = TypeVar("_Reply", bound=Message)
 _GRACE_NS = 10**9
 
 
@@ -79,10 +77,19 @@ class ClientSession:
             raise DeviceUnavailableError(f"the driver is too old for {purpose}; restart it")
 
     def change(
-        self, method: str, request: Message, reply: type[_Reply], deadline: int | None
-    ) -> _Reply:
-        """Waits a little past the deadline for the driver's word on whether the change was made."""
-        return self.rpc.call(method, request, reply, deadline and deadline + _GRACE_NS)
+        self, method: str, request: pb.PublishRequest | pb.UpdateRequest, deadline: int | None
+    ) -> pb.PublishReply:
+        """Gives a name a new version. If it misses the deadline, the name has not changed."""
+        if deadline is None:
+            return self.rpc.call(method, request, pb.PublishReply, None)
+        with new_receipt() as receipt:
+            request.receipt = receipt.name
+            try:  # The driver's own refusal says what was late, so it gets time to arrive.
+                return self.rpc.call(method, request, pb.PublishReply, deadline + _GRACE_NS)
+            except MissedDeadlineError:
+                if version := receipt.withdraw():
+                    return pb.PublishReply(version=version)
+                raise
 
     def close(self) -> None:
         self.rpc.close()

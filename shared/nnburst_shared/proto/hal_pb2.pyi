@@ -763,12 +763,19 @@ class PublishRequest(google.protobuf.message.Message):
     DEADLINE_NS_FIELD_NUMBER: builtins.int
     IDLE_UNLOAD_SECONDS_FIELD_NUMBER: builtins.int
     FEATURE_LEVEL_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     name: builtins.str
     deadline_ns: builtins.int
     idle_unload_seconds: builtins.float
     """Unload it after this long without a call. 0: as the driver does with every model."""
     feature_level: builtins.int
     """A ceiling on the model's feature level. 0: the driver's."""
+    receipt: builtins.str
+    """For a client that may stop waiting for the reply: the name of an empty file in /dev/shm.
+    Just before the switch, the driver takes the file's flock and sets its size to the version's
+    number. It holds the lock until the change holds. If the file is locked or gone, it changes
+    nothing. To give up, take the lock, remove the file, and read its size.
+    """
     @property
     def device(self) -> global___DeviceRef: ...
     @property
@@ -784,9 +791,10 @@ class PublishRequest(google.protobuf.message.Message):
         deadline_ns: builtins.int | None = ...,
         idle_unload_seconds: builtins.float = ...,
         feature_level: builtins.int = ...,
+        receipt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "feature_level", b"feature_level", "idle_unload_seconds", b"idle_unload_seconds", "model", b"model", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "feature_level", b"feature_level", "idle_unload_seconds", b"idle_unload_seconds", "model", b"model", "name", b"name", "receipt", b"receipt"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___PublishRequest = PublishRequest
@@ -858,9 +866,12 @@ class UpdateRequest(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     DEADLINE_NS_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     session: builtins.bytes
     name: builtins.str
     deadline_ns: builtins.int
+    receipt: builtins.str
+    """As in PublishRequest."""
     @property
     def weights(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UpdateRequest.Weight]: ...
     @property
@@ -875,9 +886,10 @@ class UpdateRequest(google.protobuf.message.Message):
         weights: collections.abc.Iterable[global___UpdateRequest.Weight] | None = ...,
         data: global___Memory | None = ...,
         deadline_ns: builtins.int | None = ...,
+        receipt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "name", b"name", "session", b"session", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "name", b"name", "receipt", b"receipt", "session", b"session", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___UpdateRequest = UpdateRequest

@@ -67,8 +67,11 @@ class Departure:
             self._switches.append(switch := worker.submit(transfer if successor else dismissal))
             switch.add_done_callback(partial(_dismiss_on_failure, worker, dismissal))
             ends.append(worker.submit(control.AwaitDeparture(owners, model)))
-        if self._keepers:
-            threading.Thread(target=self._end, args=(ends, on_end), daemon=True).start()
+        try:
+            if self._keepers:
+                threading.Thread(target=self._end, args=(ends, on_end), daemon=True).start()
+        except RuntimeError:  # No thread is left, but the name has switched and must not fail.
+            self._end([], on_end)
 
     def await_switch(self) -> None:
         """Returns once no new call can start on the old version. A stuck worker is killed."""

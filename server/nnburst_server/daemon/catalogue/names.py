@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
@@ -45,10 +46,12 @@ class Patience(NamedTuple):
 
     deadline: int | None = None
     is_wanted: Callable[[], bool] = lambda: True
+    commit: Callable[[int], bool] = lambda version: True
+    """Called just before the switch. Returns False if the caller has given up."""
 
-    def check(self, name: str) -> None:
+    def check(self, name: str, cause: str = "") -> None:
         if not seconds_left(self.deadline) or not self.is_wanted():
-            raise MissedDeadlineError(f"{name!r} was not changed by the deadline")
+            raise MissedDeadlineError(f"{name!r} was not changed by the deadline{cause}")
 
 
 @dataclass
@@ -136,7 +139,9 @@ class Names:
 
     def unpublish(self, name: str, patience: Patience) -> None:
         with self._turn(name, patience):
+            self._await_workers(name, patience)
             with self._models.changed:
+                patience.check(name)
                 entry, departure = self.get(name), Departure(self._models)
                 for hold in self._followers(name):
                     departure.dismiss(hold)
@@ -182,7 +187,10 @@ class Names:
                 prepared[overlay] = self._start_loading(version, overlay, is_update)
             for overlay, hold in prepared.items():
                 self._make_ready(hold, version, overlay, patience, is_update)
+            entry = self.entries.get(version.name)
             while True:
+                if entry and not version.has_same_models(entry.version):
+                    self._await_workers(version.name, patience)
                 with self._models.changed:
                     patience.check(version.name)
                     wanted = {hold.overlay for hold in self._followers(version.name)}
@@ -190,6 +198,8 @@ class Names:
                         o for o in wanted - prepared.keys() if o is not None and version.suits(o)
                     ]
                     if not missing:
+                        if not patience.commit(version.number):
+                            raise MissedDeadlineError(f"{version.name!r} was given up on")
                         departure = self._install(version, is_update)
                         break
                 for overlay in missing:
@@ -200,6 +210,17 @@ class Names:
             for hold in prepared.values():
                 self._models.release(hold)
         departure.await_switch()
+
+    def _await_workers(self, name: str, patience: Patience) -> None:
+        """A switch cannot be undone, and ends only once the followers' workers have obeyed it.
+
+        So it begins only when each of them has just answered, or has died.
+        """
+        with self._models.changed:
+            workers = {hold.replica.worker for hold in self._followers(name) if hold.replica}
+        pings = [worker.submit(control.Ping()) for worker in workers]
+        while wait(pings, seconds_left(patience.deadline, _LOCK_CHECK_SECONDS)).not_done:
+            patience.check(name, ", since the worker of its present version does not answer")
 
     def _start_loading(self, version: Version, overlay: Overlay, is_update: bool) -> Hold:
         hold = Hold(name=version.name, version=version.number)
@@ -221,7 +242,7 @@ class Names:
         for tries_left in reversed(range(_MOST_TRIES)):
             try:
                 self._models.attach(hold, *version.spec_for(overlay))
-                replica = self._models.await_ready(hold, *patience)
+                replica = self._models.await_ready(hold, patience.deadline, patience.is_wanted)
                 check_feature_level(replica.interface.feature_level, version.feature_level)
                 old = self._predecessor(version.name, overlay, is_update)
                 if (

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from contextlib import ExitStack
+from functools import partial
 
 from grpc import ServicerContext
 
@@ -16,6 +17,7 @@ from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
 
 from ...weights import Weight
+from ..catalogue import receipts
 from ..catalogue.loaded_model import ModelKey
 from ..catalogue.names import Patience
 from ..catalogue.snapshots import snapshot
@@ -36,9 +38,9 @@ class PublishingService:
 
     def publish(self, request: pb.PublishRequest, context: ServicerContext) -> pb.PublishReply:
         driver, model = self._driver, request.model
-        with driver.sessions.get(request.device.session):
+        with driver.sessions.get(request.device.session), ExitStack() as files:
             name, device = check_name(request.name), driver.devices.named(request.device.name)
-            patience = Patience(deadline_of(request), context.is_active)
+            patience = _patience(request, context, files)
             if model.WhichOneof("kind") not in ("file", "graph"):
                 raise InvalidArgumentError("only a file or a graph can be published")
             if not 0 <= (idle_limit := request.idle_unload_seconds) <= math.inf:
@@ -59,7 +61,7 @@ class PublishingService:
 
     def update(self, request: pb.UpdateRequest, context: ServicerContext) -> pb.PublishReply:
         with self._driver.sessions.get(request.session) as session, ExitStack() as files:
-            patience = Patience(deadline_of(request), context.is_active)
+            patience = _patience(request, context, files)
             check_pool(pool := Pool(request.data.name, request.data.size))
             weights, shared = _decode_weights(request), files.enter_context(open_pool(pool))
             data = dict.fromkeys(weights, shared)
@@ -87,6 +89,13 @@ class PublishingService:
         with self._driver.sessions.get(request.session):
             self._driver.names.unpublish(request.name, Patience(None, context.is_active))
         return pb.StatusReply()
+
+
+def _patience(
+    request: pb.PublishRequest | pb.UpdateRequest, context: ServicerContext, files: ExitStack
+) -> Patience:
+    sign = partial(receipts.sign, request.receipt, files)
+    return Patience(deadline_of(request), context.is_active, sign)
 
 
 def _decode_weights(request: pb.UpdateRequest) -> dict[str, Weight]:
