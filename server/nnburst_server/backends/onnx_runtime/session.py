@@ -22,6 +22,7 @@ from .. import ModelFile, engine_options
 from .c_api import EngineError
 from .c_session import CSession
 from .settings import SESSION_KEYWORDS, SESSION_SETTERS, Settings, session_settings
+from .unmapping import copying_mappings
 from .weights import with_external_weights
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -94,7 +95,10 @@ def _opening(
                 settings.engine.add_session_config_entry(_FORMAT_KEY, "ORT" if is_ort else "ONNX")
             is_utf8 = file.path.isprintable()
             path = file.path if is_utf8 else f"/proc/self/fd/{content.fileno()}"
-            yield path, settings._replace(retained=lent)
+            names = () if file.may_map_weights else file.external_files
+            mappable = [os.path.join(file.folder, name) for name in names] + [path] * is_ort
+            with copying_mappings(mappable):
+                yield path, settings._replace(retained=lent)
     except Error:
         raise
     except Exception as error:

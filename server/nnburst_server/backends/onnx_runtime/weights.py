@@ -1,6 +1,7 @@
 """Gives the engine its own copy of a model's external weights.
 
-Left to itself the engine maps their files, and its answers change when they do.
+Left to itself the engine maps their files, and its answers change when they do. These options reach
+only the main graph's weights. `unmapping` takes care of the rest.
 """
 
 import os
@@ -17,6 +18,7 @@ from .. import ModelFile
 
 _FILES = "add_external_initializers_from_files_in_memory"
 _FOLDER = "session.model_external_initializers_file_folder_path"
+_KEEPS_FILES = "session.use_external_initializer_file_buffers_directly"
 _COPIED, _LENT = "add_external_initializers", "add_initializer"
 # The engine copies each tensor of a file in memory into a protobuf message, which holds no more.
 _LARGEST_EMBEDDED_BYTES = (2 << 30) - 1
@@ -44,6 +46,8 @@ def with_external_weights(file: ModelFile, options: Mapping[str, Any]) -> dict[s
             for name, size in sizes.items()
             if size
         }
+    if added[_FILES]:  # The engine must copy from these mappings. The last entry counts.
+        options = {**{k: v for k, v in options.items() if k != _KEEPS_FILES}, _KEEPS_FILES: False}
     return {**options, **{k: {**v, **options.get(k, {})} for k, v in added.items() if v}}
 
 

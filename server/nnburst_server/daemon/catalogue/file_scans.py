@@ -6,8 +6,10 @@ That works on the file systems below. On others, such as tmpfs, a file is read f
 """
 
 import ctypes
+import fcntl
 import hashlib
 import os
+import struct
 import threading
 import time
 from typing import BinaryIO, NamedTuple
@@ -15,9 +17,13 @@ from typing import BinaryIO, NamedTuple
 from ... import onnx_outline
 from .keyed_locks import KeyedLocks
 
-# By statfs's f_type: ext4, XFS, Btrfs, F2FS, overlayfs and NFS.
-_RECORDS_MAPPED_WRITES = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x794C7630, 0x6969}
+# By statfs's f_type: ext4, XFS, Btrfs, F2FS and NFS.
+_RECORDS_MAPPED_WRITES = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969}
+_OVERLAY = 0x794C7630
 _IMMUTABLE = {0x73717368, 0xE0F5E1E2}  # SquashFS and EROFS
+_FS_IOC_FIEMAP = 0xC020660B
+# A struct fiemap that asks, with FIEMAP_FLAG_SYNC, for the number of extents in the first byte.
+_FLUSH_AND_COUNT = struct.pack("=QQIIII", 0, 1, 1, 0, 0, 0)
 # File times are coarse, so a second write this soon after the first may leave them as they were.
 _TIME_STEP_NS = 50_000_000
 _WORTH_FLUSHING_BYTES = 256 << 10
@@ -84,14 +90,19 @@ def _make_changes_show(descriptor: int, found: os.stat_result) -> bool:
     """Returns whether every write from now on will change the file's times."""
     if found.st_size < _WORTH_FLUSHING_BYTES:
         return False
-    if (kind := _file_system(descriptor)) not in _RECORDS_MAPPED_WRITES:
+    if (kind := _file_system(descriptor)) not in (*_RECORDS_MAPPED_WRITES, _OVERLAY):
         return kind in _IMMUTABLE
     if (too_fresh_ns := found.st_ctime_ns + _TIME_STEP_NS - time.time_ns()) > 0:
         if found.st_size < _WORTH_WAITING_BYTES or too_fresh_ns > _TIME_STEP_NS:
             return False
         time.sleep(too_fresh_ns / 1e9)
     try:
-        os.fdatasync(descriptor)
+        if kind == _OVERLAY:
+            # It hides its layers' types, and a volatile one ignores fdatasync. This request goes to
+            # the layer that has the file, and fails unless that lies on a disk.
+            fcntl.ioctl(descriptor, _FS_IOC_FIEMAP, _FLUSH_AND_COUNT)
+        else:
+            os.fdatasync(descriptor)
     except OSError:
         return False
     return True
