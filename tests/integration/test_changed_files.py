@@ -133,6 +133,13 @@ def test_a_name_comes_back_unharmed(driver, folder, publish, name, kind):
         np.testing.assert_array_equal(model.run(X)["y"], X + W)
 
 
+def test_a_model_given_as_bytes_is_unharmed(driver, folder):
+    content = outside(branching(w=W), folder / "net.onnx").read_bytes()
+    options = {"session.model_external_initializers_file_folder_path": folder}
+    with nnburst.load(content, address=driver.address, options=options) as model:
+        spoil(folder, lambda: np.testing.assert_array_equal(model.run(X)["y"], X + W))
+
+
 def test_weights_in_options_are_unharmed(driver, folder, saved):
     path = saved(plain())
     (inner := folder / "mapped").mkdir()

@@ -10,8 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import nnburst
+from nnburst_server import native
 from tests.support import onnx_models as models
 from tests.support.drivers import run_client
+from tests.support.needs import need
 from tests.support.onnx_models import node, value
 from tests.support.waiting import PATIENCE
 
@@ -123,15 +125,74 @@ print(nnburst.InferenceSession(sys.argv[1], options).run(None, {{"x": [1]}})[0])
     assert subprocess.check_output(command, text=True) == "[6.]\n"
 
 
-def test_options_from_before_the_import_are_warned_of(path):
-    script = """
-import sys, onnxruntime as ort
-options = ort.SessionOptions()
+EARLY_OPTIONS = """
+import os, sys, numpy as np, onnxruntime as ort
+os.chdir(sys.argv[2])
+five = ort.OrtValue.ortvalue_from_numpy(np.float32([5]))
+(content := ort.AdapterFormat()).set_parameters({"w": five})
+content.export_adapter("adapter")
+(adapter := ort.LoraAdapter()).Load("adapter")
+policy = ort.OrtExecutionProviderDevicePolicy.PREFER_CPU
+plain = {
+    "nothing": "",
+    "attributes": "o.intra_op_num_threads = 1; o.logid = 'a long name of a log'; "
+        "o.log_severity_level = 3; o.optimized_model_filepath = 'a/../optimised.onnx'",
+    "entries": "o.add_session_config_entry('session.disable_prepacking', '1'); "
+        "o.add_session_config_entry('session.intra_op.allow_spinning', '0')",
+    "run": "r.logid = 'mine'; r.terminate = True; r.terminate = False",
+    "run entry": "r.add_run_config_entry('disable_synchronize_execution_providers', '1')",
+}
+hidden = {
+    "initialiser": "o.add_initializer('w', five)",
+    "external": "o.add_external_initializers(['w'], [five])",
+    "files": "o.add_external_initializers_from_files_in_memory(['w'], [adapter_bytes], [4])",
+    "by name": "o.add_free_dimension_override_by_name('rows', 1)",
+    "by denotation": "o.add_free_dimension_override_by_denotation('DATA_BATCH', 1)",
+    "unknown entry": plain["entries"] + "; o.add_session_config_entry('my.key', '1')",
+    "library": "o.register_custom_ops_library(sys.argv[3])",
+    "policy": "o.set_provider_selection_policy(policy)",
+    "delegate": "o.set_provider_selection_policy_delegate(lambda devices, *_: devices)",
+    "provider": "o.add_provider_for_devices(ort.get_ep_devices()[:1], {})",
+    "adapter": "r.add_active_adapter(adapter)",
+    "unknown run entry": "r.add_run_config_entry('my.key', '1')",
+}
+os.mkdir("a")
+adapter_bytes, made = np.zeros(4, np.uint8), {}
+class Mine(ort.SessionOptions):
+    pass
+for name, code in (plain | hidden | {"later": "", "later adapter": ""}).items():
+    made[name] = o, r = Mine() if name == "entries" else ort.SessionOptions(), ort.RunOptions()
+    exec(code)
+
 import nnburst
-nnburst.InferenceSession(sys.argv[1], options)
+made["later"][0].add_initializer("w", five)
+made["later adapter"][1].add_active_adapter(adapter)
+nnburst.patch_onnxruntime()
+for make in nnburst.InferenceSession, ort.InferenceSession:
+    found = {}
+    for name, (o, r) in made.items():
+        try:
+            found[name] = make(sys.argv[1], o).run(["y"], {"x": [1]}, r)[0].item()
+        except nnburst.InvalidArgumentError as error:
+            found[name] = "import nnburst first" in str(error) and "refused"
+    expected = dict.fromkeys(plain, 2) | dict.fromkeys([*hidden, "later adapter"], "refused")
+    assert found == expected | {"later": 6}, found
 """
-    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert done.returncode == 0 and "import nnburst first" in done.stderr
+
+
+def test_options_from_before_the_import_are_honoured_or_refused(saved, folder):
+    need(library := native.path(), "the C extensions, one of which the engine takes as a library")
+    ends = [value("x", ["rows"])], [value("y", ["rows"])]
+    path = saved(models.build([node("Add", ["x", "w"], ["y"])], *ends, w=np.float32([1])))
+    subprocess.run([sys.executable, "-c", EARLY_OPTIONS, path, folder, library], check=True)
+
+
+def test_the_options_of_an_engines_session_keep_their_additions(saved):
+    path, options = saved(models.add([1])), ort.SessionOptions()
+    options.add_initializer("amount", five := ort.OrtValue.ortvalue_from_numpy(np.float32([5])))
+    for given, amount in (None, 1), (options, five.numpy()):
+        copy = ort.InferenceSession(path, given).get_session_options()
+        assert nnburst.InferenceSession(path, copy).run(None, {"x": [1]})[0] == 1 + amount
 
 
 def test_it_needs_no_engine_in_the_client(path):

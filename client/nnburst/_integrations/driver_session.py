@@ -6,18 +6,22 @@ The engine's own Python classes then work unchanged around it, with their subcla
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, NoReturn
 
 import numpy as np
 
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.types import TensorSpec
 
 from .. import hal
+from .._api.coercion import coerce
 from .._api.model import Model
 from .descriptions import AssignedNode, AssignedSubgraph, ModelMetadata, node_arg
 from .engine_errors import as_engine_error
+from .engine_inputs import as_engine_takes, contiguous
 from .io_binding import DriverIoBinding
 from .ort_values import array_of, engine_module, is_value, native_value, native_vector
 from .run_settings import SessionModel, read_run_options
@@ -35,7 +39,7 @@ _ASSIGNMENT_KEY = "session.record_ep_graph_assignment_info"
 
 
 class DriverSession:
-    """`keywords` are `load`'s. A strict session, like the engine, converts no array."""
+    """`keywords` are `load`'s. A session that is not strict also takes what `Model.run` does."""
 
     model: Model
 
@@ -85,7 +89,7 @@ class DriverSession:
     ) -> list[Any]:
         try:
             for name, value in feeds.items():
-                if type(value) is not np.ndarray or value.dtype is not self.input_dtypes.get(name):
+                if type(value) is not np.ndarray or value.dtype is not self._plain_dtypes.get(name):
                     feeds = self._converted(feeds)
                     break
             if options is None:
@@ -113,7 +117,12 @@ class DriverSession:
                 results, complaint = [], str(error)
             callback(results, user_data, complaint)
 
-        feeds = dict(feeds)
+        try:  # The engine converts before it returns, and copies what is not contiguous.
+            feeds = {n: contiguous(value) for n, value in self._converted(feeds).items()}
+        except Error as error:
+            if isinstance(error, RuntimeError):
+                raise
+            feeds = dict(feeds)  # The callback gets this error.
         threading.Thread(target=work).start()
 
     def run_with_iobinding(self, binding: DriverIoBinding, options: Any = None) -> None:
@@ -214,6 +223,16 @@ class DriverSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
+    @cached_property
+    def input_specs(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self._caller(b"").all_inputs}
+
+    @cached_property
+    def _plain_dtypes(self) -> dict[str, np.dtype[Any]]:
+        """Arrays of these need no conversion."""
+        specs = self.input_specs.values()
+        return {s.name: np.dtype(s.dtype.type) for s in specs if not s.dtype.hasobject}
+
     @property
     def _runs_on_cpu_only(self) -> bool:
         return set(self._providers) <= {CPU, "AzureExecutionProvider"}
@@ -234,7 +253,6 @@ class DriverSession:
         self.overridable_initializers = [
             describe(s) for s in specs if s.optional and not s.value_type
         ]
-        self.input_dtypes = {spec.name: np.dtype(spec.dtype.type) for spec in specs}
 
     def _load_again_with(self, option: str, value: object) -> None:
         """As an option it reaches no other client's session, and outlasts a crash."""
@@ -243,14 +261,27 @@ class DriverSession:
             self._load()
 
     def _converted(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        given = {n: array_of(v) if is_value(v) else v for n, v in feeds.items() if v is not None}
-        for name, value in given.items() if self._is_strict else ():
-            dtype = self.input_dtypes.get(name, np.dtype(object))
-            if isinstance(value, np.ndarray) and not dtype.hasobject and value.dtype != dtype:
-                raise InvalidArgumentError(
-                    f"Unexpected input data type. Input {name!r} expects {dtype}, got {value.dtype}"
-                )
-        return given
+        converted = {}
+        for name, value in feeds.items():
+            spec = self.input_specs.get(name)
+            if value is not None:
+                value = array_of(value) if is_value(value) else value
+                converted[name] = self._convert(spec, value) if spec else value
+            elif spec and not spec.optional:
+                raise as_engine_error(InvalidArgumentError(f"input {name!r} is None"), "Fail")
+        return converted
+
+    def _convert(self, spec: TensorSpec, value: Any) -> Any:
+        if not self._is_strict and not spec.dtype.hasobject and not isinstance(value, list):
+            with suppress(Error):  # Where the engine takes these at all, the two agree.
+                return coerce(spec, value)
+        try:
+            return as_engine_takes(spec, value)
+        except Error:
+            if not self._is_strict and spec.dtype.hasobject:
+                with suppress(Error):
+                    return value if spec.value_type else coerce(spec, value)
+            raise
 
     def _caller(self, hint: bytes) -> SessionModel:
         if not (caller := self._callers.get(hint)):

@@ -9,6 +9,7 @@ from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.onnx_statuses import exception_name
 
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : (\d+) :")
+_OF_THE_MODULE = re.compile("the model failed|cannot load .* as an ONNX model: RuntimeError")
 _NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
@@ -19,8 +20,8 @@ def as_engine_error(error: Error, name: str = "", ours: type[Error] | None = Non
     if not name and (found := _STATUS.search(str(error))):
         name = exception_name(int(found[1]))
     elif not name and isinstance(error, InvalidArgumentError):
-        # Without a status, it is the engine's Python module that has refused an input.
-        name = "RuntimeError" if str(error).startswith("the model failed") else "InvalidArgument"
+        # Without a status, it is the engine's Python module that has refused an input or option.
+        name = "RuntimeError" if _OF_THE_MODULE.match(str(error)) else "InvalidArgument"
     return _new_error(
         ours or type(error), name or "Fail", str(error), vars(error) | {"status": error.status}
     )

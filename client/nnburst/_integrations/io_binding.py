@@ -10,6 +10,7 @@ from nnburst_shared.contract.types import Array
 from nnburst_shared.system.raw_tensors import dtype_of_onnx_type, read_at, write_at
 
 from .engine_errors import as_engine_error
+from .engine_inputs import contiguous
 from .ort_values import array_of, engine_module, native_value, native_vector
 from .session_settings import cannot_honour
 
@@ -36,15 +37,22 @@ class DriverIoBinding:
 
     def bind_input(self, name: str, source: Any, *described: Any) -> None:
         """`source` is an array, or a device followed by a type, a shape and an address."""
-        if name not in self._session.input_dtypes:
-            raise _failure(f"Failed to find NodeArg with name: {name} in the def list")
-        self._inputs[name] = _memory(source, *described) if described else source
+        if described:
+            return self.bind_ortvalue_input(name, _memory(source, *described))
+        spec = self._session.input_specs.get(name)
+        if spec and (spec.optional or spec.dtype.hasobject or not isinstance(source, np.ndarray)):
+            raise _failure(f"bind_cpu_input takes an array for a required input of numbers: {name}")
+        return self.bind_ortvalue_input(name, contiguous(source))
 
     def bind_ortvalue_input(self, name: str, value: Any) -> None:
-        self.bind_input(name, value)
+        if name not in self._session.input_specs:
+            raise _failure(f"Failed to find NodeArg with name: {name} in the def list")
+        self._inputs[name] = value
 
     def bind_output(self, name: str, device: Any, *described: Any) -> None:
         _check_on_host(device.device_type() == device.cpu())
+        if described and name not in (output.name for output in self._session.outputs_meta):
+            raise _failure(f"Failed to find NodeArg with name: {name} in the def list")
         self._bind_output(name, _memory(device, *described) if described else None)
 
     def bind_ortvalue_output(self, name: str, value: Any) -> None:
@@ -114,7 +122,7 @@ def allow_driver_sessions() -> None:
     if isinstance(native := module.SessionIOBinding, type):
 
         def new_binding(session: Any) -> Any:
-            return (DriverIoBinding if hasattr(session, "input_dtypes") else native)(session)
+            return (DriverIoBinding if hasattr(session, "input_specs") else native)(session)
 
         module.SessionIOBinding = new_binding
 

@@ -11,13 +11,13 @@ from nnburst_shared.contract.errors import GeneralFailureError
 from nnburst_shared.contract.options import RUN_OPTIONS_EXTENSION
 from nnburst_shared.contract.types import CONFIG_LEVEL, Array, TensorSpec
 
-from .. import _onnxruntime_watch as watch
 from .. import hal
 from .._api.model import Model
 from .._api.shared_arrays import empty
 from .._calls.pending_call import PendingCall
+from .._onnxruntime_watch.unwatched import changed_attributes
 from .ort_values import array_of
-from .session_settings import cannot_honour, changed_attributes, warn_of_unwatched
+from .session_settings import calls_on, cannot_honour
 
 _CHECK_SECONDS = 0.01
 _PREFIX = 1
@@ -32,7 +32,7 @@ def read_run_options(given: Any) -> tuple[bytes, dict[str, Array]]:
         raise cannot_honour("RunOptions.enable_profiling", "set it in the SessionOptions")
     entries: dict[str, str] = {}
     parameters: dict[str, Array] = {}
-    for method, arguments in _calls_on(given):
+    for method, arguments in calls_on(given):
         if method == "add_run_config_entry":
             entries[arguments[0]] = arguments[1]
         elif method == "add_active_adapter":
@@ -43,15 +43,9 @@ def read_run_options(given: Any) -> tuple[bytes, dict[str, Array]]:
     return json.dumps(hint).encode() if attributes or entries else b"", parameters
 
 
-def _calls_on(given: object) -> list[watch.Call]:
-    if (calls := watch.calls_on(given)) is None:
-        warn_of_unwatched(given)
-    return calls or []
-
-
 def _parameters(adapter: object) -> dict[str, Array]:
     """They lie in shared memory, so that no run copies them."""
-    if not (calls := _calls_on(adapter)):
+    if not (calls := calls_on(adapter)):
         return {}
     if (content := calls[-1][1][0]) not in _adapters:
         shared = {}

@@ -1,15 +1,16 @@
 """Turns onnxruntime's SessionOptions and providers into `load`'s keywords."""
 
 import os
-import warnings
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError
 
 from .. import _onnxruntime_watch as watch
+from .._onnxruntime_watch.unwatched import Call, changed_attributes
 from .ort_values import array_of
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -22,29 +23,8 @@ _ADDING_A_PAIR = (
     "add_free_dimension_override_by_name",
     "add_session_config_entry",
 )
-# Options that were not watched cannot list their entries, so the documented ones are asked for.
-_CONFIG_KEYS = [
-    f"{group}.{key}"
-    for group, keys in {
-        "session": """
-            allow_released_opsets_only disable_aot_function_inlining disable_cpu_ep_fallback
-            disable_double_qdq_remover disable_prepacking disable_quant_qdq dynamic_block_base
-            enable_quant_qdq_cleanup force_spinning_stop inter_op.allow_spinning
-            intra_op.allow_spinning intra_op_thread_affinities
-            model_external_initializers_file_folder_path
-            optimized_model_external_initializers_file_name
-            optimized_model_external_initializers_min_size_in_bytes qdq_matmulnbits_accuracy_level
-            qdqisint8allowed save_model_format set_denormal_as_zero strict_shape_type_inference
-            use_device_allocator_for_initializers x64quantprecision
-        """,
-        "optimization": """
-            disable_specified_optimizers enable_cast_chain_elimination enable_gelu_approximation
-        """,
-        "mlas": "enable_gemm_fastmath_arm64_bfloat16 disable_kleidiai",
-        "ep": "context_embed_mode context_enable context_file_path",
-    }.items()
-    for key in keys.split()
-]
+_AFFINITIES = "session.intra_op_thread_affinities"
+_CORES = re.compile(r"[1-9][-,\d]*")
 
 
 class SessionSettings(NamedTuple):
@@ -60,22 +40,18 @@ def cannot_honour(what: str, instead: str = "leave it out") -> InvalidArgumentEr
     )
 
 
-def warn_of_unwatched(options: object) -> None:
-    warnings.warn(
-        f"this {type(options).__name__} was made before nnburst was imported, or by the engine "
-        "itself, so initialisers, libraries and adapters that were added to it cannot be "
-        "honoured; import nnburst first, and make a new one",
-        stacklevel=2,
-    )
+def calls_on(options: object) -> list[Call]:
+    if (calls := watch.calls_on(options)) is None:
+        raise cannot_honour(
+            "the initialisers, overrides, config entries, libraries, providers or adapters that "
+            f"this {type(options).__name__} got before nnburst was imported",
+            "import nnburst first",
+        )
+    return calls
 
 
 def default_session_options() -> Any:
     return import_module("onnxruntime").SessionOptions()
-
-
-def changed_attributes(given: Any, fresh: Any) -> dict[str, Any]:
-    names = (name for name, member in vars(type(fresh)).items() if isinstance(member, property))
-    return {n: getattr(given, n) for n in names if getattr(given, n) != getattr(fresh, n)}
 
 
 def read_session_options(given: Any) -> SessionSettings:
@@ -90,26 +66,19 @@ def read_session_options(given: Any) -> SessionSettings:
     options = {name: value for name, value in options.items() if name not in _OF_THREADS}
     if given.enable_profiling:
         options["profile_file_prefix"] = given.profile_file_prefix
-    settings = SessionSettings(given.intra_op_num_threads or None, options, {})
-    if (calls := watch.calls_on(given)) is None:
-        calls = _ask_for_entries(given)
-    for method, arguments in calls:
+    threads = given.intra_op_num_threads
+    settings = SessionSettings(min(threads, limits.THREADS) if threads > 0 else None, options, {})
+    for method, arguments in calls_on(given):
         _add(settings, method, *arguments)
+    if threads > 1 and _AFFINITIES in options:
+        cores = [part for part in options[_AFFINITIES].split(";") if part]
+        if len(cores) != threads - 1 or not all(map(_CORES.fullmatch, cores)):
+            # The driver would fit them to its own number of threads, and so hide the mistake.
+            options["intra_op_num_threads"] = threads
     for name, value in options.items():
         if callable(value):
             raise cannot_honour(f"the callback of SessionOptions.{name}")
     return settings
-
-
-def _ask_for_entries(given: Any) -> list[watch.Call]:
-    calls: list[watch.Call] = []
-    for key in _CONFIG_KEYS:
-        with suppress(RuntimeError):  # It is not set.
-            calls.append(("add_session_config_entry", (key, given.get_session_config_entry(key))))
-    if given.has_providers():
-        raise cannot_honour("providers that were added before nnburst was imported")
-    warn_of_unwatched(given)
-    return calls
 
 
 def _add(settings: SessionSettings, method: str, *arguments: Any) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import PrepareOptions
 
 from ... import native
@@ -64,7 +65,12 @@ def open_sessions(
 
     # Beside many other models, a small one starts without threads, which it may never need.
     threads = 1 if can_copy and options.threads == 1 else most_threads or options.threads
-    first = create_c_session(file, replace(options, threads=threads), overrides)
+    try:
+        first = create_c_session(file, replace(options, threads=threads), overrides)
+    except InvalidArgumentError:
+        if given:  # The module refuses a bad option with another class of error. Let it.
+            return None
+        raise
     if not first.is_plain:  # The engine's own format has no outline.
         return None
     if sets_threads:

@@ -102,7 +102,8 @@ def _opening(
     except Error:
         raise
     except Exception as error:
-        message = f"cannot load {file.label} as an ONNX model: {error}"
+        kind = "RuntimeError: " if type(error) is RuntimeError else ""  # Clients raise it too.
+        message = f"cannot load {file.label} as an ONNX model: {kind}{error}"
         raise _engine_error(message, InvalidArgumentError) from None
 
 

@@ -23,6 +23,7 @@ _ENUMS = {
     "graph_optimization_level": ort.GraphOptimizationLevel,
     "set_provider_selection_policy": ort.OrtExecutionProviderDevicePolicy,
 }
+_AFFINITIES = "session.intra_op_thread_affinities"
 _SMALL_MODEL_BYTES = 4 << 20
 _FATAL_LEVEL = 4
 
@@ -35,6 +36,12 @@ class Settings(NamedTuple):
 
 def session_settings(threads: int, model_bytes: float, given: dict[str, Any]) -> Settings:
     settings = Settings(ort.SessionOptions(), [])
+    if given.get(_AFFINITIES) and "intra_op_num_threads" not in given:
+        # The engine wants one for each thread but the caller's, and the budget may allow fewer.
+        cores = [part for part in str(given[_AFFINITIES]).split(";") if part][: threads - 1]
+        threads, given = len(cores) + 1, given | {_AFFINITIES: ";".join(cores)}
+        if not cores:
+            del given[_AFFINITIES]
     settings.engine.intra_op_num_threads = threads
     for name, value in (_defaults(model_bytes) | given).items():
         if name in (*SESSION_KEYWORDS, *PROVIDER_OPTIONS, *SESSION_SETTERS, SEED):

@@ -13,20 +13,24 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from .unwatched import Call, recover_calls
+
 _ENGINE = "onnxruntime"
 _CLASSES = "LoraAdapter", "RunOptions", "SessionOptions"
 _ADDING = "add_", "clear_", "register_", "set_", "Load"
 
-Call = tuple[str, tuple[Any, ...]]
-"""A method's name, and its arguments."""
-_calls: "weakref.WeakKeyDictionary[Any, list[Call]]" = weakref.WeakKeyDictionary()
+_calls: "weakref.WeakKeyDictionary[Any, list[Call] | None]" = weakref.WeakKeyDictionary()
 seeds: list[int] = []
 """Holds what `onnxruntime.set_seed` was last given."""
 
 
 def calls_on(options: object) -> list[Call] | None:
-    """None for an object that was made before the watch began."""
-    return _calls.get(options)
+    """None for an object to which something unknown was added before the watch began."""
+    if (calls := _calls.get(options)) is None and options not in _calls:
+        kinds = (getattr(sys.modules[_ENGINE], name) for name in _CLASSES)
+        kind = next((kind for kind in kinds if issubclass(type(options), kind)), None)
+        calls = _calls[options] = recover_calls(options, kind) if kind else None
+    return calls
 
 
 def start() -> None:
@@ -77,6 +81,7 @@ def _watch(engine: Any) -> None:
                 setattr(kind, name, _recording(name, getattr(kind, name)))
     native = engine.capi._pybind_state
     native.get_default_session_options = engine.SessionOptions  # Equal to it, and watched.
+    _watch_copies(native.InferenceSession)
     set_seed = engine.set_seed
 
     @functools.wraps(set_seed)
@@ -87,15 +92,34 @@ def _watch(engine: Any) -> None:
     engine.set_seed = record_seed
 
 
+def _watch_copies(session: Any) -> None:
+    """A native session hands out a copy of its options, without their providers."""
+    begin, copy = session.__init__, session.session_options.fget
+
+    @functools.wraps(begin)
+    def record(self: object, options: object, *arguments: Any, **keywords: Any) -> None:
+        begin(self, options, *arguments, **keywords)
+        calls = calls_on(options)
+        _calls[self] = calls and [call for call in calls if not call[0].startswith("add_provider")]
+
+    def recorded_copy(self: object) -> object:
+        options = copy(self)
+        if (calls := _calls.get(self)) is not None:
+            _calls[options] = list(calls)
+        return options
+
+    session.__init__, session.session_options = record, property(recorded_copy)
+
+
 def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def record(self: object, *arguments: Any, **keywords: Any) -> Any:
+        calls = [] if name in ("__init__", "Load") else calls_on(self)  # These two start afresh.
         result = method(self, *arguments, **keywords)
         if name == "Load":  # The engine has read the adapter, and its file may go now.
             arguments = (sys.modules[_ENGINE].AdapterFormat.read_adapter(*arguments),)
-        if name == "__init__":
-            _calls[self] = []
-        elif (calls := _calls.get(self)) is not None:
+        _calls[self] = calls
+        if calls is not None and name != "__init__":
             copied = (a.copy() if type(a) in (list, dict) else a for a in arguments)
             calls.append((name, (*copied, *keywords.values())))
         return result
