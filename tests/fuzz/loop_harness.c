@@ -133,7 +133,7 @@ static void set_up(void) {
         }
     }
     memset(loop->board, 0, BOARD_BYTES);
-    batcher = (Batcher){.at_once = 1, .most_rows = 8};
+    batcher = (Batcher){.at_once = 1, .most_rows = 8, .trusted_rows = 6};
     for (int n = 0; n < CHANNELS; n++) {
         memset(mailboxes[n], 0, offsetof(Mailbox, request_body) + BODY_WORDS * 8);
         open_channel(loop, n, mailboxes[n], -1, n == 2 ? POLLS : HANDS_OFF, 0, &batcher, records[n]);

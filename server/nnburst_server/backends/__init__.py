@@ -30,6 +30,7 @@ from ..contexts.cpu import CpuContext
 from ..counters import Counters
 from ..native import NativeCall
 from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
+from .rows import RowAxes, RowFindings
 from .runner import Runner, RunnerOutputs
 from .sizes import next_half_step
 
@@ -45,6 +46,8 @@ __all__ = [
     "Load",
     "ModelFile",
     "Program",
+    "RowAxes",
+    "RowFindings",
     "Runner",
     "TensorSpec",
 ]
@@ -171,10 +174,6 @@ class Program(ABC):
     def follow_load(self, load: Load) -> None:  # noqa: B027 (optional)
         """Called a few times a second while the model is in use, as its bindings go on running."""
 
-    def run_batch(self, bindings: Sequence[Binding]) -> Sequence[Array] | None:
-        """The outputs for these bindings' stacked rows. None has the worker do the stacking."""
-        return None
-
     def runner(
         self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
     ) -> Runner | None:
@@ -194,8 +193,12 @@ class Program(ABC):
         return True
 
     def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        """Asked once, of a model that is to batch: what in it is seen to mix rows, if anything."""
+        """What in it is seen to mix rows, if anything. A simple way to answer `follow_rows`."""
         return ""
+
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        """Asked once, of a model that is to batch. The worker tries one that is left in doubt."""
+        return RowFindings(self.row_mixing(axes.inputs))
 
     def call_engine(self, function: str) -> object:
         """Calls a function of the engine that is no execution. The result has JSON's types."""

@@ -88,6 +88,8 @@ class BatcherFields(Structure):
         ("at_once", c_int64),
         ("most_rows", c_int64),
         ("shares_device", c_int64),
+        ("trusted_rows", c_int64),
+        ("declined_rows", c_int64),
         ("running", c_int64),
         ("running_calls", c_int64),
         ("crowd", c_int64),

@@ -54,6 +54,18 @@ void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int 
     share_calls(loop, executor, &loop->parked);
 }
 
+/* Whether a batch of this size may run without a trial. */
+int is_trusted(Call *calls, int count) {
+    /* An engine that runs only batches may add rows to a lone call. */
+    if (count == 1 && calls->request->engine) return 1;
+    Batcher *batcher = calls->channel->batcher;
+    int64_t rows = 0;
+    for (int n = 0; n < count; n++) rows += calls[n].request->rows;
+    if (rows <= batcher->trusted_rows) return 1;
+    batcher->declined_rows = rows;
+    return 0;
+}
+
 /* Sets the request's rows. Returns 0 if the call must run by itself. */
 static int can_join(Call *call) {
     Request *request = call->request;

@@ -58,7 +58,7 @@ static int answer(Loop *loop, Executor *executor, Channel *channel) {
     int count = batcher ? gather(loop, executor, calls, is_quick) : 1, fates[MOST_MEMBERS];
     if (batcher) began = now_ns();
     choose_core(loop, executor, calls, is_quick);
-    int outcome = run(calls, count, executor->number);
+    int outcome = !batcher || is_trusted(calls, count) ? run(calls, count, executor->number) : DECLINED;
     int64_t ended = now_ns();
     if (batcher) end_batch(loop, executor, batcher, count, outcome);
     for (int n = 0; n < count; n++) fates[n] = conclude(&calls[n], outcome, count, began, ended);

@@ -16,8 +16,10 @@ enum { UNPINNED = -1, BESIDE_CALLER = -2 };
 
 /* A model's batches. native/__init__.py has the same structure. */
 typedef struct {
-    int64_t at_once, most_rows;
+    int64_t at_once;
+    volatile int64_t most_rows;
     int64_t shares_device; /* Its batches overlap on one device, and do not have cores of their own. */
+    volatile int64_t trusted_rows, declined_rows; /* Python must try a larger batch first. */
     _Atomic int64_t running, running_calls;
     _Atomic int64_t crowd; /* The calls that ran or waited when a batch last ended. */
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
@@ -103,6 +105,7 @@ int end_step(Request *request, uint32_t sequence, int outcome);
 /* batch.c */
 int begin_batch(Loop *loop, Call *first);
 int gather(Loop *loop, Executor *executor, Call *calls, int is_quick);
+int is_trusted(Call *calls, int count);
 void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome);
 
 /* queues.c */

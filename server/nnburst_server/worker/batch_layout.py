@@ -12,6 +12,7 @@ from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Interface, PadValue, PrepareOptions, TensorSpec
 
 from ..backends import Program
+from ..backends.rows import RowAxes
 from .streams.pairs import StatePair, row_names, state_row_axis
 
 PaddedAxes = Mapping[int, int]
@@ -51,10 +52,10 @@ def plan_batches(
 def unbatched_reason(engine: Program, pairs: Sequence[StatePair]) -> str:
     """Why the model's requests could not run together, if anything says so."""
     try:
-        input_rows, _ = _find_rows(engine.interface, pairs)
+        axes = RowAxes(*_find_rows(engine.interface, pairs))
     except ValueError as error:
         return str(error)
-    return engine.row_mixing(input_rows)
+    return engine.follow_rows(axes).unbatched_reason
 
 
 def _find_rows(

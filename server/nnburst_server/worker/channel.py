@@ -57,7 +57,9 @@ class Call:
     @property
     def suits_loop(self) -> bool:
         """Whether the C loop could have run it in a batch."""
-        native = self.channel.burst.native
+        native, batcher = self.channel.burst.native, self.channel.burst.model.native_batcher
+        if batcher and batcher.declined_rows:
+            return False
         return bool(native and not native.is_python_only and self.request and self.request.in_loop)
 
 

@@ -13,7 +13,7 @@ from nnburst_shared.contract.errors import DeadObjectError
 from nnburst_shared.contract.types import Interface
 
 from .. import control, native
-from ..backends import Environment, Program
+from ..backends import Environment, Program, RowAxes
 from ..contexts.cpu import CpuContext
 from ..counters import Counters
 from . import heap
@@ -22,9 +22,10 @@ from .channel import Channel
 from .discovery import Backends
 from .model import WorkerModel
 from .native_batcher import NativeBatcher
+from .scheduling.batch_trial import BatchTrial
 from .scheduling.load_monitor import LoadMonitor
 from .scheduling.scheduler import Scheduler
-from .scheduling.stacking import Stacker
+from .scheduling.tried_stacking import TriedStacker
 from .streams.pairs import find_pairs
 from .streams.program import StreamingProgram, StreamProgram
 from .update_loader import UpdateLoader
@@ -82,23 +83,31 @@ class WorkerModels:
         model = WorkerModel(
             number, program, engine, registry, counters, self._notify, command.file, pairs
         )
-        layout = None
+        # With two at once, one runs while the other is put together or answered.
+        at_once = engine.batches_at_once or max(budget // threads, 2 if is_automatic else 1)
         if options.pad or (options.max_batch > 1 and not engine.joins_own_calls):
-            layout = plan_batches(engine.interface, pairs, options, label)
-            counters.unbatched_reason = engine.row_mixing(layout.input_rows)
-            self._scheduler.batches.stackers[number] = Stacker(engine, layout, registry)
+            self._stack_calls(model, command, at_once)
         if options.max_batch > 1 and not counters.unbatched_reason:
-            # With two at once, one runs while the other is put together or answered.
-            at_once = max(budget // threads, 2 if is_automatic else 1)
-            model.batch_rows = options.max_batch
-            model.batches_at_once = engine.batches_at_once or at_once
-            if layout and not options.pad and native.path():
-                queues = engine.device_queues
-                limits = queues or model.batches_at_once, options.max_batch
-                model.native_batcher = NativeBatcher(layout, *limits, shares_device=queues > 0)
+            model.batch_rows, model.batches_at_once = options.max_batch, at_once
         self._monitor.follow(model, threads, is_automatic)
         self._loaded[number] = model
         return program.interface
+
+    def _stack_calls(self, model: WorkerModel, command: control.Load, at_once: int) -> None:
+        engine, options, stackers = model.engine, command.options, self._scheduler.batches.stackers
+        layout = plan_batches(engine.interface, model.pairs, options, command.file.label)
+        findings = engine.follow_rows(RowAxes(layout.input_rows, layout.output_rows))
+        if options.pad:  # No graph shows that padding leaves an answer alone.
+            findings = findings._replace(are_apart=False)
+        batcher, queues = None, engine.device_queues
+        if not options.pad and native.path():
+            batcher = NativeBatcher(layout, queues or at_once, shares_device=queues > 0)
+        is_on_cpu = command.device == "cpu"
+        trial = BatchTrial(findings, options.max_batch, is_on_cpu, model.counters, batcher)
+        if earlier := stackers.get(command.earlier_version):
+            trial.continue_from(earlier.trial)
+        stackers[model.number] = TriedStacker(engine, layout, model.registry, trial)
+        model.native_batcher = None if trial.unbatched_reason else batcher
 
     def unload(self, number: int) -> Counters | None:
         with nullcontext() if self.updates.is_active else heap.returning_freed_memory():
@@ -135,7 +144,7 @@ class WorkerModels:
     def inspect(self, number: int) -> tuple[dict[str, str], str]:
         model = self.get(number)
         state = {pair.output.name: pair.input.name for pair in model.pairs}
-        return state, unbatched_reason(model.engine, model.pairs)
+        return state, model.counters.unbatched_reason or unbatched_reason(model.engine, model.pairs)
 
     def for_owner(self, number: int, owner: int) -> WorkerModel:
         """The model, with this prepared model's own state if it has any."""

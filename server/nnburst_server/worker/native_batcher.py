@@ -11,13 +11,20 @@ from .batch_layout import BatchLayout
 
 
 class NativeBatcher:
-    def __init__(
-        self, layout: BatchLayout, at_once: int, most_rows: int, shares_device: bool
-    ) -> None:
+    def __init__(self, layout: BatchLayout, at_once: int, shares_device: bool) -> None:
         self.layout = layout
-        self._fields = native.BatcherFields(at_once, most_rows, shares_device)
+        self._fields = native.BatcherFields(at_once=at_once, shares_device=shares_device)
         self.address = ctypes.addressof(self._fields)
         self._kinds: weakref.WeakValueDictionary[Hashable, c_int64] = weakref.WeakValueDictionary()
+
+    def set_limits(self, most_rows: int, trusted_rows: int) -> None:
+        self._fields.most_rows, self._fields.trusted_rows = most_rows, trusted_rows
+
+    @property
+    def declined_rows(self) -> int:
+        """Those of a batch that the loop has left to Python's trial. 0 once that has passed."""
+        rows: int = self._fields.declined_rows
+        return rows if rows > self._fields.trusted_rows else 0
 
     def kind_of(self, key: Hashable) -> c_int64:
         """The same object for equal keys. The loop compares their addresses."""

@@ -27,9 +27,9 @@ from ...counters import Counters
 from ...memory_file import MemoryFile
 from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
-from .. import Binding, Environment, Load, ModelFile, Program
+from .. import Binding, Environment, Load, ModelFile, Program, RowAxes, RowFindings
 from .graph import LoweringGraph
-from .rows import row_mixing
+from .rows import follow_rows
 from .segment import GraphSegment, Lowered, cut, lower_declared, value_name
 from .steps import LoweredStep, Routine, RunState, Step, single_step
 
@@ -145,10 +145,11 @@ class GraphProgram(Program):
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._whole.create_buffer(info) if self._whole else None
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
         graph = self._main.graph
         inputs = zip(graph.inputs, self.interface.inputs, strict=True)
-        return row_mixing(graph, {at: row_axes[s.name] for at, s in inputs if s.name in row_axes})
+        with_rows = {at: axes.inputs[s.name] for at, s in inputs if s.name in axes.inputs}
+        return follow_rows(graph, with_rows, {at: name for name, at in self._output_of.items()})
 
     def compile(self) -> bytes:
         return self._whole.compile() if self._whole else b""

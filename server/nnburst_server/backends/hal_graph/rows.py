@@ -1,16 +1,21 @@
-"""A HAL graph, for the search for operators that mix rows."""
+"""A HAL graph, in the terms in which its rows are followed."""
 
 from collections.abc import Mapping
 
-from ..rows import Operation, first_mixing
+from ..rows import Operation, RowFindings, follow
 from .graph import LoweringGraph, OperationCall
 
 # Their axis says where the result gains or loses an extent of 1.
 _ONLY_RESHAPE = "EXPAND_DIMS", "PACK", "SQUEEZE"
+# The subgraphs of the last two are not followed.
+_SIZED_BY_DATA = "BOX_WITH_NMS_LIMIT", "GENERATE_PROPOSALS", "IF", "WHILE"
+_SIZES = "begin", "end", "multiples", "output_shape", "paddings", "shape", "size", "strides"
 
 
-def row_mixing(graph: LoweringGraph, row_axes: Mapping[int, int]) -> str:
-    return first_mixing(row_axes, (_operation(graph, call) for call in graph.calls))
+def follow_rows(
+    graph: LoweringGraph, inputs: Mapping[int, int], outputs: Mapping[int, str]
+) -> RowFindings:
+    return follow(inputs, outputs, [_operation(graph, call) for call in graph.calls])
 
 
 def _operation(graph: LoweringGraph, call: OperationCall) -> Operation:
@@ -31,4 +36,9 @@ def _operation(graph: LoweringGraph, call: OperationCall) -> Operation:
         () if call.name in _ONLY_RESHAPE else along,
         len(graph.operands[reads[0]].dimensions) if reads else 0,
         permutation=known.get("permutation"),
+        sized_by=[
+            index
+            for slot, index in call.inputs
+            if call.name in _SIZED_BY_DATA or slot.name in _SIZES
+        ],
     )

@@ -10,7 +10,8 @@ from nnburst_shared.contract.types import Array
 from ..channel import Call, Channel
 from ..model import WorkerModel
 from ..request import BoundRequest
-from .stacking import Entry, Member, Stacker
+from .stacking import Entry, Member
+from .tried_stacking import TriedStacker
 
 _log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 class Batches:
     def __init__(self, wake_callers: Callable[[Sequence[Channel]], None]) -> None:
         self._wake_callers = wake_callers
-        self.stackers: dict[int, Stacker] = {}
+        self.stackers: dict[int, TriedStacker] = {}
         """By model. One that joins its own calls has none."""
         self._members: weakref.WeakKeyDictionary[BoundRequest, Member | None] = (
             weakref.WeakKeyDictionary()
@@ -56,11 +57,13 @@ class Batches:
         to_wake: list[Channel] = []
         try:
             results = self._run_together(model, ready) if ready else {}
-            sizes = model.counters.batch_sizes
+            sizes, is_stacked = model.counters.batch_sizes, model.number in self.stackers
             if results:
-                sizes[len(results)] = sizes.get(len(results), 0) + 1
+                # A trial batch that fails has been answered from lone runs.
+                size = 1 if model.counters.unbatched_reason and is_stacked else len(results)
+                sizes[size] = sizes.get(size, 0) + len(results) // size
             # A shared object's binding may still have work to do, which no other caller waits for.
-            is_quick = len(results) > 1 and model.number in self.stackers
+            is_quick = len(results) > 1 and is_stacked
             for call, arrays in results.items():
                 call.channel.to_wake = to_wake if is_quick else None
                 call.channel.answer(call, began, arrays)

@@ -49,14 +49,16 @@ class Entry(NamedTuple):
     stream: Stream | None
 
 
+class OtherExtentsError(Exception):
+    """The output that it names has not the batch's rows and lengths."""
+
+
 class Stacker:
     def __init__(self, program: Program, layout: BatchLayout, registry: FactoryRegistry) -> None:
         """`program` is the backend's own."""
         self._program = program
         self._layout = layout
         self.runners = Runners(program, registry)
-        axes = {*layout.input_rows.values(), *layout.output_rows.values()}
-        self._is_plain = axes == {0} and not layout.padded_inputs
         self._inputs_that_grow = {
             spec.name
             for spec in program.interface.inputs
@@ -117,22 +119,34 @@ class Stacker:
     def run(self, entries: Sequence[Entry], kind: Hashable) -> list[list[Array]]:
         """Returns each call's outputs. A stream's next state is left in its binding."""
         assert isinstance(kind, BatchKind)
-        first = entries[0].member
-        longest: Sequence[int] = [
-            max(column) for column in zip(*[e.member.lengths for e in entries], strict=True)
-        ]
-        key, results, rows = first.runner_key, None, sum([entry.member.rows for entry in entries])
-        stacks = self._stacks(entries, kind, longest)
-        if self._program.rounds_shapes:
-            stacks, rows, longest = self._round_up(stacks, rows, longest)
-        runner = self.runners.take(key)
-        try:
-            if self._is_plain and not (first.rowless or key.outputs.kept):
-                results = self._program.run_batch([entry.request.binding for entry in entries])
-            results = results or runner.run_stacked(stacks)
-            return self._share_out(runner, entries, results, rows, longest)
-        finally:
-            self.runners.give_back(key, runner)
+        members = self._with_all_feeds(entries, kind)
+        results, read = self._results(members), len(members[0].runner_key.outputs.read)
+        for entry, values in zip(entries, results, strict=True):
+            if isinstance(binding := entry.request.binding, StreamBinding):
+                binding.next_state = values[read:]
+        return [list(values[:read]) for values in results]
+
+    def _results(self, members: Sequence[Member]) -> list[Sequence[Value]]:
+        return self._run_together(members[0].runner_key, members)
+
+    def _with_all_feeds(self, entries: Sequence[Entry], kind: BatchKind) -> list[Member]:
+        members = []
+        for member, _, stream in entries:
+            if stream:
+                names = [pair.input.name for pair in stream.pairs]
+                state = dict(zip(names, stream.state_for(member.feeds), strict=True))
+                axes = self._layout.input_rows
+                if any(value.shape[axes[name]] != member.rows for name, value in state.items()):
+                    raise InvalidArgumentError("a stream's state has other rows than its call")
+                member = member._replace(feeds=member.feeds | state)
+            members.append(member)
+        if (first := members[0]).rowless:
+            # From the kind, since a caller that has given up may overwrite its own.
+            feeds = dict(first.feeds)
+            for name, content in zip(first.rowless, kind.rowless, strict=True):
+                feeds[name] = np.ndarray(feeds[name].shape, feeds[name].dtype, bytearray(content))
+            members[0] = first._replace(feeds=feeds)
+        return members
 
     def _round_up(
         self, stacks: dict[str, Stack], rows: int, longest: Sequence[int]
@@ -154,64 +168,54 @@ class Stacker:
         padded = self._layout.padded_inputs.get(name, {})
         return {axis: lengths[number] for axis, number in padded.items()}
 
-    def _stacks(
-        self, entries: Sequence[Entry], kind: BatchKind, longest: Sequence[int]
-    ) -> dict[str, Stack]:
-        layout, (first, _, first_stream) = self._layout, entries[0]
-        parts: dict[str, Sequence[Value]] = {}
-        if first_stream:
-            states = [stream.state_for(member.feeds) for member, _, stream in entries if stream]
-            for pair, held in zip(first_stream.pairs, zip(*states, strict=True), strict=True):
-                axis = layout.input_rows[pair.input.name]
-                if [value.shape[axis] for value in held] != [e.member.rows for e in entries]:
-                    raise InvalidArgumentError("a stream's state has other rows than its call")
-                parts[pair.input.name] = held
-        # From the kind, since a caller that has given up may overwrite its own.
-        rowless = dict(zip(first.rowless, kind.rowless, strict=True))
-        stacks = {}
-        for name in first.runner_key.inputs:
-            if name not in layout.input_rows:
-                like = first.feeds[name]
-                stacks[name] = Stack([np.ndarray(like.shape, like.dtype, bytearray(rowless[name]))])
-                continue
-            values = parts.get(name) or [entry.member.feeds[name] for entry in entries]
-            extents, fill = self._padded_extents(name, longest), layout.fills.get(name)
-            stacks[name] = Stack(values, layout.input_rows[name], extents, fill)
-        return stacks
+    def _run_together(self, key: RunnerKey, members: Sequence[Member]) -> list[Sequence[Value]]:
+        longest: Sequence[int] = [
+            max(column) for column in zip(*[member.lengths for member in members], strict=True)
+        ]
+        layout, rows, stacks = self._layout, sum([member.rows for member in members]), {}
+        for name in key.inputs:
+            if (axis := layout.input_rows.get(name)) is None:
+                stacks[name] = Stack([members[0].feeds[name]])
+            else:
+                extents, fill = self._padded_extents(name, longest), layout.fills.get(name)
+                stacks[name] = Stack([m.feeds[name] for m in members], axis, extents, fill)
+        if self._program.rounds_shapes:
+            stacks, rows, longest = self._round_up(stacks, rows, longest)
+        runner = self.runners.take(key)
+        try:
+            return self._share_out(runner, key, members, runner.run_stacked(stacks), rows, longest)
+        finally:
+            self.runners.give_back(key, runner)
 
     def _share_out(
         self,
         runner: Runner,
-        entries: Sequence[Entry],
+        key: RunnerKey,
+        members: Sequence[Member],
         results: Sequence[Value],
         rows: int,
         longest: Sequence[int],
-    ) -> list[list[Array]]:
-        layout, (read, kept) = self._layout, entries[0].member.runner_key.outputs
+    ) -> list[Sequence[Value]]:
+        layout, (read, kept) = self._layout, key.outputs
         spans, start = [], 0
-        for entry in entries:
-            spans.append(slice(start, start := start + entry.member.rows))
+        for member in members:
+            spans.append(slice(start, start := start + member.rows))
         columns: list[list[Value]] = []
         for name, result in zip(read + kept, results, strict=True):
             axis, padded = layout.output_rows[name], layout.padded_outputs.get(name, {})
             expected = {axis: rows} | {at: longest[number] for at, number in padded.items()}
             if any(result.shape[at : at + 1] != (extent,) for at, extent in expected.items()):
-                raise InvalidArgumentError(f"{name!r} has not the extents of the model's inputs")
+                raise OtherExtentsError(name)
             places = [
-                _cut(span, axis, padded, entry.member.lengths)
-                for entry, span in zip(entries, spans, strict=True)
+                cut(span, axis, padded, member.lengths)
+                for member, span in zip(members, spans, strict=True)
             ]
             is_kept = len(columns) >= len(read)
             columns.append(runner.split(result, places) if is_kept else [result[p] for p in places])
-        outputs = []
-        for entry, values in zip(entries, zip(*columns, strict=True), strict=True):
-            outputs.append(list(values[: len(read)]))
-            if isinstance(binding := entry.request.binding, StreamBinding):
-                binding.next_state = values[len(read) :]
-        return outputs
+        return list(zip(*columns, strict=True))
 
 
-def _cut(rows: slice, axis: int, padded: PaddedAxes, lengths: Sequence[int]) -> tuple[slice, ...]:
+def cut(rows: slice, axis: int, padded: PaddedAxes, lengths: Sequence[int]) -> tuple[slice, ...]:
     """The part of an output that belongs to one caller."""
     place = [slice(None)] * (max([axis, *padded]) + 1)
     place[axis] = rows
