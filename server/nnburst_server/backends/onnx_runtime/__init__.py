@@ -18,6 +18,7 @@ from nnburst_shared.contract.types import DeviceType, PrepareOptions
 from ... import onnx_outline
 from ...memory_file import MemoryFile
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program, cuda_driver, engine_options
+from ..capture_gate import gate
 from .c_execution import COnnxProgram
 from .compiler import AS_IT_IS, Compiler
 from .denormals import DENORMALS_OPTION
@@ -84,7 +85,8 @@ class OnnxRuntimeBackend(Backend):
             interface = read_interface(sessions.current, outline, file)
             program = COnnxProgram(sessions, with_facts(interface, takes_run_options=True))
         else:
-            session = create_session(source, provider, options, overrides)
+            with gate:
+                session = create_session(source, provider, options, overrides)
             provider_options = session.get_provider_options()
             interface = with_facts(
                 read_interface(session, outline, file),

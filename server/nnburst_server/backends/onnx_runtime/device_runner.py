@@ -6,6 +6,7 @@ import onnxruntime as ort
 
 from nnburst_shared.contract.types import ExecutionConfig
 
+from ..capture_gate import gate
 from ..runner import Runner, RunnerOutputs, Value
 from .session import run_error
 from .settings import run_settings
@@ -34,6 +35,10 @@ class DeviceRunner(Runner):
         self._options, _ = run_settings(config)
 
     def run(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
+        with gate:
+            return self._run(feeds)
+
+    def _run(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         binding = self._session.io_binding()
         try:
             for name, value in feeds.items():

@@ -1,6 +1,7 @@
 """Runs a session: in place where it can, and with the engine's own outputs where it cannot."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import onnxruntime as ort
@@ -12,6 +13,7 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 
 from ...tensors import TensorHandle
 from .. import Binding, Program
+from ..capture_gate import gate
 from ..runner import Runner, RunnerOutputs
 from . import arena, values
 from .denormals import flushing_denormals
@@ -47,6 +49,7 @@ class OnnxProgram(BaseOnnxProgram):
         self.structures = {s.name for s in (*interface.inputs, *interface.outputs) if s.value_type}
         # Another provider may copy an input to its device as it is bound, and never again.
         self._reads_inputs_in_place = session.get_providers() == [CPU_PROVIDER]
+        self.gate = nullcontext() if self._reads_inputs_in_place else gate
         self.state_device: tuple[str, int] | None = None
 
     def runner(
@@ -59,7 +62,8 @@ class OnnxProgram(BaseOnnxProgram):
         return _Runner(self, outputs, config)
 
     def release_memory(self) -> None:
-        arena.shrink_session(self.session, self.interface.outputs[0].name)
+        with self.gate:
+            arena.shrink_session(self.session, self.interface.outputs[0].name)
 
     def call_engine(self, function: str) -> object:
         if function in ("end_profiling", "get_tuning_results"):
@@ -127,7 +131,8 @@ class _AllocatingBinding(Binding):
                 return self._run_with_values()
             if self._foreign_inputs:
                 feeds = feeds | {n: values.to_value(feeds[n]) for n in self._foreign_inputs}
-            results: list[Array] = self._engine.run(self._wanted, feeds, self._options)
+            with self._program.gate:
+                results: list[Array] = self._engine.run(self._wanted, feeds, self._options)
         except Exception as error:
             raise run_error(error, feeds) from None
         if structures:
@@ -140,7 +145,8 @@ class _AllocatingBinding(Binding):
 
     def _run_with_values(self) -> list[Array]:
         feeds = {name: values.to_value(array) for name, array in self._feeds.items()}
-        results = self._program.session.run_with_ort_values(self._wanted, feeds, self._options)
+        with self._program.gate:
+            results = self._program.session.run_with_ort_values(self._wanted, feeds, self._options)
         return list(map(values.from_value, results, self._dtypes))
 
 

@@ -35,4 +35,6 @@ class PyTorchBackend(Backend):
 
     def release_caches(self) -> None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+            from .recorder import release_memory
+
+            release_memory()

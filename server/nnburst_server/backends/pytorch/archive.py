@@ -18,6 +18,8 @@ from typing import Any, BinaryIO
 import torch
 from torch.utils import _pytree as pytree
 
+from ..capture_gate import gate
+
 _NAMED_TUPLE = "collections.namedtuple"
 _NAMESPACE = re.compile(rb'"target": "torch\.ops\.(\w+)\.(\w+)')
 _MODULE_OF_NAMESPACE = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
@@ -47,7 +49,7 @@ class _StandIn:
 def open_program(content: BinaryIO, imports: Iterable[str]) -> torch.export.ExportedProgram:
     """`imports` are the modules that define its custom operators."""
     for module in imports:
-        import_module(module)
+        _import(module)
     with zipfile.ZipFile(content) as archive:
         described = [archive.read(n) for n in archive.namelist() if n.endswith("models/model.json")]
     content.seek(0)
@@ -64,12 +66,17 @@ def open_program(content: BinaryIO, imports: Iterable[str]) -> torch.export.Expo
                     del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
 
 
+def _import(module: str) -> None:
+    with gate:  # Its code may use the GPU.
+        import_module(module)
+
+
 def _import_operators(described: bytes) -> None:
     for found in set(_NAMESPACE.findall(described)):
         namespace, name = (part.decode() for part in found)
         if not hasattr(getattr(torch.ops, namespace), name):
             if find_spec(module := _MODULE_OF_NAMESPACE.get(namespace, namespace)):
-                import_module(module)
+                _import(module)
             if not hasattr(getattr(torch.ops, namespace), name):
                 raise ValueError(
                     f"it uses the operator {namespace}::{name}; name the module that defines it, "

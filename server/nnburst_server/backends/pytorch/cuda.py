@@ -15,6 +15,7 @@ from ...counters import Counters
 from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Environment, Program
+from ..capture_gate import gate
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
@@ -46,7 +47,10 @@ class CudaProgram(Program):
     device_queues = _STREAMS
     batches_at_once = 2  # In Python a third would only wait for the GIL.
 
-    def __init__(self, function: Exported, device: str, counters: Counters) -> None:
+    def __init__(
+        self, function: Exported, device: str, counters: Counters, pool: StreamPool | None = None
+    ) -> None:
+        """Programs with state capture nothing, so all clients of a model can share its `pool`."""
         self.interface = function.interface
         self.placement = {device: function.operators}
         self.function = function
@@ -56,11 +60,11 @@ class CudaProgram(Program):
         is_plain = not (self.interface.is_stateful or function.has_numbers)
         captures = is_plain and can_be_captured(function.module)
         self.rounds_shapes = captures
-        self.pool = StreamPool(function.device, _STREAMS, captures)
-        torch.cuda.synchronize(function.device)
+        self.pool = pool or StreamPool(function.device, _STREAMS, captures)
+        self._await_weights()
 
     def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Program:
-        with engine_errors("cannot take the new weights"):
+        with gate, engine_errors("cannot take the new weights"):
             function = self.function.with_weights(weights)
         return CudaProgram(function, self._device, environment.counters)
 
@@ -69,7 +73,7 @@ class CudaProgram(Program):
         self.function.take_over_state(earlier.function)
 
     def with_own_state(self) -> Program:
-        return CudaProgram(self.function.with_own_state(), self._device, self.counters)
+        return CudaProgram(self.function.with_own_state(), self._device, self.counters, self.pool)
 
     def row_mixing(self, row_axes: Mapping[str, int]) -> str:
         return self.function.row_mixing(row_axes)
@@ -103,7 +107,11 @@ class CudaProgram(Program):
 
     def reset(self) -> None:
         self.function.reset()
-        torch.cuda.synchronize(self.function.device)
+        self._await_weights()
+
+    def _await_weights(self) -> None:
+        """They were copied on the default stream, for which a model's streams do not wait."""
+        torch.cuda.default_stream(self.function.device).synchronize()
 
     def bind(
         self,

@@ -3,22 +3,14 @@
 import ctypes
 from collections.abc import Iterable, Sequence
 from ctypes import POINTER, Structure, c_int64, c_void_p
-from typing import NamedTuple
-
-import torch
 
 from nnburst_shared.contract.limits import RANK
 
 from ... import native
 from .. import cuda_driver
+from .recorder import CapturedGraph
 
 _FUNCTIONS = "cuCtxSetCurrent", "cuMemcpyAsync", "cuGraphLaunch", "cuStreamSynchronize"
-
-
-class CapturedGraph(NamedTuple):
-    replayable: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
 
 
 class _Graph(Structure):
@@ -67,11 +59,12 @@ class NativeModel(Structure):
 
 
 def can_launch(graph: CapturedGraph) -> bool:
-    """Whether the loop can copy rows to and from each of its tensors."""
+    """Whether the loop can launch it, and copy rows to and from each of its tensors."""
     tensors = *graph.inputs, *graph.outputs
     is_plain = all(t.is_cuda and t.is_contiguous() for t in tensors)
     has_rows = bool(graph.inputs) and all(0 < tensor.ndim <= RANK for tensor in tensors)
-    return is_plain and has_rows and hasattr(graph.replayable, "raw_cuda_graph_exec")
+    # Only PyTorch's own replay gives a graph new random numbers.
+    return is_plain and has_rows and not graph.is_random
 
 
 def _describe(graph: CapturedGraph) -> _Graph:

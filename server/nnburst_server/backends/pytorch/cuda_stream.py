@@ -1,7 +1,6 @@
 """A CUDA stream, with the graphs that it has captured."""
 
 import logging
-import threading
 from collections.abc import Sequence
 from time import monotonic
 
@@ -11,13 +10,17 @@ import torch
 from nnburst_shared.contract.types import Array, Shape
 
 from .. import cuda_driver
+from ..capture_gate import gate
 from ..runner import Stack, Value
 from .arrays import as_array, as_tensor, numpy_dtype
-from .cuda_native import CapturedGraph, NativeStream, can_launch
+from .cuda_native import NativeStream, can_launch
 from .exported import Exported
+from .recorder import CapturedGraph, Recorder, release_memory
 
 _MOST_GRAPHS = 64
 _MOST_SEEN_SHAPES = 1024
+# A capture may fail for what another thread has done, so one failure shows nothing.
+_MOST_FAILURES = 3
 # After a capture, the stream only runs calls for this many times as long.
 _PAUSE_AFTER_CAPTURE = 2
 # Below this, stacking on the host is quicker than a transfer for each part.
@@ -28,7 +31,6 @@ _SMALL_RESULT_BYTES = 256 << 10
 _LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float32, torch.int64)}
 
-_capturing = threading.Lock()
 _log = logging.getLogger(__name__)
 
 
@@ -36,9 +38,10 @@ class CudaStream:
     """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
 
     def __init__(self, device: torch.device, captures: bool) -> None:
-        self.stream = torch.cuda.Stream(device)
+        self._recorder = Recorder.lend(device, self)
+        self.stream = self._recorder.stream
         self._handle = self.stream.cuda_stream
-        self._captures = captures
+        self._tries_left = _MOST_FAILURES if captures else 0
         self._graphs: dict[tuple[Shape, ...], CapturedGraph] = {}
         self._seen: set[tuple[Shape, ...]] = set()
         self._no_capture_until = 0.0
@@ -58,18 +61,22 @@ class CudaStream:
         for whole, stack in zip(inputs, stacks, strict=True):
             if not _queue_rows(whole, stack, self._handle):
                 _fill(whole, stack)
-        if not graph and not (graph := self._capture_if_due(function, inputs, shapes)):
-            return function(inputs)
+        if not graph:
+            with gate:
+                results = function(inputs)
+            if self._tries_left:
+                self._capture_if_due(function, inputs, shapes)
+            return results
         graph.replayable.replay()
         return graph.outputs
 
     def finish(self, results: Sequence[torch.Tensor]) -> list[Array]:
         """Waits for all of the stream's work, and returns copies of `results` on the host."""
-        copies = [None if _is_small(result) else _start_download(result) for result in results]
+        large = [None if _is_small(result) else _download(result) for result in results]
         self.stream.synchronize()
         return [
-            self._download_small(result) if copy is None else as_array(copy)
-            for result, copy in zip(results, copies, strict=True)
+            self._download_small(result) if array is None else array
+            for result, array in zip(results, large, strict=True)
         ]
 
     def _download_small(self, result: torch.Tensor) -> Array:
@@ -81,50 +88,34 @@ class CudaStream:
 
     def _capture_if_due(
         self, function: Exported, inputs: list[torch.Tensor], shapes: tuple[Shape, ...]
-    ) -> CapturedGraph | None:
+    ) -> None:
         if len(self._seen) >= _MOST_SEEN_SHAPES:
             self._seen.clear()
         is_repeated, began = shapes in self._seen, monotonic()
         self._seen.add(shapes)
-        if not (self._captures and is_repeated) or began < self._no_capture_until:
-            return None
-        # Two captures cannot overlap, and running eagerly is quicker than waiting for the other.
-        if not _capturing.acquire(blocking=False):
-            return None
-        try:
-            graph = self._capture(function, inputs)
-        finally:
-            _capturing.release()
+        if not is_repeated or began < self._no_capture_until:
+            return
+        graph = self._capture(function, inputs)
         self._no_capture_until = (now := monotonic()) + _PAUSE_AFTER_CAPTURE * (now - began)
         if graph:
-            self._graphs[shapes] = graph
+            self._graphs[shapes], self._tries_left = graph, _MOST_FAILURES
         if len(self._graphs) > _MOST_GRAPHS:  # The shapes do not repeat soon enough to pay.
             del self._graphs[next(iter(self._graphs))]
             self._seen.clear()
-        self.in_loop.is_useless |= not self._captures or bool(graph and not can_launch(graph))
+        self.in_loop.is_useless |= not self._tries_left or bool(graph and not can_launch(graph))
         self.in_loop.set_graphs(() if self.in_loop.is_useless else self._graphs.values())
-        return graph
 
     def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> CapturedGraph | None:
-        # A stream's graphs never run at once, so they share their working memory.
-        pool = next((graph.replayable.pool() for graph in self._graphs.values()), None)
-        replayable = torch.cuda.CUDAGraph()
-        generator = torch.cuda.default_generators[function.device.index]
         try:
-            drawn = generator.get_offset()
-            function(inputs)  # Each thread sets up its libraries on first use, which no graph may.
-            # Only PyTorch's own replay gives a graph new random numbers.
-            self.in_loop.is_useless |= generator.get_offset() != drawn
-            replayable.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                return CapturedGraph(replayable, inputs, [t.contiguous() for t in function(inputs)])
-            finally:
-                replayable.capture_end()
+            return self._recorder.capture(function, inputs)
         except torch.OutOfMemoryError:
+            self.in_loop.set_graphs(())
             self._graphs.clear()
         except RuntimeError as error:
-            self._captures = False
-            _log.info("the model runs eagerly, since it cannot be captured: %r", str(error))
+            self._tries_left -= 1
+            _log.info("the model runs eagerly, since it was not captured: %r", str(error))
+            return None
+        release_memory()
         return None
 
 
@@ -133,10 +124,12 @@ def _is_small(result: torch.Tensor) -> bool:
     return is_plain and result.nbytes <= _SMALL_RESULT_BYTES
 
 
-def _start_download(result: torch.Tensor) -> torch.Tensor:
+def _download(result: torch.Tensor) -> Array:
     is_pinned = result.nbytes <= _LARGEST_PINNED_RESULT_BYTES
     copy = torch.empty(result.shape, dtype=result.dtype, pin_memory=is_pinned)
-    return copy.copy_(result, non_blocking=True)
+    # After a copy that does not block, freeing the memory would record an event on this stream.
+    # By then the stream may be capturing for another call.
+    return as_array(copy.copy_(result))
 
 
 def _queue_rows(whole: torch.Tensor, stack: Stack, stream: int) -> bool:
