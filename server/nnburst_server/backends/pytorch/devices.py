@@ -1,26 +1,40 @@
-"""Moves an exported program to the device on which it is to run."""
+"""Moves an exported program to the device on which it is to run.
+
+PyTorch's own pass parts weights that share memory, and fails on examples with gaps.
+"""
 
 from typing import Any
 
 import torch
-from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule, Node
 
+from ..capture_gate import gate
+from .weights import copy_tensors
 
-def move(
-    program: torch.export.ExportedProgram, device: torch.device
-) -> torch.export.ExportedProgram:
-    program = move_to_device_pass(program, device)
+
+def move(program: torch.export.ExportedProgram, device: torch.device) -> None:
+    with gate:
+        _move_weights(program, device)
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
-                _finish_moving(node, device)
-            module.recompile()  # The pass changes the graph, and not the code that runs.
-    return program
+                _move_operator(node, device)
+            module.recompile()
 
 
-def _finish_moving(node: Node, device: torch.device) -> None:
+def _move_weights(program: torch.export.ExportedProgram, device: torch.device) -> None:
+    stored = {**program.state_dict, **program.constants}
+    elsewhere = {n: t for n, t in stored.items() if torch.is_tensor(t) and t.device != device}
+    for name, moved in copy_tensors(elsewhere, device).items():
+        if isinstance(stored[name], torch.nn.Parameter):
+            moved = torch.nn.Parameter(moved, requires_grad=False)
+        (program.constants if name in program.constants else program.state_dict)[name] = moved
+
+
+def _move_operator(node: Node, device: torch.device) -> None:
     node.args = tuple(device if isinstance(given, torch.device) else given for given in node.args)
+    if "device" in node.kwargs:
+        node.update_kwarg("device", device)
     if not (schema := getattr(node.target, "_schema", None)):
         return
     takes_device = any(a.name == "device" and a.kwarg_only for a in schema.arguments)

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,15 +25,16 @@ from nnburst_shared.contract.types import (
     TensorSpec,
 )
 
-from ...weights import Weight, check_weight
 from .. import ModelFile, engine_options
-from .analysis import convolution_weights, mutated_arguments
+from .aliasing import Aliasing
 from .archive import open_program
-from .arrays import as_tensor, numpy_dtype, torch_dtype
+from .arrays import numpy_dtype, torch_dtype
 from .devices import move
 from .guards import Guards
+from .layouts import Layout, convolution_weights, input_layout, loosen_views
 from .precision import chosen_dtype, drop_dtype_assertions, lowered_arguments
 from .rows import row_mixing
+from .weights import Weights, copy_tensors, sharing_memory
 
 _DTYPE_OF_NUMBER = {
     **dict.fromkeys((torch.SymBool, bool), torch.bool),
@@ -75,8 +76,11 @@ class Exported:
     ) -> None:
         """With `dtype`, it computes in that precision where autocast would."""
         self._dtype = dtype
-        self._weights, self._positions_of_weight = _find_weights(program)
-        self.module = (program := move(program, device)).graph_module
+        self._weights = Weights(program)
+        aliasing = Aliasing(program.graph_module, dtypes_may_change=bool(dtype))
+        layouts = _input_layouts(program, aliasing)
+        move(program, device)
+        self.module = program.graph_module
         self.device = device
         nodes = list(program.graph.nodes)
         self.operators = sum(node.op == "call_function" for node in nodes)
@@ -120,21 +124,35 @@ class Exported:
                     self._output_positions.append(position)
                     outputs.append(_spec(name, examples[spec.arg.name]))
 
-        written = mutated_arguments(self.module) | {target for _, target in self._updates}
-        self._written_inputs = written.intersection(self._input_positions)
-        self._state_positions = written - self._written_inputs
+        written = aliasing.written_arguments | {target for _, target in self._updates}
+        self._copied_inputs = {
+            position: layout
+            for position, layout in layouts.items()
+            if position in written or not layout.is_contiguous
+        }
+        state = sharing_memory(self._initial, written.difference(self._input_positions))
+        self._state_positions = set(state)
+        # The next call changes the state, and the caller may change its inputs at any time.
+        changing = self._state_positions | (layouts.keys() - self._copied_inputs.keys())
+        self._copied_results = [
+            position
+            for position in (*self._output_positions, *(result for result, _ in self._updates))
+            if aliasing.arguments_behind(position) & changing
+        ]
+        unconverted = self._state_positions | self._weights.entangled
         if dtype:
             drop_dtype_assertions(self.module)
-            for position in lowered_arguments(self.module) - written:
+            for position in lowered_arguments(self.module) - unconverted:
                 if getattr(weight := self._initial[position], "dtype", None) == torch.float32:
                     self._initial[position] = weight.detach().to(dtype)
         self.input_dtypes = list(map(torch_dtype, (spec.dtype for spec in inputs)))
         self._output_dtypes = list(map(torch_dtype, (spec.dtype for spec in outputs)))
         if device.type == "cuda":
             # Tensor cores take this layout, so cuDNN would otherwise convert around every layer.
-            for position in convolution_weights(self.module) - written:
+            for position in convolution_weights(self.module, aliasing) - unconverted:
                 if (weight := self._initial[position]) is not None:
                     self._initial[position] = weight.detach().to(memory_format=torch.channels_last)
+        loosen_views(self.module, aliasing)
         self.interface = Interface(tuple(inputs), tuple(outputs), bool(self._state_positions))
         self.in_order: AbstractContextManager[object] = nullcontext()
         self._arguments = self._initial
@@ -142,15 +160,7 @@ class Exported:
     def with_weights(self, weights: Mapping[str, Array]) -> "Exported":
         """Shares all else with this one."""
         other = copy.copy(self)
-        other._initial = other._arguments = initial = list(self._initial)
-        for name, array in weights.items():
-            check_weight(name, Weight(array.dtype, array.shape), self._weights)
-            tied: dict[int, torch.Tensor] = {}
-            for position in self._positions_of_weight[name]:
-                # Like the old one, which may have another precision or layout than in the file.
-                if (key := id(old := self._initial[position])) not in tied:
-                    tied[key] = torch.empty_like(old, requires_grad=False).copy_(as_tensor(array))
-                initial[position] = tied[key]
+        other._initial = other._arguments = self._weights.replace(self._initial, weights)
         return other
 
     def take_over_state(self, earlier: "Exported") -> None:
@@ -166,10 +176,8 @@ class Exported:
 
     def reset(self) -> None:
         with self.in_order:
-            self._arguments = [
-                value.clone() if position in self._state_positions else value
-                for position, value in enumerate(self._initial)
-            ]
+            state = copy_tensors({at: self._initial[at] for at in self._state_positions})
+            self._arguments = [state.get(at, value) for at, value in enumerate(self._initial)]
 
     def check_shapes(self, given: Mapping[str, Shape]) -> None:
         """A model that takes numbers is checked as it runs, when they are known."""
@@ -188,14 +196,17 @@ class Exported:
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         arguments = list(self._arguments)
         for position, tensor in zip(self._input_positions, inputs, strict=True):
-            arguments[position] = tensor.clone() if position in self._written_inputs else tensor
+            layout = self._copied_inputs.get(position)
+            arguments[position] = layout.copy(tensor) if layout else tensor
         if self._number_positions:
             for position in self._number_positions:
                 arguments[position] = arguments[position].item()
             given = (arguments[position] for position in self._input_positions)
             self._guards.check(tuple(tuple(a.shape) if torch.is_tensor(a) else a for a in given))
         with torch.no_grad(), self._precision():
-            results = self.module(*arguments)
+            results = list(self.module(*arguments))
+            for position in self._copied_results:
+                results[position] = _as_tensor(results[position]).clone()
             for result, target in self._updates:
                 arguments[target].copy_(results[result])
         outputs = [_as_tensor(results[position]) for position in self._output_positions]
@@ -203,8 +214,7 @@ class Exported:
         outputs = [output.resolve_conj().resolve_neg() for output in outputs]
         if self._dtype:
             outputs = list(map(torch.Tensor.to, outputs, self._output_dtypes))
-        # An output may be the state itself, which the next call changes.
-        return [output.clone() for output in outputs] if self._state_positions else outputs
+        return outputs
 
     def _precision(self) -> AbstractContextManager[object]:
         if not self._dtype:
@@ -214,21 +224,18 @@ class Exported:
         return lowered
 
 
-def _find_weights(
-    program: torch.export.ExportedProgram,
-) -> tuple[dict[str, Weight], dict[str, list[int]]]:
-    """Describes each, and finds the arguments that it is. Tied weights are several."""
-    stored, weights, positions = {**program.state_dict, **program.constants}, {}, {}
-    sharers: dict[object, list[int]] = {}
+def _input_layouts(program: torch.export.ExportedProgram, aliasing: Aliasing) -> dict[int, Layout]:
+    """By the positions of the inputs that are tensors."""
+    nodes, layouts = program.graph.find_nodes(op="placeholder"), {}
+    # Only the examples themselves still have their offsets.
+    examples = iter(pytree.tree_leaves(program.example_inputs))
     for position, spec in enumerate(program.graph_signature.input_specs):
-        tensor = stored.get(spec.target)
-        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
-            with suppress(TypeError, RuntimeError):  # Such as a quantised one.
-                place = tensor.data_ptr() or position, tensor.dtype, tensor.shape, tensor.stride()
-                weights[spec.target] = Weight(numpy_dtype(tensor.dtype), tuple(tensor.shape))
-                positions[spec.target] = sharers.setdefault(place, [])
-                sharers[place].append(position)
-    return weights, positions
+        if spec.kind == InputKind.USER_INPUT:
+            example, value = next(examples, None), nodes[position].meta.get("val")
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                offset = example.storage_offset() if isinstance(example, torch.Tensor) else 0
+                layouts[position] = input_layout(nodes[position], offset, aliasing)
+    return layouts
 
 
 def _as_tensor(result: Any) -> torch.Tensor:
