@@ -1,10 +1,10 @@
 """POSIX shared-memory segments."""
 
 import errno
-import mmap
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.shared_memory import SharedMemory
 from typing import Self
 
@@ -15,6 +15,7 @@ from ..contract.validation import check_pool
 from . import ownership
 from .finalizers import Finalizer
 from .lockfile import LockFile, remove
+from .mapping import map_file
 from .ownership import SHM_DIRECTORY
 
 
@@ -28,7 +29,7 @@ class Segment(SharedMemory):
 
     def __init__(self, name: str, descriptor: int, size: int) -> None:
         # The base constructor is skipped, since it is what calls the tracker.
-        self.mapping = mmap.mmap(descriptor, size)
+        self.mapping = map_file(descriptor, size)
         self.inode = os.fstat(descriptor).st_ino
         self._name, self._size = f"/{name}", size
         self._unlink: Callable[[], None] | None = None
@@ -72,7 +73,9 @@ class Segment(SharedMemory):
         return memoryview(self.mapping)
 
     def check_not_shrunk(self) -> None:
-        _check_size(self.name, self.mapping.size(), self.size)
+        with suppress(FileNotFoundError):  # Its owner has removed the name.
+            if (found := os.stat(f"{SHM_DIRECTORY}/{self.name}")).st_ino == self.inode:
+                _check_size(self.name, found.st_size, self.size)
 
     def close(self) -> None:
         """Does nothing: the mapping goes with its last view."""
