@@ -8,6 +8,7 @@ import pytest
 from tests.support import onnx_models as models
 from tests.support.drivers import ROOT, cli
 from tests.support.onnx_models import build, node, value
+from tests.support.open_inference import strict_loads
 
 A, B = np.float32([1, 2]), np.float32([10, 20])
 
@@ -45,6 +46,21 @@ def run(driver, folder):
 )
 def test_run_reads_npy_npz_and_json(run, inputs):
     assert json.loads(run("sum.onnx", *inputs.split(), input="[1, 2]").stdout) == {"file": [11, 22]}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_run_reads_and_writes_nan_and_the_infinities(run, folder, dtype):
+    models.save(models.unary("Neg", ["n", 2], dtype), folder / "neg.onnx")
+    printed = run(
+        "neg.onnx", "-", input='[[null, "NaN"], ["Infinity", -Infinity], [NaN, 1]]'
+    ).stdout
+    assert strict_loads(printed) == {"y": [["NaN", "NaN"], ["-Infinity", "Infinity"], ["NaN", -1]]}
+
+
+def test_run_leaves_a_string_that_spells_nan(run, folder):
+    models.save(models.unary("Identity", ["n"], object), folder / "text.onnx")
+    assert strict_loads(run("text.onnx", "-", input='["NaN"]').stdout) == {"y": ["NaN"]}
+    assert "expects strings" in run("text.onnx", "-", input="[null]").stderr
 
 
 def test_run_saves_npz_and_needs_no_name_for_one_input(run, folder):

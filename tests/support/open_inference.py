@@ -1,5 +1,16 @@
+import json
+
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
+
+
+def strict_loads(text):
+    """Parses JSON as browsers do, which know no bare NaN or Infinity."""
+
+    def refuse(word):
+        raise ValueError(f"a bare {word} is no JSON")
+
+    return json.loads(text, parse_constant=refuse)
 
 
 def tensor(name, array):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
@@ -95,7 +96,7 @@ def status(arguments: argparse.Namespace) -> None:
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
             print(_CLEAR_SCREEN, end="")
         if arguments.json:
-            print(json.dumps(found, indent=None if arguments.watch else 2), flush=True)
+            print(strict_json.dumps(found, indent=None if arguments.watch else 2), flush=True)
         else:
             _show(copy.deepcopy(found))
         if not arguments.watch:

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.contract import defaults
+from nnburst_shared.contract import defaults, strict_json
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.contract.types import TensorSpec
 
 from .._api.model import Model
 
@@ -53,7 +54,18 @@ def read_inputs(arguments: Sequence[str], model: Model) -> dict[str, Any]:
             pairs.append((name, value.get(name, next(iter(value.values())))))
         else:
             raise InvalidArgumentError(f"{path!r} holds {list(value)}, and none is {name!r}")
-    return _distinct(pairs)
+    specs = {spec.name: spec for spec in (*model.inputs, *model.optional_inputs)}
+    return _distinct((name, _with_floats(value, specs.get(name))) for name, value in pairs)
+
+
+def _with_floats(value: Any, spec: TensorSpec | None) -> Any:
+    """Reads NaN and the infinities, where JSON is for an input that holds floats."""
+    if spec and spec.value_type:
+        has_floats = "float" in spec.value_type or "double" in spec.value_type
+        is_absent = value is None and spec.value_type.startswith("optional")
+        return strict_json.read_floats(value) if has_floats and not is_absent else value
+    has_floats = bool(spec and ("float" in spec.dtype.name or spec.dtype.kind == "c"))
+    return strict_json.read_floats(value) if has_floats else value
 
 
 def _split(argument: str, names: Sequence[str]) -> tuple[str | None, str]:

@@ -1,11 +1,10 @@
 """`nnburst inspect`."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from typing import Any
 
-from nnburst_shared.contract import shapes
+from nnburst_shared.contract import shapes, strict_json
 from nnburst_shared.contract.elements import name_of
 from nnburst_shared.contract.types import TensorSpec
 
@@ -42,10 +41,11 @@ def inspect(arguments: argparse.Namespace) -> None:
         "unbatched_reason": reason,
     }
     if arguments.json:
-        print(json.dumps(found, indent=2), flush=True)
+        print(strict_json.dumps(found, indent=2), flush=True)
         return
     if prepared.version:
-        print(f"version {prepared.version}, options: {printable(json.dumps(found['options']))}\n")
+        options = printable(strict_json.dumps(found["options"]))
+        print(f"version {prepared.version}, options: {options}\n")
     for role, specs in ("INPUT", prepared.inputs), ("OUTPUT", prepared.outputs):
         print_table([(role, "TYPE", "SHAPE", ""), *map(_row, specs)])
         print()

@@ -1,12 +1,12 @@
 """`nnburst run`."""
 
 import argparse
-import json
 import zipfile
 from collections.abc import Mapping
 
 import numpy as np
 
+from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 from nnburst_shared.contract.serve_options import seconds
 from nnburst_shared.contract.types import Array
@@ -46,7 +46,7 @@ def _as_json(value: object) -> str:
     def plain(item: Array | complex) -> object:
         return [item.real, item.imag] if isinstance(item, complex) else item.tolist()
 
-    return json.dumps(value, default=plain)
+    return strict_json.dumps(value, default=plain)
 
 
 def _save(path: str, outputs: Mapping[str, Array]) -> None:
