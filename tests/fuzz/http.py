@@ -11,7 +11,16 @@ from .interfaces import INTERFACE
 VALUES = [
     *("0", "-1", "1e999", "NaN", "1.5", "true", "null", "[]", "{}", "[[]]", "[1, [2]]", "[0, 2]"),
     *(str(2**63 - 1), str(2**64), "9" * 400, "[" * 70 + "1" + "]" * 70, str([1] * 70), "[2, 1, 0]"),
-    *(f"[0, {2**62}]", '""', '"\\ud800"', '"\\u0000"', '"FP16"', '"BYTES"', '"classification"'),
+    *(
+        f"[0, {2**62}]",
+        '""',
+        '"\\ud800"',
+        '"\\u0000"',
+        '"FP16"',
+        '"-Infinity"',
+        '"BYTES"',
+        '"classification"',
+    ),
     *('"shared_memory_offset"', '"binary_data_output"', '{"a": [1]}', '["a"]', '["\\ud800"]'),
 ]
 _END_OF_JSON = b"\n\n"
@@ -48,7 +57,11 @@ def run(data):
         for tensor in request.inputs:
             response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
             response.raw_output_contents.append(call.inputs[tensor.name][1])
-        json.loads(rest_messages.encode_response(request, response)[0])
+        json.loads(rest_messages.encode_response(response, False)[0], parse_constant=not_json)
+
+
+def not_json(word):
+    raise AssertionError(f"a reply holds a bare {word}")
 
 
 def no_region(name):

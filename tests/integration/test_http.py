@@ -19,7 +19,7 @@ import nnburst
 from tests.support import onnx_models as models
 from tests.support import sequence_models
 from tests.support.drivers import Driver, cli, kill
-from tests.support.open_inference import tensor
+from tests.support.open_inference import strict_loads, tensor
 from tests.support.puppet import HOLD
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
@@ -64,7 +64,7 @@ def send(driver, method, path, body=None, headers=(), connect=HTTPConnection):
         response = connection.getresponse()
         content = response.read()
     is_json = "json" in response.headers["Content-Type"]
-    return response.status, json.loads(content) if is_json else content
+    return response.status, strict_loads(content) if is_json else content
 
 
 def test_versions(client, publish, update, name):
@@ -160,6 +160,8 @@ def test_an_object_of_the_config_file_is_out_of_reach(start_driver, folder):
         np.array([-128, 127], np.int8),
         np.array([0.1, -np.inf, np.nan, 1e-45], np.float32),
         np.array([0.1]),
+        *(np.array([np.inf, -np.inf, np.nan, 1], kind) for kind in ("float16", "float64")),
+        np.array([np.inf, -np.inf, np.nan, 0.1] * 20_000, np.float32),
         np.array(["", "größe"], object),
         np.zeros((0, 3), np.float32),
     ],
@@ -197,6 +199,29 @@ def test_json_as_people_write_it(driver, publish, name):
     assert status == 200 and raw.endswith(np.ones(16, np.float32).tobytes())
 
 
+@pytest.mark.parametrize("datatype", ["FP16", "FP32", "FP64"])
+@pytest.mark.parametrize("repeats", [1, 10_000])
+def test_nan_and_the_infinities_are_valid_json(driver, publish, name, datatype, repeats):
+    publish(models.unary("Identity", ["n", 2], datatype.replace("FP", "float")))
+    rows = [[None, "NaN"], ["Infinity", "-Infinity"], [np.nan, -np.inf], [1.5, 2]] * repeats
+    given = {"name": "x", "shape": [len(rows), 2], "datatype": datatype, "data": rows}
+    status, answer = send(driver, "POST", f"/v2/models/{name}/infer", {"inputs": [given]})
+    expected = ["NaN", "NaN", "Infinity", "-Infinity", "NaN", "-Infinity", 1.5, 2] * repeats
+    assert (status, answer["outputs"][0]["data"]) == (200, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["stats", "ready", "config", "infer", "versions", "index", "a b?#", "{x}", "%2F", "é"]
+)
+def test_a_name_may_look_like_a_route(client, publish, name):
+    publish(models.two_layers(1))
+    assert client.is_model_ready(name) and client.run(name, ZEROS)[0, 0] == 1
+    for version in "", "1":
+        assert client.ask("get_model_metadata", name, version)["name"] == name
+        assert len(client.ask("get_inference_statistics", name, version)["model_stats"]) == 1
+    assert [row["name"] for row in client.ask("get_inference_statistics")["model_stats"]] == [name]
+
+
 def test_bad_requests_are_told_why(driver, publish, name):
     publish(models.two_layers(1))
     length, binary = "Inference-Header-Content-Length", {"parameters": {"binary_data_size": 16}}
@@ -217,6 +242,7 @@ def test_bad_requests_are_told_why(driver, publish, name):
         ({"inputs": [INPUT | {"shape": [2**70]}]}, {}, 400, "cannot be used"),
         ({"inputs": [INPUT | {"shape": [2**40, 4]}]}, {}, 400, "its data (4,)"),
         ({"inputs": [INPUT | {"data": [0, 0, 0, "0"]}]}, {}, 400, 'cannot hold "0"'),
+        ({"inputs": [INPUT | {"datatype": "INT8", "data": [None] * 4}]}, {}, 400, "hold null"),
         ({"inputs": [INPUT | {"data": [0, 0, [0], 0]}]}, {}, 400, "cannot hold [0]"),
         ({"inputs": [INPUT | {"data": [0, 0, 0, 1e300]}]}, {}, 400, "too large for FP32"),
         ({"inputs": [without_data]}, {}, 400, "data of input 'x'"),
@@ -224,7 +250,9 @@ def test_bad_requests_are_told_why(driver, publish, name):
         ({"inputs": [INPUT]}, {length: "9999"}, 400, length),
         (b"abc", {length: "0"}, 400, "'x'"),
         (b"abc", {"Content-Encoding": "gzip"}, 400, "cannot be read"),
-        (gzip.compress(b" " * (65 << 20)), {"Content-Encoding": "gzip"}, 413, "past the limit"),
+        (gzip.compress(b"{}")[:-9], {"Content-Encoding": "gzip"}, 400, "ends too soon"),
+        (b"abc", {"Content-Encoding": "br"}, 400, "must be gzip or deflate"),
+        (None, {length: str(2**27)}, 413, "bytes of JSON"),
         (None, {"Content-Length": str(2**31)}, 413, "past the limit"),
     ]:
         found, answer = send(driver, "POST", f"/v2/models/{name}/infer", body, headers)

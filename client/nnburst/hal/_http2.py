@@ -27,6 +27,10 @@ _MESSAGE_PREFIX = struct.Struct(">?I")  # is compressed, length
 _LONGEST_IDLE_SECONDS = 10.0
 
 
+class TurnedAwayError(ConnectionResetError):
+    """The server hung up before it had said anything, so it has not seen the call."""
+
+
 class GrpcReply(NamedTuple):
     code: int
     details: str
@@ -136,7 +140,8 @@ class GrpcConnection:
             self._flush(deadline)
             sockets.wait_until_ready(self._socket, deadline)
             if (received := sockets.receive(self._socket, 1 << 16)) == b"":
-                raise ConnectionResetError("it hung up")
+                kind = ConnectionResetError if self._bytes_received else TurnedAwayError
+                raise kind("it hung up")
             self._incoming += received or b""
         data = self._incoming[:size]
         del self._incoming[:size]

@@ -16,12 +16,15 @@ from nnburst_shared.contract.errors import (
     os_errors,
 )
 from nnburst_shared.contract.wire import raise_for_status
+from nnburst_shared.system import waiting
+from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.weak_bag import WeakBag
 
-from ._http2 import GrpcConnection, GrpcReply
+from ._http2 import GrpcConnection, GrpcReply, TurnedAwayError
 
 _Reply = TypeVar("_Reply", bound=Message)
 _MOST_IDLE_CONNECTIONS = 64
+_RETRY_PAUSES = 0.01, 0.05, 0.2
 _CANCELLED, _RESOURCE_EXHAUSTED, _ABORTED, _UNAVAILABLE = 1, 8, 10, 14
 
 
@@ -65,6 +68,21 @@ class Rpc:
         self._idle.clear()
 
     def _exchange(self, method: str, request: Message, deadline: int | None) -> GrpcReply:
+        """A driver that is full hangs up at once. So does one that is ending, but not for long."""
+        for pause in _RETRY_PAUSES:
+            with suppress(TurnedAwayError):
+                return self._attempt(method, request, deadline)
+            waiting.sleep(seconds_left(deadline, pause))
+        try:
+            return self._attempt(method, request, deadline)
+        except TurnedAwayError:
+            self._check_open()
+            raise ResourceExhaustedError(
+                "the driver has too few descriptors for another connection; close unused clients, "
+                "or start the driver with a higher `ulimit -Hn`"
+            ) from None
+
+    def _attempt(self, method: str, request: Message, deadline: int | None) -> GrpcReply:
         self._check_open()
         connection = self._take_idle() or GrpcConnection(self.path, deadline)
         try:

@@ -1,6 +1,8 @@
 """The daemon's state, and its housekeeping."""
 
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 
 from nnburst_shared.system import ownership
 
@@ -43,18 +45,22 @@ class Driver:
         self.names = Names(self.models)
         scratch_files.sweep()
 
-    def tick(self, elapsed: float) -> None:
-        self.workers.tick(elapsed, self.hang_timeout, self.models.has_unloaded())
-        self.sessions.expire()
-        self.models.tick()
-        self.names.retry_mended_files()
-        ownership.sweep()
+    def chores(self, interval: float) -> list[Callable[[], None]]:
+        """What is to be done every `interval` seconds."""
+        return [
+            lambda: self.workers.tick(interval, self.hang_timeout, self.models.has_unloaded()),
+            self.sessions.expire,
+            self.models.tick,
+            self.names.retry_mended_files,
+            ownership.sweep,
+        ]
 
     def close(self) -> None:
         self.workers.kill_all()
         self.workers.join()
         self._claim.release()
-        ownership.sweep()  # Now this process's own entries too.
+        with suppress(OSError):  # Then the next daemon does it.
+            ownership.sweep()  # Now this process's own entries too.
 
     def _on_worker_exit(self) -> None:
         with self._changed:

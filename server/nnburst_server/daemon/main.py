@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from nnburst_shared.contract import handshake
 from nnburst_shared.contract.errors import Error, os_errors
@@ -15,6 +16,7 @@ from nnburst_shared.system import address, extensions, ownership
 from nnburst_shared.system.lockfile import remove
 
 from .address_claim import AddressClaim, AddressInUseError
+from .chores import Chores
 from .configuration.settings import Settings, parse_command_line
 from .driver import Driver
 from .rpc.inference.runner import InferenceRunner
@@ -63,11 +65,9 @@ def _serve(
     driver.devices.named("cpu")  # Fails now if no worker can start.
     settings.apply_to(driver)
     runner = InferenceRunner(driver)
-    servers = Servers(driver, runner)
+    servers = Servers(driver, runner, ports=bool(arguments.http) + bool(arguments.listen))
     if arguments.metrics:
-        from .monitoring.metrics import start_metrics  # Slow to import.
-
-        driver.metrics_address = str(start_metrics(driver, arguments.metrics))
+        servers.start_metrics(arguments.metrics)
         _log.info("serving metrics on http://%s/metrics", driver.metrics_address)
     if arguments.http:
         servers.start_http(arguments.http, settings.guard)
@@ -85,11 +85,17 @@ def _serve(
         _tell_starter(handshake.READY)
 
     interval = min(_LONGEST_TICK_SECONDS, arguments.hang_timeout / 4)
+    restore_address = partial(claim.restore, driver.private_socket)
+    chores = Chores(
+        signals.obey,
+        restore_address,
+        partial(_restore_log, driver),
+        *driver.chores(interval),
+        runner.tidy,
+        servers.wake_watchers,
+    )
     while not driver.stop_requested.wait(interval):
-        claim.restore(driver.private_socket)
-        _restore_log(driver)
-        driver.tick(interval)
-        runner.tidy()
+        chores.do()
         # A driver that has lost its address can get no further clients.
         longest_idle = 0 if arguments.on_demand and not claim.is_held else arguments.idle_exit
         if longest_idle and driver.names.has_published:
@@ -103,11 +109,12 @@ def _serve(
     driver.fences.abandon_all()
     servers.refuse_new_calls(arguments.hang_timeout)
     claim.remove_socket()
+    chores = Chores(signals.obey, *driver.chores(interval))
     while not servers.join(interval):
-        driver.tick(interval)
+        chores.do()
     driver.workers.drain()
     while not driver.workers.join(interval):
-        driver.tick(interval)
+        chores.do()
 
 
 def _restore_log(driver: Driver) -> None:
@@ -129,15 +136,20 @@ class _Signals:
 
     def direct_to(self, driver: Driver) -> None:
         self._driver = driver
-        if self._count:
-            driver.stop_requested.set()
+        self.obey()
+
+    def obey(self) -> None:
+        if self._driver and self._count:
+            self._driver.stop_requested.set()
+            if self._count > 1:
+                self._driver.workers.kill_all()
 
     def _on_signal(self, *_: object) -> None:
         self._count += 1
-        if driver := self._driver:
-            # In a thread, since the interrupted code may hold the locks that these take.
-            action = driver.stop_requested.set if self._count == 1 else driver.workers.kill_all
-            threading.Thread(target=action, daemon=True).start()
+        # In a thread, since the interrupted code may hold the locks that it takes. If none can
+        # start, the next round of chores obeys.
+        with suppress(RuntimeError):
+            threading.Thread(target=self.obey, daemon=True).start()
 
 
 def _tell_starter(outcome: bytes) -> None:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.contract import errors, limits
-from nnburst_shared.system import sockets
+from nnburst_shared.system import capacity, sockets
 
 from .. import control
 from ..contexts.cpu import CpuContext
@@ -102,7 +102,14 @@ class Service:
 
     def _obey(self) -> None:
         number, command = self._daemon.recv()
-        self._start(command, partial(self._answer, number, partial(self._carry_out, command)))
+        job = partial(self._answer, number, partial(self._carry_out, command))
+        try:
+            self._start(command, job)
+        except RuntimeError as error:  # No thread can start.
+            if isinstance(command, control.Unload | control.Drain | control.ResetState):
+                job()
+            elif number:
+                self._send(number, errors.from_exception(error))
 
     def _start(self, command: control.Command, job: Callable[[], None]) -> None:
         if isinstance(command, control.Load) and command.earlier_version:
@@ -138,9 +145,7 @@ class Service:
                 for departing in self._models.channels_of(owners):
                     departing.await_departure(model)
             case control.OpenBurst(ticket, number, owner, client):
-                count = len(self._unclaimed) + len(self._scheduler.channels) + 1
-                if count > limits.BURSTS_PER_WORKER:
-                    raise errors.past_limit("bursts on a model", count, limits.BURSTS_PER_WORKER)
+                self._check_room_for_burst()
                 held, mappings = self._models.for_owner(number, owner), self._mappings_of(client)
                 self._unclaimed[ticket] = WorkerBurst(command, held, mappings, self._buffers)
             case control.CloseBurst(ticket):
@@ -179,6 +184,18 @@ class Service:
                 self._models.finish_calls()
                 os._exit(0)
         return None
+
+    def _check_room_for_burst(self) -> None:
+        """An unclaimed burst counts, since its socket is still to come."""
+        count = len(self._unclaimed) + len(self._scheduler.channels) + 1
+        if count > limits.BURSTS_PER_WORKER:
+            raise errors.past_limit("bursts on a model", count, limits.BURSTS_PER_WORKER)
+        if count > (most := int(capacity.FOR_NEWCOMERS * capacity.descriptors())):
+            advice = "close unused clients, or start the driver with a higher `ulimit -Hn`"
+            raise errors.ResourceExhaustedError(
+                f"the model's worker has descriptors for only {most} bursts; {advice}"
+            )
+        capacity.check_room("another burst", capacity.FOR_NEWCOMERS)
 
     def _drop_unclaimed(self, is_affected: Callable[[WorkerBurst], bool]) -> None:
         self._unclaimed = {t: b for t, b in self._unclaimed.items() if not is_affected(b)}

@@ -21,10 +21,10 @@ class UpdateLoader:
 
     def start(self, job: Callable[[], None]) -> None:
         with self._lock:
-            self._jobs.put(job)
             if not self.is_active:
-                self.is_active = True
                 threading.Thread(target=self._run, name="updates", daemon=True).start()
+                self.is_active = True
+            self._jobs.put(job)
 
     def _run(self) -> None:
         while True:

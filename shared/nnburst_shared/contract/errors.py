@@ -124,12 +124,17 @@ def from_exception(exception: Exception) -> Error:
     message = f"{type(exception).__name__}: {exception}"
     if isinstance(exception, MemoryError) or getattr(exception, "errno", None) in _EXHAUSTION:
         return ResourceExhaustedError(message)
+    if message == "RuntimeError: can't start new thread":  # Python has no class for it.
+        return ResourceExhaustedError(
+            "the driver cannot start a thread; close unused clients, or raise its `ulimit -u` "
+            "or its cgroup's pids.max"
+        )
     return GeneralFailureError(message)
 
 
-def past_limit(what: str, amount: int, limit: int) -> ResourceExhaustedError:
+def past_limit(what: str, amount: int, limit: int, advice: str = "") -> ResourceExhaustedError:
     return ResourceExhaustedError(
-        f"{what}: {amount} is past the limit of {limit}",
+        f"{what}: {amount} is past the limit of {limit}{advice and '; '}{advice}",
         status=ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
     )
 

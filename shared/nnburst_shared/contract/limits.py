@@ -31,6 +31,18 @@ LEASE_NS = 3600 * 10**9
 GRAPH_OPERANDS = 1 << 20
 GRAPH_DEPTH = 32
 GRAPH_TENSOR_ELEMENTS = 2**31 - 1
+SEQUENCES = 1024
+"""This and the next four apply to the Unix socket, and again to other hosts."""
+OPEN_STREAMS = 2048
+"""Of ModelStreamInfer."""
+WATCHES = 1024
+"""Streams of the health and reflection services."""
+WAITING_CALLS = 8192
+"""Of one kind, for a thread."""
+BODY_BYTES_AT_ONCE = 256 << 20
+"""Of large bodies in memory. Beyond it they take turns."""
+CONNECTIONS = 8192
+"""To each TCP port."""
 INLINE_TENSOR_BYTES = 1 << 30
 """A message of the Open Inference Protocol."""
 JSON_BYTES = 64 << 20

@@ -17,6 +17,7 @@ from .clock import seconds_left
 
 RawSocket = _socket.socket
 NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+RETRY_ACCEPT_SECONDS = 0.02
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
 _FULL_BACKLOG_SECONDS = 0.01
@@ -35,7 +36,10 @@ def accept(listener: socket.socket) -> socket.socket | None:
     """The next connection, unless it has gone or comes from another user."""
     try:
         peer, _ = listener.accept()
-    except OSError:
+    except BlockingIOError:
+        return None
+    except OSError:  # Descriptors have run out. The listener stays readable, so a loop would spin.
+        waiting.sleep(RETRY_ACCEPT_SECONDS)
         return None
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():

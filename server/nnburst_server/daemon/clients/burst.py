@@ -8,6 +8,7 @@ from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract.errors import BusyError, InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.contract.types import ExecutionResult
+from nnburst_shared.system import capacity
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
@@ -41,6 +42,8 @@ class BurstHandle:
         relay: bool,
         deadline: int | None,
     ) -> Self:
+        if relay:
+            capacity.check_room("another burst", capacity.FOR_CLIENTS)
         burst = cls(prepared)
         ticket, worker = burst.ticket, burst.worker
         try:

@@ -1,5 +1,6 @@
 """The sockets through which the kernel reports a client's death, and clients send notices."""
 
+import logging
 import selectors
 import socket
 import struct
@@ -16,6 +17,7 @@ from .sessions import Session, Sessions
 
 _PACKET_BYTES = 64
 _CREDENTIALS = struct.Struct("iII")
+_log = logging.getLogger(__name__)
 
 
 class Lifelines:
@@ -31,10 +33,13 @@ class Lifelines:
     def _run(self) -> None:
         while True:
             for key, _ in self._selector.select():
-                if key.data:
-                    self._read(key.data)
-                elif peer := sockets.accept(self._listener):
-                    self._selector.register(peer, selectors.EVENT_READ, peer)
+                try:
+                    if key.data:
+                        self._read(key.data)
+                    elif peer := sockets.accept(self._listener):
+                        self._selector.register(peer, selectors.EVENT_READ, peer)
+                except Exception:  # Without this thread, no client's death would be noticed.
+                    _log.exception("a client's lifeline failed")
 
     def _read(self, peer: socket.socket) -> None:
         try:

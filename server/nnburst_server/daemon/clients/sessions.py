@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError, past_limit
+from nnburst_shared.system import capacity
 
 from ..catalogue.holds import Client
 
@@ -111,6 +112,7 @@ class Sessions:
     def open(self, lease_seconds: float) -> Session:
         if len(self) >= limits.CLIENTS:
             raise past_limit("clients", len(self) + 1, limits.CLIENTS)
+        capacity.check_room("another client", capacity.FOR_NEWCOMERS)
         session = Session(next(self._numbers), lease_seconds)
         self._by_secret[session.secret] = session
         _log.debug("client %d has come", session.number)

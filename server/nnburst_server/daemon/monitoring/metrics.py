@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -13,8 +13,6 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
-from nnburst_shared.contract.serve_options import HostAndPort
 
 from ...counters import Counters
 from ...latencies import BUCKETS, start_of
@@ -43,13 +41,10 @@ _GAUGES = {
 }
 
 
-def start_metrics(driver: Driver, address: HostAndPort) -> HostAndPort:
-    """Returns the address that it got."""
+def registry_of(driver: Driver) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_DriverCollector(driver))
-    with os_errors(f"cannot serve metrics on {address}", InvalidArgumentError):
-        server, _ = start_http_server(address.port, address.host, registry)
-    return address._replace(port=server.server_port)
+    return registry
 
 
 class _DriverCollector(Collector):

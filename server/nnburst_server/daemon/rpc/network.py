@@ -15,8 +15,6 @@ from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgume
 from nnburst_shared.contract.serve_options import HostAndPort
 
 TOKEN_ADVICE = "send the header authorization: Bearer TOKEN"
-REMOTE_CALLS = 256
-"""How many requests from other hosts run at once, for gRPC and for HTTP."""
 
 
 class Guard(NamedTuple):

@@ -139,10 +139,9 @@ class Launcher:
         return started.result()
 
     def _watch(self, target: Callable[..., None], *arguments: object) -> None:
-        self._watcher = threading.Thread(
-            target=target, args=arguments, name="template", daemon=True
-        )
-        self._watcher.start()
+        watcher = threading.Thread(target=target, args=arguments, name="template", daemon=True)
+        watcher.start()
+        self._watcher = watcher
 
     def _await_template(self, template: Template, wait: Callable[[], int]) -> None:
         """If it is killed, the next worker's start replaces it."""

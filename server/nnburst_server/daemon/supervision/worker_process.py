@@ -13,7 +13,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from nnburst_shared.contract.errors import DeadObjectError, Error, MissedDeadlineError
+from nnburst_shared.contract.errors import (
+    DeadObjectError,
+    Error,
+    MissedDeadlineError,
+    from_exception,
+)
 from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.lockfile import remove
 
@@ -134,22 +139,26 @@ class WorkerProcess:
     def _supervise(self) -> None:
         try:
             process = self._spawn()
-        except OSError as error:
-            self._end(f"the worker could not start: {error}")
+        except (OSError, RuntimeError) as error:
+            self._end(f"the worker could not start: {from_exception(error)}")
             return
         writer = threading.Thread(
             target=self._write, args=[process], name="worker-writer", daemon=True
         )
-        writer.start()
-        if self.is_for_object:
-            threading.Thread(target=self._end_children, name="worker-exit", daemon=True).start()
+        try:
+            writer.start()
+            if self.is_for_object:
+                threading.Thread(target=self._end_children, name="worker-exit", daemon=True).start()
+        except RuntimeError as error:
+            self.kill(f"the worker could not start: {from_exception(error)}")
         with suppress(EOFError, OSError):
             while True:
                 self._receive(*process.connection.recv())
         self.kill("")
         code = process.wait()
         self._outbox.put(None)
-        writer.join()
+        if writer.is_alive():
+            writer.join()
         process.connection.close()
         self.last_calls = running_calls.read_running(self._call_table)
         how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"

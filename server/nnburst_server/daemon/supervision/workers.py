@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -80,7 +81,8 @@ class Workers:
             self._models[worker] += 1
             worker.has_served, self._acquired_at = True, monotonic()
             if self._starts_are_slow and not self._spares():
-                self._start()
+                with suppress(RuntimeError):  # No thread can start, and a spare can wait.
+                    self._start()
             return worker
 
     def start_for_object(self, environment: Mapping[bytes, bytes]) -> WorkerProcess:
@@ -122,9 +124,9 @@ class Workers:
         self._launcher.collect_orphans()
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
-            self._adjust_spares(needs_one=expects_a_load or self._starts_are_slow)
             for worker in self._all:
                 worker.check_health(elapsed, hang_timeout)
+            self._adjust_spares(needs_one=expects_a_load or self._starts_are_slow)
 
     def refresh_reports(self) -> None:
         with self._lock:

@@ -66,7 +66,9 @@ class Scheduler:
         """Answered channels whose next call could not start anyway, so it need wake nobody."""
         self._is_quiet = False
         self._is_monitor_asleep = False
-        self._start_executor()
+        self._unstarted: deque[int] = deque()
+        """Executors for which no thread could start. They count as busy, so calls go to others."""
+        self._start(partial(self._execute, self._queues.reserve_executor(ANY_CORE)))
 
     def accept(self, peer: socket.socket, version: int, burst: WorkerBurst) -> Channel:
         """Opens a channel for a client that knows at most `version`. For one thread only."""
@@ -245,6 +247,8 @@ class Scheduler:
     def _on_ring(self, channel: Channel) -> None:
         if (core := channel.hand_off_core) is not None:
             self._start_executor(core)
+        elif self._unstarted:
+            self._start_executor()
         # Letting go of a channel that has a call puts it in the C loop's queue.
         needs_python = channel.closing or channel.version == SOCKET_ONLY
         if self._claim(channel) and (needs_python or not self._queues.release(channel.number)):
@@ -268,8 +272,15 @@ class Scheduler:
             self._start_executor()
 
     def _start_executor(self, core: int = ANY_CORE) -> None:
-        if (executor := self._queues.reserve_executor(core)) >= 0:
+        try:
+            executor = self._unstarted.popleft()
+        except IndexError:
+            if (executor := self._queues.reserve_executor(core)) < 0:
+                return
+        try:
             self._start(partial(self._execute, executor))
+        except RuntimeError:
+            self._unstarted.append(executor)
 
     def _find_rivals(self, channel: Channel) -> None:
         settings = channel.burst.settings

@@ -1,9 +1,9 @@
 """A model's configuration and statistics, in the protocol's messages. No I/O."""
 
-import json
 import time
 from collections.abc import Mapping
 
+from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.types import UNKNOWN, DeviceType, Interface, TensorSpec
 
 from ....counters import Counters
@@ -45,7 +45,7 @@ def configuration(
     elif batches:
         config.dynamic_batching.SetInParent()
     for keyword, value in options.items():
-        config.parameters[keyword].string_value = json.dumps(value)
+        config.parameters[keyword].string_value = strict_json.dumps(value)
     return config
 
 

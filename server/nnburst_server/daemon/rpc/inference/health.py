@@ -1,6 +1,8 @@
 """gRPC's standard health service."""
 
+import queue
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import grpc
@@ -11,7 +13,6 @@ from .service import DESCRIPTOR as INFERENCE
 from .service import InferenceService
 
 DESCRIPTOR: Any = pb.DESCRIPTOR.services_by_name["Health"]
-_WATCH_SECONDS = 0.2
 _Response = pb.HealthCheckResponse
 
 
@@ -21,6 +22,7 @@ class HealthService:
     def __init__(self, driver: Driver, inference: InferenceService) -> None:
         self._driver = driver
         self._inference = inference
+        self._watchers: dict[queue.SimpleQueue[None], tuple[str, _Response]] = {}
 
     def Check(self, request: pb.HealthCheckRequest, context: grpc.ServicerContext) -> _Response:
         if (response := self._state(request.service)).status == _Response.SERVICE_UNKNOWN:
@@ -32,11 +34,27 @@ class HealthService:
     ) -> Iterator[_Response]:
         """The stream ends when the driver stops, so that the driver need not wait for it."""
         yield (last := self._state(request.service))
-        is_stopping = False
-        while context.is_active() and not is_stopping:
-            is_stopping = self._driver.stop_requested.wait(_WATCH_SECONDS)
-            if (response := self._state(request.service)) != last:
-                yield (last := response)
+        self._watchers[bell := queue.SimpleQueue[None]()] = request.service, last
+        try:
+            is_stopping = not context.add_callback(lambda: bell.put(None))
+            while context.is_active() and not is_stopping:
+                if not self._driver.stop_requested.is_set():
+                    bell.get()
+                is_stopping = self._driver.stop_requested.is_set()
+                if (response := self._state(request.service)) != last:
+                    self._watchers[bell] = request.service, response
+                    yield (last := response)
+        finally:
+            del self._watchers[bell]
+
+    def wake_watchers(self) -> None:
+        """Wakes those that have news. If each woke to look, a thousand would keep the GIL busy."""
+        if not self._watchers:
+            return
+        state_of, is_stopping = cache(self._state), self._driver.stop_requested.is_set()
+        for bell, (name, last) in self._watchers.copy().items():
+            if bell.empty() and (is_stopping or state_of(name) != last):
+                bell.put(None)
 
     def _state(self, name: str) -> _Response:
         if not name:

@@ -26,6 +26,7 @@ _CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
+_VALUES_AT_ONCE = 1 << 14  # Other threads wait while these are converted.
 FindRegion = Callable[[str], RegisteredRegion]
 
 
@@ -155,7 +156,7 @@ def _region_slice(given: Mapping[str, pb.InferParameter], find: FindRegion) -> R
 
 def _packed(tensor: pb.ModelInferRequest.InferInputTensor, spec: TensorSpec) -> bytes:
     field = _CONTENTS_FIELDS.get(tensor.datatype)
-    values = list(getattr(tensor.contents, field)) if field else []
+    values = getattr(tensor.contents, field) if field else []
     if len(values) != (count := math.prod(tensor.shape)):
         raise InvalidArgumentError(
             f"input {spec.name!r} needs {count} values in {field or 'raw_input_contents'}, "
@@ -163,7 +164,8 @@ def _packed(tensor: pb.ModelInferRequest.InferInputTensor, spec: TensorSpec) -> 
         )
     if spec.dtype.hasobject:
         return b"".join(struct.pack("<I", len(value)) + value for value in values)
+    steps = (values[start : start + _VALUES_AT_ONCE] for start in range(0, count, _VALUES_AT_ONCE))
     try:
-        return np.array(values, spec.dtype).tobytes()
+        return b"".join(np.array(step, spec.dtype).tobytes() for step in steps)
     except OverflowError as error:
         raise InvalidArgumentError(f"input {spec.name!r}: {error}") from None

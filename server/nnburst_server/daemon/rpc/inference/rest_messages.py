@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
-from nnburst_shared.contract import limits
+from nnburst_shared.contract import limits, strict_json
 from nnburst_shared.contract.elements import (
     STRING,
     decode_strings,
@@ -42,13 +42,7 @@ _PARAMETER_FIELDS = {
 }
 
 
-def check_json_size(size: int) -> None:
-    if size > limits.JSON_BYTES:
-        raise past_limit("bytes of JSON (binary data may be larger)", size, limits.JSON_BYTES)
-
-
 def parse_json(text: bytes) -> Any:
-    check_json_size(len(text))
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -121,16 +115,14 @@ def decode_raw_request(body: bytes, interface: Interface) -> pb.ModelInferReques
 
 
 def encode_response(
-    request: pb.ModelInferRequest, response: pb.ModelInferResponse
+    response: pb.ModelInferResponse, prefers_binary: bool
 ) -> tuple[bytes, list[bytes]]:
     """The JSON, and the binary data that follows it."""
-    by_default = parameter(request.parameters, "binary_data_output", bool)
     outputs, binary = [], []
     for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
         shape = tuple(tensor.shape)
         entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": shape}
-        is_binary = parameter(tensor.parameters, "binary_data", bool)
-        if by_default if is_binary is None else is_binary:
+        if _is_binary(tensor, prefers_binary):
             entry["parameters"] = {"binary_data_size": len(content)}
             binary.append(content)
         elif (dtype := _dtype(tensor.datatype, f"output {tensor.name!r}")).hasobject:
@@ -143,7 +135,17 @@ def encode_response(
         outputs.append(entry)
     fields = {"model_name": response.model_name, "model_version": response.model_version}
     fields |= {"id": response.id} if response.id else {}
-    return json.dumps({**fields, "outputs": outputs}, separators=(",", ":")).encode(), binary
+    return strict_json.dumps({**fields, "outputs": outputs}, separators=(",", ":")).encode(), binary
+
+
+def bytes_for_json(response: pb.ModelInferResponse, prefers_binary: bool) -> int:
+    """The size of the outputs that `encode_response` has to write out."""
+    contents = response.raw_output_contents
+    return sum(
+        len(contents[place])
+        for place, tensor in enumerate(response.outputs)
+        if not _is_binary(tensor, prefers_binary)
+    )
 
 
 def plain(message: Message) -> dict[str, Any]:
@@ -163,6 +165,11 @@ def plain(message: Message) -> dict[str, Any]:
         for field in message.DESCRIPTOR.fields
         if not field.has_presence or message.HasField(field.name)
     }
+
+
+def _is_binary(tensor: pb.ModelInferResponse.InferOutputTensor, by_default: bool) -> bool:
+    wish = parameter(tensor.parameters, "binary_data", bool)
+    return by_default if wish is None else bool(wish)
 
 
 def _typed(value: object, kind: type[_Kind], what: str) -> _Kind:
@@ -200,17 +207,23 @@ def _dtype(name: str, what: str) -> np.dtype[Any]:
 
 def _packed(data: list[Any], tensor: pb.ModelInferRequest.InferInputTensor, what: str) -> bytes:
     dtype, shape = _dtype(tensor.datatype, what), tuple(tensor.shape)
-    values = np.array(data, STRING)
-    if values.shape not in (shape, (math.prod(shape),)):
-        raise InvalidArgumentError(f"{what} has the shape {shape}, and its data {values.shape}")
+    found: tuple[int, ...] = (len(data),)
+    if list in (kinds := set(map(type, data))):
+        nested = np.array(data, STRING)
+        found, data = nested.shape, nested.ravel().tolist()
+        kinds = set(map(type, data))
+    if found not in (shape, (math.prod(shape),)):
+        raise InvalidArgumentError(f"{what} has the shape {shape}, and its data {found}")
     allowed = _JSON_TYPES.get(dtype.kind, {int, float})
-    for kind in set(map(type, values.ravel())) - allowed:
-        example = json.dumps(next(value for value in values.ravel() if type(value) is kind))
+    if float in allowed and list not in kinds and kinds - allowed:
+        kinds = set(map(type, data := strict_json.read_floats(data)))
+    for kind in kinds - allowed:
+        example = json.dumps(next(value for value in data if type(value) is kind))
         raise InvalidArgumentError(f"{what} is {tensor.datatype}, and cannot hold {example[:40]}")
     if dtype.hasobject:
-        return encode_strings(values.ravel())
+        return encode_strings(np.array(data, STRING))
     try:
         with np.errstate(over="raise"):
-            return np.array(values.tolist(), dtype).tobytes()
+            return np.array(data, dtype).tobytes()
     except (OverflowError, FloatingPointError, TypeError):
         raise InvalidArgumentError(f"{what} has a value too large for {tensor.datatype}") from None

@@ -1,7 +1,9 @@
 """Gives each request of the protocol a call slot: a shared one, or its sequence's own."""
 
+import queue
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic, sleep
@@ -14,18 +16,22 @@ from nnburst_shared.contract.errors import (
     InvalidArgumentError,
     MissedDeadlineError,
     NameChangedError,
+    ResourceExhaustedError,
     StateLostError,
     past_limit,
 )
 from nnburst_shared.contract.types import Interface
+from nnburst_shared.system import capacity
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
+from nnburst_shared.system.segments import Segment
 
 from ...catalogue.crash_history import CrashHistory
 from ...catalogue.holds import Client, Hold
 from ...catalogue.versions import Overlay
 from ...clients.prepared_model import PreparedModelHandle, SchedulingHints
 from ...driver import Driver
+from ..shares import Share
 from .messages import Answer, InferRequest
 from .region_writers import RegionWriters
 from .regions import Regions
@@ -36,6 +42,7 @@ _MOST_SLOTS_WITH_ABANDONED = 16
 _MOST_IDLE_BYTES = 256 << 20
 IDLE_SECONDS = 60.0
 _CALLER_CHECK_SECONDS = 0.1
+_TURN_CHECK_SECONDS = 2.0  # Thousands of streams may wait for a turn.
 _DAEMON = Client(0)
 
 
@@ -47,13 +54,16 @@ class SequenceStep(NamedTuple):
     is_last: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sequence:
     slot: InferenceSlot | None = None
+    peers: set["_Sequence"] = field(default_factory=set)
+    """The open sequences of its share. It is one of them for as long as it has a slot."""
     used_at: float = field(default_factory=monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def end(self) -> None:
+        self.peers.discard(self)
         slot, self.slot = self.slot, None
         if slot:
             slot.close()
@@ -65,8 +75,9 @@ class InferenceRunner:
         self._driver = driver
         self._called_at = monotonic()
         self._lock = threading.Lock()
-        self._slots: dict[str, CallSlots[InferenceSlot]] = {}
+        self._slots: dict[tuple[str, Share], CallSlots[InferenceSlot]] = {}
         self._sequences: dict[tuple[str, int | str], _Sequence] = {}
+        self._open_sequences: dict[Share, set[_Sequence]] = {}
         self._region_writers = RegionWriters()
         self._crashes = CrashHistory()
 
@@ -81,23 +92,39 @@ class InferenceRunner:
         return replica.interface
 
     def run(
-        self, name: str, request: InferRequest, deadline: int | None, caller: Requester
+        self,
+        name: str,
+        request: InferRequest,
+        deadline: int | None,
+        caller: Requester,
+        share: Share,
     ) -> Answer:
         self._called_at = monotonic()
         self._wait_for_turn(name, request, deadline, caller)
-        slots = self._slots.get(name) or self._slots.setdefault(
-            name, CallSlots(_MOST_SLOTS_WITH_ABANDONED)
+        slots = self._slots.get(key := (name, share)) or self._slots.setdefault(
+            key, CallSlots(_MOST_SLOTS_WITH_ABANDONED)
         )
-        new_slot = partial(self._new_slot, name, request.interface)
-        while not (slot := slots.take(new_slot)).suits(request.interface):
-            slot.close()
+
+        def new_slot() -> InferenceSlot:
+            unused = self._unused_slots(share)
+            unused.sort(key=lambda slot: slot.used_at, reverse=True)
+            self._close_unused(set(unused[share.turns.qsize() :]))  # Each has a descriptor.
+            return self._new_slot(name, request.interface, share)
 
         def give_back() -> None:
             slots.give_back(slot)
-            if self._slots.get(name) is not slots:  # The name has been unpublished.
+            share.turns.put(None)
+            if self._slots.get(key) is not slots:  # The name has been unpublished.
                 slots.close_unused(lambda slot: True)
             self._limit_idle_memory()
 
+        _take_turn(share, deadline, caller)
+        try:
+            while not (slot := slots.take(new_slot)).suits(request.interface):
+                slot.close()
+        except BaseException:
+            share.turns.put(None)
+            raise
         return self._run_in(slot, name, request, deadline, caller, give_back)
 
     def run_step(
@@ -107,6 +134,7 @@ class InferenceRunner:
         step: SequenceStep,
         deadline: int | None,
         caller: Requester,
+        share: Share,
     ) -> Answer:
         self._wait_for_turn(name, request, deadline, caller)
         sequence = self._find_sequence(name, step)
@@ -115,8 +143,7 @@ class InferenceRunner:
         try:
             # A first step that timed out while its burst opened has left an unused slot.
             if step.is_first and (not sequence.slot or sequence.slot.has_started_a_run):
-                sequence.end()
-                sequence.slot = self._new_slot(name, request.interface)
+                self._begin(sequence, self._new_slot(name, request.interface, share), share)
             if not sequence.slot:
                 raise InvalidArgumentError(
                     f"the sequence {step.sequence!r} has ended or not begun; set sequence_start"
@@ -126,6 +153,10 @@ class InferenceRunner:
             return self._run_in(sequence.slot, name, request, deadline, caller, lambda: None)
         except (DeadObjectError, StateLostError):
             sequence.end()
+            raise
+        except ResourceExhaustedError:
+            if step.is_first:  # Or a sequence that never began would keep its place.
+                sequence.end()
             raise
         finally:
             if step.is_last and sequence.slot and sequence.slot.has_started_a_run:
@@ -137,10 +168,10 @@ class InferenceRunner:
         """Lets go of unregistered regions, and of slots and sequences that lie unused."""
         registered = {region.token for region in self.regions.all().values()}
         oldest = monotonic() - IDLE_SECONDS
-        for name, slots in self._slots.copy().items():
+        for (name, share), slots in self._slots.copy().items():
             slots.close_unused(lambda slot: slot.used_at < oldest or slot.has_lost_worker)
             if name not in self._driver.names.entries:
-                self._slots.pop(name).close_unused(lambda slot: True)
+                self._slots.pop((name, share), slots).close_unused(lambda slot: True)
         for slot in self._unused_slots():
             slot.keep_only(registered)
         with self._lock:
@@ -200,15 +231,33 @@ class InferenceRunner:
     def _find_sequence(self, name: str, step: SequenceStep) -> _Sequence:
         with self._lock:
             if (key := (name, step.sequence)) not in self._sequences and step.is_first:
-                if (count := len(self._sequences) + 1) > limits.OBJECTS_PER_CLIENT:
-                    raise past_limit("sequences", count, limits.OBJECTS_PER_CLIENT)
                 self._sequences[key] = _Sequence()
             sequence = self._sequences.get(key) or _Sequence()
             sequence.used_at = self._called_at = monotonic()
             return sequence
 
-    def _new_slot(self, name: str, interface: Interface) -> InferenceSlot:
-        return InferenceSlot(name, interface, partial(self._prepare, name))
+    def _begin(self, sequence: _Sequence, slot: InferenceSlot, share: Share) -> None:
+        if not sequence.slot:
+            capacity.check_room("another sequence", capacity.FOR_NEWCOMERS)
+        with self._lock:
+            sequence.end()
+            if len(peers := self._open_sequences.setdefault(share, set())) >= share.sequences:
+                advice = "end some with sequence_end"
+                if share.sequences < limits.SEQUENCES:
+                    advice += ", or start the driver with a higher `ulimit -Hn`"
+                raise past_limit("sequences", len(peers) + 1, share.sequences, advice)
+            peers.add(sequence)
+            sequence.slot, sequence.peers = slot, peers
+
+    def _new_slot(self, name: str, interface: Interface, share: Share) -> InferenceSlot:
+        prepare, create_pool = partial(self._prepare, name), partial(self._create_pool, share)
+        return InferenceSlot(name, interface, prepare, create_pool)
+
+    def _create_pool(self, share: Share, size: int) -> Segment:
+        with suppress(ResourceExhaustedError):
+            return share.create_pool(size)
+        self._close_unused(set(self._unused_slots()))
+        return share.create_pool(size)
 
     def _prepare(self, name: str, is_wanted: Callable[[], bool]) -> PreparedModelHandle:
         try:
@@ -219,8 +268,8 @@ class InferenceRunner:
             raise NameChangedError(f"{name!r} has been unpublished") from None
         return PreparedModelHandle(self._driver.models, hold, replica, SchedulingHints())
 
-    def _unused_slots(self) -> list[InferenceSlot]:
-        every = self._slots.copy().values()
+    def _unused_slots(self, of: Share | None = None) -> list[InferenceSlot]:
+        every = [slots for (_, share), slots in self._slots.copy().items() if of in (None, share)]
         return [slot for slots in every for slot in (*slots.idle.copy(), *slots.abandoned)]
 
     def _limit_idle_memory(self) -> None:
@@ -230,8 +279,20 @@ class InferenceRunner:
             if excess > 0:
                 surplus.add(slot)
                 excess -= slot.own_bytes
+        self._close_unused(surplus)
+
+    def _close_unused(self, surplus: set[InferenceSlot]) -> None:
         for slots in self._slots.copy().values() if surplus else ():
             slots.close_unused(surplus.__contains__)
+
+
+def _take_turn(share: Share, deadline: int | None, caller: Requester) -> None:
+    while True:
+        try:
+            return share.turns.get(timeout=seconds_left(deadline, _TURN_CHECK_SECONDS))
+        except queue.Empty:
+            if not seconds_left(deadline) or not caller.is_active():
+                raise MissedDeadlineError("the driver was busy with other calls") from None
 
 
 def _new_hold(name: str) -> Hold:

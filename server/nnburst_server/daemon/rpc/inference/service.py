@@ -25,6 +25,7 @@ from ...catalogue.names import Entry
 from ...catalogue.versions import describe_options
 from ...driver import Driver
 from ...monitoring.rows import rows
+from ..shares import Share
 from . import descriptions, messages
 from . import open_inference_pb2 as pb
 from .messages import Answer, parameter
@@ -52,12 +53,13 @@ class _NotFoundError(Error):
 
 
 class InferenceService:
-    """Over TCP, where `is_local` is false, it offers no shared memory and reveals no path."""
+    """Over TCP it offers no shared memory and reveals no path."""
 
-    def __init__(self, driver: Driver, runner: InferenceRunner, is_local: bool) -> None:
+    def __init__(self, driver: Driver, runner: InferenceRunner, share: Share) -> None:
         self._driver = driver
         self._runner = runner
-        self._is_local = is_local
+        self._share = share
+        self._is_local = share.is_local
 
     def handler(self, method: str) -> Callable[[Any, ServicerContext], Any] | None:
         if method.startswith("SystemSharedMemory") and not self._is_local:
@@ -257,11 +259,12 @@ class InferenceService:
         name, given = request.model_name, request.parameters
         call = messages.decode_call(request, interface, self._region)
         if not interface.is_stateful:
-            return self._runner.run(name, call, deadline, context)
+            return self._runner.run(name, call, deadline, context, self._share)
         if not (sequence := parameter(given, "sequence_id", int, str)):
             raise InvalidArgumentError(f"{name!r} has state, so a request needs a sequence_id")
         ends = (bool(parameter(given, f"sequence_{end}", bool)) for end in ("start", "end"))
-        return self._runner.run_step(name, call, SequenceStep(sequence, *ends), deadline, context)
+        step = SequenceStep(sequence, *ends)
+        return self._runner.run_step(name, call, step, deadline, context, self._share)
 
     def _offered(self) -> dict[str, Entry]:
         entries = self._driver.names.entries.copy()

@@ -44,13 +44,20 @@ Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
 
 
 class InferenceSlot(BaseCallSlot):
-    def __init__(self, name: str, interface: Interface, prepare: Prepare) -> None:
+    def __init__(
+        self,
+        name: str,
+        interface: Interface,
+        prepare: Prepare,
+        create_pool: Callable[[int], Segment],
+    ) -> None:
         super().__init__()
         self._name = name
         self.used_at = monotonic()
         self.has_started_a_run = False
         self._interface = interface
         self._prepare = prepare
+        self._create_pool = create_pool
         self._burst: BurstHandle | None = None
         self._opening: BackgroundJob | None = None
         self._has_state = False
@@ -66,7 +73,7 @@ class InferenceSlot(BaseCallSlot):
 
     @property
     def is_opening(self) -> bool:
-        return bool(self._opening and not self._opening.is_done)
+        return bool((opening := self._opening) and not opening.is_done)
 
     @property
     def is_released(self) -> bool:
@@ -112,7 +119,7 @@ class InferenceSlot(BaseCallSlot):
         return interface is self._interface
 
     def wait_until_released(self, deadline: int | None) -> None:
-        if self._opening and not self._opening.wait(deadline):
+        if (opening := self._opening) and not opening.wait(deadline):
             raise _not_ready()
         if burst := self._burst:
             with suppress(DeadObjectError):  # A dead worker holds nothing.
@@ -127,7 +134,8 @@ class InferenceSlot(BaseCallSlot):
     def close(self) -> None:
         self.move(CLOSE)
         self._drop_burst()
-        for segment, _ in self._pools.copy().values():
+        pools, self._pools = self._pools, {}
+        for segment, _ in pools.values():
             segment.unlink()
 
     def _copy_in(self, request: InferRequest) -> CallLayout:
@@ -202,6 +210,7 @@ class InferenceSlot(BaseCallSlot):
         self._opening = job = BackgroundJob(work)
         if not job.wait(deadline):
             raise _not_ready()
+        self._opening = None  # It holds a descriptor.
         return job.raise_error()
 
     def _open_burst(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> None:
@@ -227,7 +236,8 @@ class InferenceSlot(BaseCallSlot):
             if old := self._pools.pop(kind, None):
                 self._release_token(old[1])
                 old[0].unlink()
-            self._pools[kind] = Segment.create(pool_size(size)), next(regions.tokens)
+                del old  # So that its memory counts as free.
+            self._pools[kind] = self._create_pool(pool_size(size)), next(regions.tokens)
 
     def _name_pool(self, pool: Hashable) -> tuple[Pool, int]:
         if own := self._pools.get(pool):
