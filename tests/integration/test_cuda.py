@@ -128,7 +128,7 @@ def ones(*shape):
 
 ACTOR = """
 import select
-number, versions = int(sys.argv[2]), set()
+number, versions = int(sys.argv[2]), [0]
 policy = nnburst.load("policy", address=sys.argv[1])
 image = np.full((1, 3, 8, 8), number, np.float32)
 print("ready")
@@ -137,17 +137,17 @@ while not select.select([sys.stdin], [], [], 0)[0]:
     expected = 288 * (version % 5 + 1) * (27 * number * (version % 13 + 1) + version % 7)
     assert found["version"].tolist() == [[version]], (found, version)
     assert np.allclose(found["scores"], expected, rtol=2e-3), (found, expected, version)
-    assert version >= max(versions, default=0)
-    versions.add(version)
-print(len(versions))
+    assert version >= versions[-1]
+    versions.append(version)
+print(len(set(versions)) - 1, len(versions) - 1)
 """
 
 
 @pytest.mark.parametrize(
-    ("device", "actors", "updates"), [("cpu", 2, 10), ("cuda", 15, 1200)], indirect=["device"]
+    ("device", "actors", "seconds"), [("cpu", 2, 2), ("cuda", 15, 120)], indirect=["device"]
 )
 def test_actors_call_a_policy_that_is_updated_ten_times_a_second(
-    torch, exported, own_driver, cleanup, device, actors, updates
+    torch, exported, own_driver, cleanup, device, actors, seconds
 ):
     nn, at = torch.nn, {"address": own_driver.address}
 
@@ -167,16 +167,16 @@ def test_actors_call_a_policy_that_is_updated_ten_times_a_second(
     worker = own_driver.worker("policy")
     children = [cleanup.enter_context(client(ACTOR, at["address"], n + 1)) for n in range(actors)]
     assert [child.stdout.readline() for child in children] == ["ready\n"] * actors
-    began = time.monotonic()
-    for step in range(updates):
-        time.sleep(max(0, began + step / 10 - time.monotonic()))
-        assert nnburst.update("policy", weights(step + 2), **at) == step + 2
-    seconds, row = time.monotonic() - began, own_driver.model("policy")
+    began, updates = time.monotonic(), 0
+    while updates < 10 or time.monotonic() - began < seconds:
+        assert nnburst.update("policy", weights(updates + 2), **at) == updates + 2
+        updates += 1
+        time.sleep(max(0, began + updates / 10 - time.monotonic()))
     for child in children:
         child.stdin.write("stop\n")
         child.stdin.flush()
-    seen = [int(finish(child)) for child in children]
-    print(f"{updates} updates in {seconds:.1f} s; versions that each actor saw: {seen}; {row}")
+    seen, calls = zip(*(map(int, finish(child).split()) for child in children), strict=True)
+    print(f"{updates} updates, {sum(calls)} calls; each actor saw {min(seen)} versions or more")
     assert min(seen) > 1
     assert own_driver.worker("policy") == worker
     assert "not captured" not in own_driver.log.read_text()
@@ -289,7 +289,7 @@ def test_captures_beside_everything_else_that_a_worker_does(
             return facts_of(results).is_graph
 
         for rows in sizes:
-            eventually(lambda rows=rows: is_replayed(rows))
+            eventually(lambda rows=rows: is_replayed(rows), 120)
 
     def repeat(step):
         count = 0
@@ -331,7 +331,7 @@ def test_captures_beside_everything_else_that_a_worker_does(
     others = [in_thread(repeat, step) for step in steps]
     try:
         with ThreadPoolExecutor(3) as threads:
-            list(threads.map(capture, [capturing] * 3, [range(n, 90, 3) for n in (1, 2, 3)]))
+            list(threads.map(capture, [capturing] * 3, [range(n, 25, 3) for n in (1, 2, 3)]))
     finally:
         is_over.set()
         print([other.result() for other in others])

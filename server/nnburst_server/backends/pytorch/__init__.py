@@ -1,7 +1,10 @@
 """torch.export's .pt2 files. Every worker imports this file, so it imports no engine."""
 
+import functools
+import gc
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from nnburst_shared.contract.types import DeviceType, PrepareOptions
 
@@ -24,6 +27,7 @@ class PyTorchBackend(Backend):
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
         import_extra("torch", "torch", file.label)
+        _import_loader()
         from .cpu import CpuProgram
         from .cuda import CudaProgram, open_device
         from .exported import load
@@ -38,3 +42,12 @@ class PyTorchBackend(Backend):
             from .recorder import release_memory
 
             release_memory()
+
+
+@functools.cache
+def _import_loader() -> None:
+    """Keeps PyTorch's modules out of collections, which would stall all calls for 0.3 s each."""
+    for module in "torch._dynamo", "torch._export.serde.serialize", "torch.export.pt2_archive":
+        import_module(module)
+    gc.collect()
+    gc.freeze()

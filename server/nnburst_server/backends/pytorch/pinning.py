@@ -1,7 +1,10 @@
 """On CUDA, importing a pool means registering it as pinned memory."""
 
+import functools
 import mmap
+import queue
 import threading
+import time
 import weakref
 from contextlib import suppress
 
@@ -11,8 +14,11 @@ import torch
 from nnburst_shared.contract.types import Array
 
 _PORTABLE = 1
-_lock = threading.RLock()
+# An update binds every request anew, and pinning each pool again would take longer than the rest.
+_LINGER_SECONDS = 0.5
+_lock = threading.Lock()
 _users: dict[int, int] = {}
+_dropped: queue.SimpleQueue[tuple[float, mmap.mmap]] = queue.SimpleQueue()
 
 
 class Pin:
@@ -23,7 +29,7 @@ class Pin:
         while isinstance(base, np.ndarray | memoryview):
             base = base.obj if isinstance(base, memoryview) else base.base
         if isinstance(base, mmap.mmap) and _register(base):
-            weakref.finalize(self, _unregister, base)
+            weakref.finalize(self, lambda: _dropped.put((time.monotonic(), base)))
 
 
 def _address(pool: mmap.mmap) -> int:
@@ -33,6 +39,7 @@ def _address(pool: mmap.mmap) -> int:
 def _register(pool: mmap.mmap) -> bool:
     address = _address(pool)
     with _lock:
+        _start_unpinning(torch.cuda.current_device())
         if address not in _users and int(
             torch.cuda.cudart().cudaHostRegister(address, len(pool), _PORTABLE)
         ):
@@ -42,7 +49,18 @@ def _register(pool: mmap.mmap) -> bool:
     return True
 
 
-def _unregister(pool: mmap.mmap) -> None:
+@functools.cache
+def _start_unpinning(device: int) -> None:
+    def unpin() -> None:
+        torch.cuda.set_device(device)
+        while True:
+            _unregister(*_dropped.get())
+
+    threading.Thread(target=unpin, name="unpinning", daemon=True).start()
+
+
+def _unregister(dropped_at: float, pool: mmap.mmap) -> None:
+    time.sleep(max(0.0, dropped_at + _LINGER_SECONDS - time.monotonic()))
     address = _address(pool)
     with _lock:
         _users[address] -= 1

@@ -132,7 +132,7 @@ def release_memory() -> None:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """A finaliser may unpin or free memory, which a thread that captures must not."""
+    """A finaliser may free memory, which a thread that captures must not."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
