@@ -30,7 +30,7 @@ from ..contexts.cpu import CpuContext
 from ..counters import Counters
 from ..native import NativeCall
 from ..tensors import FactoryRegistry, TensorHandle, TensorInfo
-from .rows import RowAxes, RowFindings
+from .rows import RowAxes, RowFindings, misnamed_output
 from .runner import Runner, RunnerOutputs
 from .sizes import next_half_step
 
@@ -198,7 +198,7 @@ class Program(ABC):
 
     def follow_rows(self, axes: RowAxes) -> RowFindings:
         """Asked once, of a model that is to batch. The worker tries one that is left in doubt."""
-        return RowFindings(self.row_mixing(axes.inputs))
+        return RowFindings(self.row_mixing(axes.inputs) or misnamed_output(self.interface, axes))
 
     def call_engine(self, function: str) -> object:
         """Calls a function of the engine that is no execution. The result has JSON's types."""

@@ -136,7 +136,3 @@ def _kept_apart(inputs: Iterable[Hashable], operations: Iterable[Operation]) -> 
         if operation.keeps_apart is not None and fed <= apart.intersection(operation.keeps_apart):
             apart.update(operation.writes)
     return apart
-
-
-def first_mixing(inputs: Mapping[Any, int], operations: Iterable[Operation]) -> str:
-    return _first_mixing(inputs, operations)

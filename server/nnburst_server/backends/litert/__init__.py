@@ -14,9 +14,10 @@ from nnburst_shared.contract.types import DeviceType, Interface, PrepareOptions
 from ... import native
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program, engine_options, import_extra
 from .compiled import CompiledModels, can_compile
-from .inspection import inspect, row_mixing
+from .inspection import inspect
 from .interpreter import Interpreter, spec_of
 from .program import LiteRtProgram
+from .rows import follow_rows
 
 # A larger model's runs are so long that Python's part in a call does not matter.
 _SMALL_MODEL_BYTES = 8 << 20
@@ -56,8 +57,8 @@ class LiteRtBackend(Backend):
         interface = Interface(inputs, outputs, facts.has_state)
         program = LiteRtProgram(interface, new_interpreter, options.threads)
         program.placement = {"cpu": facts.operators}
-        indices = {name: details["index"] for name, details in first.inputs.items()}
-        program.find_row_mixing = partial(row_mixing, content, first.subgraph, indices)
+        indices = [{name: found["index"] for name, found in side.items()} for side in sides]
+        program.row_follower = partial(follow_rows, content, first.subgraph, indices)
         if facts.has_state or not is_allocated:
             return program
         program.idle.append(first)

@@ -15,6 +15,7 @@ from nnburst_shared.contract.types import Array, ExecutionConfig, Interface
 from ...native import NativeCall
 from ...tensors import TensorHandle
 from .. import Binding, Load, Program
+from ..rows import RowAxes, RowFindings
 from ..runner import FunctionRunner, Runner, RunnerOutputs
 from .compiled import CompiledModels
 from .interpreter import Interpreter
@@ -30,7 +31,7 @@ class LiteRtProgram(Program):
         self, interface: Interface, new_interpreter: Callable[[int], Interpreter], threads: int
     ) -> None:
         self.interface = interface
-        self.find_row_mixing: Callable[[Mapping[str, int]], str] = lambda row_axes: ""
+        self.row_follower: Callable[[RowAxes], RowFindings] = lambda axes: RowFindings()
         self.compiled: CompiledModels | None = None
         self.idle: deque[Interpreter] = deque()
         self._new_interpreter = new_interpreter
@@ -49,8 +50,8 @@ class LiteRtProgram(Program):
         if not self._in_order:  # An interpreter keeps the tensors of its latest run.
             self.idle = deque()
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        return self.find_row_mixing(row_axes)
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        return self.row_follower(axes)
 
     def runner(
         self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,13 @@ import onnxruntime as ort
 
 from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
-from nnburst_shared.contract.types import DeviceType, PrepareOptions
+from nnburst_shared.contract.types import DeviceType, Interface, PrepareOptions
 
 from ... import onnx_outline
 from ...memory_file import MemoryFile
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program, cuda_driver, engine_options
 from ..capture_gate import gate
+from ..rows import RowAxes, RowFindings
 from .c_execution import COnnxProgram
 from .compiler import AS_IT_IS, Compiler
 from .denormals import DENORMALS_OPTION
@@ -103,14 +104,14 @@ class OnnxRuntimeBackend(Backend):
         program.is_irreplaceable = bool(
             outline.is_seeded or SEED in given or given.get("enable_profiling")
         )
-        program.find_row_mixing = partial(find_row_mixing, file)
+        program.row_follower = partial(follow_rows, file, program.interface)
         return program
 
 
-def find_row_mixing(file: ModelFile, row_axes: Mapping[str, int]) -> str:
-    from .rows import row_mixing  # Imports onnx, which is slow.
+def follow_rows(file: ModelFile, interface: Interface, axes: RowAxes) -> RowFindings:
+    from . import rows  # Imports onnx, which is slow.
 
-    return row_mixing(file.path, row_axes)
+    return rows.follow_rows(file.path, interface, axes)
 
 
 def _device_options(device: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type
 from ...tensors import TensorHandle
 from .. import Binding, Program
 from ..capture_gate import gate
+from ..rows import RowAxes, RowFindings
 from ..runner import Runner, RunnerOutputs
 from . import arena, values
 from .denormals import flushing_denormals
@@ -30,13 +31,13 @@ class BaseOnnxProgram(Program):
         self.output_dtypes = {spec.name: spec.dtype for spec in interface.outputs}
         self.declares_true_shapes = True
         self.compiler: Callable[[], bytes] = bytes
-        self.find_row_mixing: Callable[[Mapping[str, int]], str] = lambda row_axes: ""
+        self.row_follower: Callable[[RowAxes], RowFindings] = lambda axes: RowFindings()
 
     def compile(self) -> bytes:
         return self.compiler()
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        return self.find_row_mixing(row_axes)
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        return self.row_follower(axes)
 
 
 class OnnxProgram(BaseOnnxProgram):

@@ -56,10 +56,6 @@ def follow_rows(path: str, interface: Interface, axes: RowAxes) -> RowFindings:
     )
 
 
-def row_mixing(path: str, row_axes: Mapping[str, int]) -> str:
-    return follow_rows(path, Interface((), ()), RowAxes(row_axes, {})).unbatched_reason
-
-
 def _follow_names(content: bytes, axes: RowAxes) -> RowFindings:
     """For the engine's own format, of which only the operators' names can be read."""
     inputs, outputs = list(axes.inputs), list(axes.outputs)

@@ -9,6 +9,7 @@ from nnburst_shared.contract.types import Array, ExecutionConfig
 
 from ...tensors import TensorHandle
 from .. import Binding, Environment, Load, Program
+from ..rows import RowAxes, RowFindings
 from ..runner import FunctionRunner, Runner, RunnerOutputs
 from .arrays import as_array, as_tensor
 from .exported import Exported, engine_errors
@@ -40,8 +41,8 @@ class CpuProgram(Program):
     def follow_load(self, load: Load) -> None:
         self.threads = load.threads
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        return self.function.row_mixing(row_axes)
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        return self.function.follow_rows(axes)
 
     def runner(
         self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig

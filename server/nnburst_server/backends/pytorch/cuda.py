@@ -16,6 +16,7 @@ from ...native import NativeCall
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Environment, Program
 from ..capture_gate import gate
+from ..rows import RowAxes, RowFindings
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
@@ -75,8 +76,8 @@ class CudaProgram(Program):
     def with_own_state(self) -> Program:
         return CudaProgram(self.function.with_own_state(), self._device, self.counters, self.pool)
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        return self.function.row_mixing(row_axes)
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        return self.function.follow_rows(axes)
 
     def rounded_extents(self, rows: int, lengths: Sequence[int]) -> tuple[int, Sequence[int]]:
         """So that a few graphs serve any traffic."""

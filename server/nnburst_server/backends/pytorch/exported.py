@@ -26,6 +26,7 @@ from nnburst_shared.contract.types import (
 )
 
 from .. import ModelFile, engine_options
+from ..rows import RowAxes, RowFindings, misnamed_output
 from .aliasing import Aliasing
 from .archive import open_program
 from .arrays import numpy_dtype, torch_dtype
@@ -33,7 +34,7 @@ from .devices import move
 from .guards import Guards
 from .layouts import Layout, convolution_weights, input_layout, loosen_views
 from .precision import chosen_dtype, drop_dtype_assertions, lowered_arguments
-from .rows import row_mixing
+from .rows import follow_rows
 from .weights import Weights, copy_tensors, sharing_memory
 
 _DTYPE_OF_NUMBER = {
@@ -184,10 +185,14 @@ class Exported:
         if not self._number_positions:
             self._guards.check(tuple(given[spec.name] for spec in self.interface.inputs))
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
         named = zip((spec.name for spec in self.interface.inputs), self._examples, strict=True)
-        extents = [example.shape[row_axes[name]] for name, example in named if name in row_axes]
-        return row_mixing(self.module, extents)
+        extents = [value.shape[axes.inputs[name]] for name, value in named if name in axes.inputs]
+        found = follow_rows(self.module, extents)
+        return found._replace(
+            unbatched_reason=found.unbatched_reason or misnamed_output(self.interface, axes),
+            epsilon=max(found.epsilon, torch.finfo(self._dtype or torch.float64).eps),
+        )
 
     def output_positions(self, names: Iterable[str]) -> list[int]:
         known = [spec.name for spec in self.interface.outputs]

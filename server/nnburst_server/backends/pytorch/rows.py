@@ -60,10 +60,6 @@ def follow_rows(module: GraphModule, row_extents: Iterable[Any]) -> RowFindings:
     return RowFindings("", are_apart, max(epsilons, default=0.0))
 
 
-def row_mixing(module: GraphModule, row_extents: Iterable[Any]) -> str:
-    return follow_rows(module, row_extents).unbatched_reason
-
-
 class _Rows:
     def __init__(self, extents: Iterable[Any]) -> None:
         self._symbols = _symbols(extents)

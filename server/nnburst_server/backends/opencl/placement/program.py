@@ -24,9 +24,10 @@ from nnburst_shared.contract.types import Array, ExecutionConfig, Interface, Pre
 from .... import onnx_outline
 from ....tensors import TensorHandle, TensorInfo
 from ... import Binding, Environment, ModelFile, Program, engine_options
-from ...onnx_runtime import OnnxRuntimeBackend, find_row_mixing
+from ...onnx_runtime import OnnxRuntimeBackend, follow_rows
 from ...onnx_runtime.compiler import optimise
 from ...onnx_runtime.interface import read_interface
+from ...rows import RowAxes, RowFindings
 from .graph import OnnxGraph, OnnxNode
 from .partition import NodeGroup, partition
 from .steps import Frame, Step, cpu_step
@@ -159,8 +160,8 @@ class _PlacedProgram(Program):
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         return self._accelerator.create_buffer(info)
 
-    def row_mixing(self, row_axes: Mapping[str, int]) -> str:
-        return find_row_mixing(self._file, row_axes)
+    def follow_rows(self, axes: RowAxes) -> RowFindings:
+        return follow_rows(self._file, self.interface, axes)
 
 
 def _by_side(
