@@ -21,7 +21,7 @@ if "--on-demand" in sys.argv:
 _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
 
-from .worker import template  # noqa: E402
+from .worker.process import template  # noqa: E402
 
 forked = template.fork()
 

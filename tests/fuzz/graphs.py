@@ -4,7 +4,7 @@ from nnburst import hal
 from nnburst.cli.conformance import vectors
 from nnburst_server.backends import ModelFile
 from nnburst_server.backends.hal_graph.program import needed_levels
-from nnburst_server.memory_file import MemoryFile
+from nnburst_server.system.memory_file import MemoryFile
 from nnburst_shared.graph import wire
 from nnburst_shared.proto import hal_pb2 as pb
 from tests.support import graphs

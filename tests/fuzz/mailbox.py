@@ -6,7 +6,7 @@ import os
 import struct
 from contextlib import suppress
 
-from nnburst_server.worker.channel import decode_call
+from nnburst_server.worker.channel.end import decode_call
 from nnburst_shared.channel import mailbox, packed_shapes
 
 _harness = ctypes.CDLL(os.environ["LOOP_LIBRARY"])

@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from nnburst_server import onnx_outline
-from nnburst_server.memory_file import MemoryFile
 from nnburst_server.onnx_outline import skimming, splicing
+from nnburst_server.system.memory_file import MemoryFile
 from tests.support import onnx_models as models
 
 MESSAGE = onnx.ModelProto

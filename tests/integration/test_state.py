@@ -13,9 +13,9 @@ import nnburst
 from nnburst import hal
 from nnburst_server.backends.onnx_runtime.device_runner import DeviceRunner
 from nnburst_server.backends.runner import RunnerOutputs
-from nnburst_server.counters import Counters
-from nnburst_server.worker.streams.pairs import find_pairs
-from nnburst_server.worker.streams.stream import Step, Stream
+from nnburst_server.statistics.counters import Counters
+from nnburst_server.worker.tensors.carried_state import CarriedState, Step
+from nnburst_server.worker.tensors.pairs import find_pairs
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.types import ExecutionConfig, Interface, TensorSpec
 from tests.support import onnx_models as models
@@ -199,7 +199,7 @@ def test_state_that_does_not_fit_is_refused_at_load(driver, saved, state, reason
 
 
 def test_state_past_a_limit_is_refused_and_the_earlier_state_stays(monkeypatch):
-    monkeypatch.setattr(limits, "STATE_BYTES_PER_STREAM", 100)
+    monkeypatch.setattr(limits, "STATE_BYTES_PER_CLIENT", 100)
     monkeypatch.setattr(limits, "STATE_BYTES", 150)
     specs = [(TensorSpec(name, np.dtype("u1"), (-1,)),) for name in ("in", "out")]
     interface, counters = Interface(*specs), Counters()
@@ -207,12 +207,12 @@ def test_state_past_a_limit_is_refused_and_the_earlier_state_stays(monkeypatch):
         find_pairs(interface, [("out", "in")], ""),
         Step(memoryview(bytes(8)).cast("I"), 1),
     )
-    first, second = (Stream(interface, pairs, counters) for _ in range(2))
+    first, second = (CarriedState(interface, pairs, counters) for _ in range(2))
     first.advance([np.zeros(100, "u1")], step)
-    for stream, size, reason in (first, 101, "a stream's state"), (second, 51, "all the state"):
+    for state, size, reason in (first, 101, "one client's state"), (second, 51, "all the state"):
         with pytest.raises(nnburst.ResourceExhaustedError, match=reason):
-            stream.advance([np.zeros(size, "u1")], step)
-    assert (len(first.state[0]), second.state, counters.state_bytes) == (100, (), 100)
+            state.advance([np.zeros(size, "u1")], step)
+    assert (len(first.values[0]), second.values, counters.state_bytes) == (100, (), 100)
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl", "cuda"])

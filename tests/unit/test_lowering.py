@@ -13,9 +13,9 @@ from nnburst.hal._sources import resolve_source
 from nnburst_server.backends import Environment, ModelFile
 from nnburst_server.contexts.cpu import CpuContext
 from nnburst_server.contexts.operators.farmhash import fingerprint64
-from nnburst_server.memory_file import MemoryFile
+from nnburst_server.system.memory_file import MemoryFile
 from nnburst_server.tensors import HOST, TensorInfo
-from nnburst_server.worker.discovery import Backends
+from nnburst_server.worker.tensors.discovery import Backends
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.types import ExecutionConfig, PrepareOptions
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnburst_server.worker.channel import decode_call
+from nnburst_server.worker.channel.end import decode_call
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError

@@ -4,7 +4,7 @@ import pytest
 
 import nnburst
 from nnburst_server.daemon.catalogue import backoff
-from nnburst_server.worker.mappings import ClientMappings
+from nnburst_server.worker.channel.mappings import ClientMappings
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.types import Pool
 from nnburst_shared.system import address

@@ -4,7 +4,7 @@ from types import SimpleNamespace as Stub
 
 import pytest
 
-from nnburst_server.worker.channel import Call
+from nnburst_server.worker.channel.posted_call import PostedCall
 from nnburst_server.worker.scheduling import rules
 from nnburst_server.worker.scheduling.thread_trial import ThreadTrial
 from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
@@ -16,10 +16,10 @@ PLAIN, BATCHING = (
 
 
 def call(model=PLAIN, client=0, priority=1, mode=RUN, kind=None, rows=0):
-    burst = Stub(model=model, settings=Stub(client=client, priority=priority))
-    return Call(
-        Stub(burst=burst, has_rivals=priority < 2), 0, mode, False, -1, b"", None, kind, rows
-    )
+    burst = Stub(handler=model, settings=Stub(client=client, priority=priority))
+    posted = PostedCall(Stub(burst=burst, has_rivals=priority < 2), 0, mode, False, -1, b"")
+    posted.batch_kind, posted.rows = kind, rows
+    return posted
 
 
 def test_priority_ranks_only_one_clients_calls():

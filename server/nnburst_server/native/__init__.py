@@ -121,6 +121,7 @@ class RequestFields(Structure):
         ("has_failed", c_int64),
         ("usual_ns", c_int64),
         ("rows", c_int64),
+        ("counts_bytes", c_int64),
     )
 
 

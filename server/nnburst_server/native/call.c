@@ -115,13 +115,7 @@ static int write_reply(Channel *channel, Request *request, uint16_t mode) {
     return 1;
 }
 
-static void count_run(Channel *channel, Request *request, int members, int64_t began, int64_t took) {
-    count(channel, CALLS, 1);
-    int64_t waited = since(channel->mailbox->posted_at, began);
-    count(channel, QUEUE_NS, waited);
-    count(channel, COMPUTE_NS, took);
-    count_latency(channel, QUEUE_LATENCIES, waited);
-    count_latency(channel, COMPUTE_LATENCIES, took);
+static void count_bytes(Channel *channel, Request *request, int members) {
     int is_batch = members > 1 || !request->engine;
     for (int64_t n = 0; n < request->inputs - request->state_tensors; n++)
         count(channel, is_batch ? BYTES_COPIED : BYTES_IMPORTED, request->tensors[n].bytes);
@@ -129,6 +123,16 @@ static void count_run(Channel *channel, Request *request, int members, int64_t b
         Tensor *output = &request->tensors[request->inputs + n];
         count(channel, is_batch || output->rule_rank < 0 ? BYTES_COPIED : BYTES_IMPORTED, output->bytes);
     }
+}
+
+static void count_run(Channel *channel, Request *request, int members, int64_t began, int64_t took) {
+    count(channel, CALLS, 1);
+    int64_t waited = since(channel->mailbox->posted_at, began);
+    count(channel, QUEUE_NS, waited);
+    count(channel, COMPUTE_NS, took);
+    count_latency(channel, QUEUE_LATENCIES, waited);
+    count_latency(channel, COMPUTE_LATENCIES, took);
+    if (request->counts_bytes) count_bytes(channel, request, members);
     /* One run that was preempted must not make the request count as a long one. */
     request->usual_ns += (took - request->usual_ns) / (took < request->usual_ns ? 2 : 8);
 }

@@ -23,7 +23,7 @@ typedef struct {
     _Atomic uint32_t is_lent, is_in_use;
 } Loan;
 
-/* A stream's state. It lies in the request's last outputs, and the one before in its last inputs. */
+/* A client's state. It lies in the request's last outputs, and the one before in its last inputs. */
 typedef struct {
     Loan loan;
     int64_t sequence; /* Of the call that made it. */
@@ -60,6 +60,7 @@ struct Request {
     int64_t has_failed;
     int64_t usual_ns;
     int64_t rows; /* Of the posted call. 0 if its inputs disagree. */
+    int64_t counts_bytes; /* 0 if its tensors' sizes say nothing of what a call moves. */
 };
 
 /* Returns 0 if a size is negative, or is more than the tensor has room for. */

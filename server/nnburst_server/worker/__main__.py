@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from . import startup, template
+from .process import startup, template
 
 if sys.argv[1] == "template":
     template.run(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3]))

@@ -23,9 +23,9 @@ from nnburst_shared.graph.types import DTYPES, QUANTISED_TYPES, declared_shape
 from nnburst_shared.graph.validation import MAIN, NEVER, check_model
 from nnburst_shared.system.weak_bag import WeakBag
 
-from ...counters import Counters
-from ...memory_file import MemoryFile
 from ...native import NativeCall
+from ...statistics.counters import Counters
+from ...system.memory_file import MemoryFile
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Environment, Load, ModelFile, Program, RowAxes, RowFindings
 from .graph import LoweringGraph

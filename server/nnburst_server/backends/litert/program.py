@@ -38,7 +38,7 @@ class LiteRtProgram(Program):
         self._threads = threads
         self._in_order = threading.Lock() if interface.is_stateful else None
 
-    def with_own_state(self) -> Program:
+    def with_own_state(self) -> "LiteRtProgram":
         return LiteRtProgram(self.interface, self._new_interpreter, self._threads)
 
     def reset(self) -> None:

@@ -16,7 +16,7 @@ from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgume
 from nnburst_shared.contract.types import DeviceType, Interface, PrepareOptions
 
 from ... import onnx_outline
-from ...memory_file import MemoryFile
+from ...system.memory_file import MemoryFile
 from .. import Backend, DeviceInfo, Environment, ModelFile, Program, cuda_driver, engine_options
 from ..capture_gate import gate
 from ..rows import RowAxes, RowFindings

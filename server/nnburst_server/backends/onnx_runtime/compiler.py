@@ -8,7 +8,7 @@ import onnxruntime as ort
 from nnburst_shared.contract.types import PrepareOptions
 
 from ...contexts.cpu import CpuContext
-from ...memory_file import MemoryFile
+from ...system.memory_file import MemoryFile
 from .. import ModelFile
 from .session import CPU_PROVIDER, create_session
 

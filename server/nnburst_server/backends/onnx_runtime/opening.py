@@ -10,8 +10,8 @@ from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import PrepareOptions
 
 from ... import native
-from ...memory_file import MemoryFile
 from ...onnx_outline import Outline
+from ...system.memory_file import MemoryFile
 from .. import Environment, ModelFile, engine_options
 from .c_session import PLAIN_TYPES, CSession
 from .denormals import DENORMALS_OPTION

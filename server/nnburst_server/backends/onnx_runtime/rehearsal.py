@@ -3,7 +3,7 @@
 from nnburst_shared.contract.types import PrepareOptions
 
 from ... import native
-from ...memory_file import MemoryFile
+from ...system.memory_file import MemoryFile
 from .. import ModelFile
 from .session import create_c_session
 

@@ -27,7 +27,7 @@ class CpuProgram(Program):
         self.threads = threads
         self.origin = origin
 
-    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Program:
+    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "CpuProgram":
         with engine_errors("cannot take the new weights"):
             return CpuProgram(self.function.with_weights(weights), self.threads)
 
@@ -35,7 +35,7 @@ class CpuProgram(Program):
         assert isinstance(earlier, CpuProgram)
         self.function.take_over_state(earlier.function)
 
-    def with_own_state(self) -> Program:
+    def with_own_state(self) -> "CpuProgram":
         return CpuProgram(self.function.with_own_state(), self.threads, self)
 
     def follow_load(self, load: Load) -> None:

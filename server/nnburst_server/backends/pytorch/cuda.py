@@ -11,8 +11,8 @@ import torch
 from nnburst_shared.contract.errors import DeviceUnavailableError, Error, InvalidArgumentError
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 
-from ...counters import Counters
 from ...native import NativeCall
+from ...statistics.counters import Counters
 from ...tensors import TensorHandle, TensorInfo
 from .. import Binding, Environment, Program
 from ..capture_gate import gate
@@ -64,7 +64,7 @@ class CudaProgram(Program):
         self.pool = pool or StreamPool(function.device, _STREAMS, captures)
         self._await_weights()
 
-    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Program:
+    def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "CudaProgram":
         with gate, engine_errors("cannot take the new weights"):
             function = self.function.with_weights(weights)
         return CudaProgram(function, self._device, environment.counters)
@@ -73,7 +73,7 @@ class CudaProgram(Program):
         assert isinstance(earlier, CudaProgram)
         self.function.take_over_state(earlier.function)
 
-    def with_own_state(self) -> Program:
+    def with_own_state(self) -> "CudaProgram":
         return CudaProgram(self.function.with_own_state(), self._device, self.counters, self.pool)
 
     def follow_rows(self, axes: RowAxes) -> RowFindings:

@@ -8,7 +8,7 @@ import torch
 
 from nnburst_shared.contract.types import Array
 
-from ...weights import Weight, check_weight
+from ...tensors.weights import Weight, check_weight
 from .arrays import as_tensor, numpy_dtype
 
 _Key = TypeVar("_Key")

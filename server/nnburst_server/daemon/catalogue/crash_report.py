@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnburst_shared.contract.types import Interface
 
-from ...running_calls import RunningCall
+from ...control.running_calls import RunningCall
 
 _MOST_LISTED = 4
 

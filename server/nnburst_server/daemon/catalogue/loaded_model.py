@@ -16,7 +16,7 @@ from nnburst_shared.contract.types import Interface, PrepareOptions
 
 from ... import control
 from ...backends import DeviceInfo, ModelFile
-from ...counters import Counters
+from ...statistics.counters import Counters
 from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from . import backoff
@@ -132,7 +132,7 @@ class LoadedModel:
     def counters(self) -> Counters:
         """The totals over all the workers that it has had, as of the latest report."""
         if not (replica := self.replica):
-            return replace(self.past_counters, streams=0, state_bytes=0)
+            return replace(self.past_counters, states=0, state_bytes=0)
         return self.past_counters + replica.worker.report.counters.get(replica.number, Counters())
 
     @property
@@ -225,7 +225,7 @@ class LoadedModel:
         sharers = self._workers.models_on_cpu(old.worker if old and not is_beside else None)
         earlier = old.number if old and is_beside and predecessor and predecessor.is_update else 0
         _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
-        command = control.Load(
+        command = control.LoadModel(
             number, content.file, device.name, options, sharers, content.weights, earlier
         )
         with self._changed:

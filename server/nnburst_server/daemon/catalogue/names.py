@@ -23,7 +23,7 @@ from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
-from ...counters import Counters
+from ...statistics.counters import Counters
 from .departures import Departure
 from .holds import Hold
 from .keyed_locks import KeyedLocks

@@ -17,8 +17,8 @@ from nnburst_shared.system.ownership import SHM_DIRECTORY
 from nnburst_shared.system.segments import Segment
 
 from ...backends import ModelFile
-from ...memory_file import MemoryFile
-from ...weights import WeightFile
+from ...system.memory_file import MemoryFile
+from ...tensors.weights import WeightFile
 from .file_scans import FileScan, scan_file, scan_path
 from .keyed_locks import KeyedLocks
 

@@ -16,7 +16,7 @@ from ... import onnx_outline
 from ...backends import ModelFile
 from ...onnx_outline import splicing
 from ...onnx_outline.splicing import Extract, Piece, StoredTensor
-from ...weights import Weight, WeightFile, check_weight
+from ...tensors.weights import Weight, WeightFile, check_weight
 from .scratch_files import ScratchFile, ScratchFolder
 from .snapshots import MODEL_NAME, Snapshot, scratch_copy, storing
 from .sources import Content, Source

@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 
 from nnburst_shared.contract import wire
 
-from ...counters import Counters
-from ...latencies import BUCKETS, start_of
+from ...statistics.counters import Counters
+from ...statistics.latencies import BUCKETS, start_of
 from ..driver import Driver
 from .rows import rows
 
@@ -99,7 +99,7 @@ class _DriverCollector(Collector):
                     "restarts": restarts,
                     "model_ready": model.shown_state == "ready",
                     "bursts": model.bursts,
-                    "streams": counters.streams,
+                    "streams": counters.states,
                     "state_bytes": counters.state_bytes,
                     "shared_memory_bytes": model.shared_memory_bytes,
                 }

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...counters import Counters
+from ...statistics.counters import Counters
 from ..catalogue.loaded_model import LoadedModel
 from ..driver import Driver
 

@@ -7,7 +7,7 @@ from nnburst_shared import __version__
 from nnburst_shared.contract import wire
 from nnburst_shared.proto import hal_pb2 as pb
 
-from ...latencies import quantile
+from ...statistics.latencies import quantile
 from ..catalogue.versions import describe_options
 from ..driver import Driver
 from ..supervision.process_memory import proportional_bytes
@@ -58,7 +58,7 @@ def _describe_model(row: Row) -> pb.ModelStatus:
         shared_memory_bytes=model.shared_memory_bytes,
         restarts=restarts,
         bursts=model.bursts,
-        streams=counters.streams,
+        streams=counters.states,
         state_bytes=counters.state_bytes,
         bytes_imported=counters.bytes_imported,
         bytes_copied=counters.bytes_copied,

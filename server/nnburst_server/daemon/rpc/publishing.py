@@ -16,7 +16,7 @@ from nnburst_shared.contract.validation import check_pool
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
 
-from ...weights import Weight
+from ...tensors.weights import Weight
 from ..catalogue import receipts
 from ..catalogue.loaded_model import ModelKey
 from ..catalogue.names import Patience

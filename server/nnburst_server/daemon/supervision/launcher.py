@@ -16,7 +16,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from ... import processes
+from ...system import processes
 
 _FORK_SECONDS = 5.0
 _ONE_BLAS_THREAD = {b"OPENBLAS_NUM_THREADS": b"1"}

@@ -22,7 +22,8 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.lockfile import remove
 
-from ... import control, running_calls
+from ... import control
+from ...control import running_calls
 from .launcher import Child, Launcher
 from .process_memory import OutOfMemoryKills
 

@@ -18,7 +18,7 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ...contexts import Capabilities
-from ...counters import Counters
+from ...statistics.counters import Counters
 from .launcher import Launcher
 from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess

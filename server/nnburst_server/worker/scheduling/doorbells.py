@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..channel import Channel
+from ..channel.end import Channel
 
 
 class Doorbells:

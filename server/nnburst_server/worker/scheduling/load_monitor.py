@@ -12,10 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic, sleep
+from typing import Any
 
 from ...backends import Load
-from ..channel import Channel
-from ..model import WorkerModel
+from ..channel.end import Channel
+from ..handling.handler import Handler
 from . import rules
 from .demand_table import DemandTable
 from .queues import RETIRE_SECONDS
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Followed:
-    model: WorkerModel
+    model: Handler[Any]
     threads: int
     trial: ThreadTrial | None
     """None if the number of threads is fixed."""
@@ -50,7 +51,7 @@ class LoadMonitor:
         self._ticked_at = monotonic()
         threading.Thread(target=self._run, name="load monitor", daemon=True).start()
 
-    def follow(self, model: WorkerModel, threads: int, is_automatic: bool) -> None:
+    def follow(self, model: Handler[Any], threads: int, is_automatic: bool) -> None:
         trial = ThreadTrial(threads > 1) if is_automatic else None
         with self._lock:
             self._followed[model.number] = _Followed(model, threads, trial)
@@ -92,7 +93,7 @@ class LoadMonitor:
         callers = Counter[int]()
         for channel in self._scheduler.channels.copy().values():
             if (posted := channel.posted) != self._posted.get(channel, 0) or channel.has_call():
-                model = channel.burst.model
+                model = channel.burst.handler
                 callers[model.number] += 1
                 model.counters.called_at = monotonic()
                 channel.burst.add_native_counts()
@@ -126,7 +127,7 @@ class LoadMonitor:
             followed.threads = threads
             try:
                 load = Load(threads, gains, callers[number], min(began, default=now))
-                followed.model.program.follow_load(load)
+                followed.model.follow_load(load)
             except Exception:  # The model goes on with the threads that it has.
                 _log.exception("a model could not change its threads")
                 followed.trial = None

@@ -15,8 +15,8 @@ from nnburst_shared.contract.types import ExecutionPreference
 from nnburst_shared.system import memfd
 
 from ... import native
-from ..channel import Channel
-from ..native_channel import NativeChannel
+from ..channel.end import Channel
+from ..loop.channel import NativeChannel
 
 NO_CHANNEL, RETIRED = -1, -2
 ANY_CORE = -1
@@ -100,14 +100,15 @@ class NativeQueues:
     def open(self, channel: Channel, recall: Callable[[], None]) -> None:
         number, version, burst = channel.number, channel.version, channel.burst
         poll_ns = _POLL_NS[burst.settings.preference]
-        model, mailbox = burst.model, channel.mailbox_address
+        model, mailbox = burst.handler, channel.mailbox_address
         batcher = model.native_batcher.address if version and model.native_batcher else None
         ends = mailbox, channel.descriptor, version
         self._library.open_channel(
             self._loop, number, *ends, poll_ns, batcher, channel.record_address
         )
         if version and (batcher or not model.batches_at_once):
-            burst.native = NativeChannel(self._loop, number, version, model, recall)
+            facts = model.interface, model.native_batcher
+            burst.slots.native = NativeChannel(self._loop, number, *facts, recall)
 
     def wake_callers(self, channels: Sequence[Channel]) -> None:
         numbers = array("i", [channel.number for channel in channels])

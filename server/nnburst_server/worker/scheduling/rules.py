@@ -14,18 +14,21 @@ The C loop answers a call only while rules 2 and 3 cannot apply to it. Its batch
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from nnburst_shared.channel.mailbox import RUN_ALONE
 
-from ..channel import Call
-from ..model import WorkerModel
+from ..channel.posted_call import PostedCall
+from ..handling.handler import Handler
 
-Batch = list[Call]
+Batch = list[PostedCall]
 # A stray call now and then must not take a lone caller's threads away.
 _IGNORED_RUNS = 0.3
 
 
-def next_batch(waiting: Sequence[Call], running: Collection[Batch], is_loop_busy: bool) -> Batch:
+def next_batch(
+    waiting: Sequence[PostedCall], running: Collection[Batch], is_loop_busy: bool
+) -> Batch:
     """The calls that a free executor runs now, if any. `is_loop_busy` tells of runs in C."""
     if any(batch[0].mode == RUN_ALONE for batch in running):
         return []
@@ -33,19 +36,18 @@ def next_batch(waiting: Sequence[Call], running: Collection[Batch], is_loop_busy
         call = _most_urgent(oldest, waiting, running)
         if call.mode == RUN_ALONE:
             return [] if running or is_loop_busy else [call]
-        if not is_full(call.channel.burst.model, running):
+        if not is_full(call.burst.handler, running):
             return _batch_around(call, waiting)
     return []
 
 
-def is_full(model: WorkerModel, running: Collection[Batch]) -> bool:
+def is_full(model: Handler[Any], running: Collection[Batch]) -> bool:
     """Whether the model runs as many batches as it may."""
     at_once = model.batches_at_once
-    numbers = (batch[0].channel.burst.model.number for batch in running)
-    return 0 < at_once <= sum(number == model.number for number in numbers)
+    return 0 < at_once <= sum(batch[0].burst.handler is model for batch in running)
 
 
-def needs_quiet(waiting: Sequence[Call], running: Collection[Batch]) -> bool:
+def needs_quiet(waiting: Sequence[PostedCall], running: Collection[Batch]) -> bool:
     """Whether the C loop must start no run."""
     return any(call.mode == RUN_ALONE for calls in (waiting, *running) for call in calls)
 
@@ -55,22 +57,22 @@ def threads_for_each(budget: int, runs: float) -> int:
     return max(1, budget // max(1, math.ceil(runs - _IGNORED_RUNS)))
 
 
-def _most_urgent(oldest: Call, waiting: Sequence[Call], running: Collection[Batch]) -> Call:
+def _most_urgent(
+    oldest: PostedCall, waiting: Sequence[PostedCall], running: Collection[Batch]
+) -> PostedCall:
     if not oldest.channel.has_rivals:
         return oldest
-    client = oldest.channel.burst.settings.client
-    own = [call for call in waiting if call.channel.burst.settings.client == client]
-    own = [call for call in own if not is_full(call.channel.burst.model, running)]
-    return max((oldest, *own), key=lambda call: call.channel.burst.settings.priority)
+    client = oldest.burst.settings.client
+    own = [call for call in waiting if call.burst.settings.client == client]
+    own = [call for call in own if not is_full(call.burst.handler, running)]
+    return max((oldest, *own), key=lambda call: call.burst.settings.priority)
 
 
-def _batch_around(first: Call, waiting: Sequence[Call]) -> Batch:
-    batch, model = [first], first.channel.burst.model
+def _batch_around(first: PostedCall, waiting: Sequence[PostedCall]) -> Batch:
+    batch, model = [first], first.burst.handler
     room = model.batch_rows - first.rows
     for call in waiting if first.batch_kind else ():
-        fits = (
-            call.channel.burst.model.number == model.number and call.batch_kind == first.batch_kind
-        )
+        fits = call.burst.handler is model and call.batch_kind == first.batch_kind
         if fits and call is not first and call.rows <= room:
             batch.append(call)
             room -= call.rows

@@ -21,11 +21,12 @@ from nnburst_shared.contract.types import ExecutionPreference
 from nnburst_shared.system import memfd
 
 from ... import native
-from ...running_calls import CallTable
-from ..burst import WorkerBurst
-from ..channel import Call, Channel
+from ...control.running_calls import CallTable
+from ..channel.burst import Burst
+from ..channel.end import Channel
+from ..channel.posted_call import PostedCall
 from . import rules
-from .batching import Batches
+from .dispatch import dispatch, find_batch_kind
 from .doorbells import Doorbells
 from .queues import ANY_CORE, NO_CHANNEL, RETIRE_SECONDS, RETIRED, NativeQueues, PlainQueues, Queues
 
@@ -55,13 +56,13 @@ class Scheduler:
             if native.path()
             else PlainQueues(executors)
         )
-        self.batches = Batches(self._queues.wake_callers)
         self._lock = threading.Lock()
         self._arrived: deque[Channel] = deque()
         """Held channels that no executor has looked at yet."""
-        self._waiting: list[Call] = []
-        self._running: dict[int, rules.Batch] = {}
-        self._began: dict[int, float] = {}
+        self._waiting: list[PostedCall] = []
+        self._running: dict[object, rules.Batch] = {}
+        """By executor. Calls that a handler will answer later have a key of their own."""
+        self._began: dict[object, float] = {}
         self._watched: list[tuple[Channel, float]] = []
         """Answered channels whose next call could not start anyway, so it need wake nobody."""
         self._is_quiet = False
@@ -70,7 +71,7 @@ class Scheduler:
         """Executors for which no thread could start. They count as busy, so calls go to others."""
         self._start(partial(self._execute, self._queues.reserve_executor(ANY_CORE)))
 
-    def accept(self, peer: socket.socket, version: int, burst: WorkerBurst) -> Channel:
+    def accept(self, peer: socket.socket, version: int, burst: Burst) -> Channel:
         """Opens a channel for a client that knows at most `version`. For one thread only."""
         board = self._queues.board
         is_frugal = burst.settings.preference == ExecutionPreference.LOW_POWER
@@ -131,23 +132,43 @@ class Scheduler:
             self._take(self.channels[number])
         self._run_jobs(executor)
         while batch := self._start_next(executor):
-            began, channel = self._began[executor], batch[0].channel
-            if channel.burst.model.batches_at_once:
-                self.batches.answer(batch, began)
-                for_loop = [call for call in batch if call.suits_loop]
-            else:
-                channel.answer(batch[0], began)
-                for_loop = []
+            channel = batch[0].channel
+            dispatch(batch, self._began[executor], self._queues.wake_callers)
+            late = [call for call in batch if not call.is_answered]
             with self._lock:
-                del self._running[executor], self._began[executor]
+                began = self._began.pop(executor)
+                del self._running[executor]
                 has_more = self._waiting or self._arrived or self._watched or self._is_quiet
-                if not has_more and len(batch) == 1 and not channel.closing:
+                if not (has_more or late) and len(batch) == 1 and not channel.closing:
                     return channel.number
+                if late:
+                    self._running[key := object()], self._began[key] = list(late), began
+                answered = [call for call in batch if call not in late]
+                is_batching = channel.burst.handler.batches_at_once
+                for_loop = [call for call in answered if is_batching and call.suits_loop]
                 until = monotonic() + _WATCH_SECONDS
-                self._watched += [(call.channel, until) for call in batch if call not in for_loop]
+                self._watched += [(c.channel, until) for c in answered if c not in for_loop]
             self._release([call.channel for call in for_loop])
+            for call in late:
+                call.on_answer = partial(self._end_late_call, key, call)
+                if call.is_answered:
+                    self._end_late_call(key, call)
             self._run_jobs(executor)
         return NO_CHANNEL
+
+    def _end_late_call(self, key: object, call: PostedCall) -> None:
+        """For a call that was answered after its handler had returned. Any thread may call it."""
+        with self._lock:
+            if call not in (batch := self._running.get(key, [])):
+                return
+            batch.remove(call)
+            if not batch:
+                del self._running[key], self._began[key]
+            has_more = self._waiting or self._watched or self._is_quiet
+        call.on_answer = None
+        self._release([call.channel])
+        if has_more:
+            self._summon()
 
     def _run_jobs(self, executor: int) -> None:
         while self._jobs:
@@ -184,11 +205,11 @@ class Scheduler:
             if channel.closing or not self._queues.release(channel.number):
                 self._bring(channel)
 
-    def _is_ordinary(self, call: Call) -> bool:
+    def _is_ordinary(self, call: PostedCall) -> bool:
         """Whether no rule applies to the only waiting call, and nothing else needs attention."""
         channel = call.channel
         has_rule = (
-            call.mode == RUN_ALONE or channel.has_rivals or channel.burst.model.batches_at_once
+            call.mode == RUN_ALONE or channel.has_rivals or channel.burst.handler.batches_at_once
         )
         return not (has_rule or self._is_quiet or self._arrived or self._watched)
 
@@ -218,7 +239,11 @@ class Scheduler:
         """Returns the watched channels that no executor is sure to look at in time."""
         now, running, unwatched, watched = monotonic(), self._running.values(), [], []
         for channel, until in self._watched:
-            if now < until and not channel.closing and rules.is_full(channel.burst.model, running):
+            if (
+                now < until
+                and not channel.closing
+                and rules.is_full(channel.burst.handler, running)
+            ):
                 watched.append((channel, until))
             else:
                 unwatched.append(channel)
@@ -228,8 +253,9 @@ class Scheduler:
     def _take(self, channel: Channel) -> None:
         """Makes a held channel's call wait its turn. If it has none, lets go of the channel."""
         while True:
-            is_closing, call = channel.closing, channel.take()
-            if call and (not channel.burst.model.batches_at_once or self.batches.prepare(call)):
+            is_closing, fields = channel.closing, channel.take()
+            call = fields and PostedCall(channel, *fields)
+            if call and (not channel.burst.handler.batches_at_once or find_batch_kind(call)):
                 with self._lock:
                     return self._waiting.append(call)
             if is_closing:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.types import UNKNOWN, DeviceType, Interface, TensorSpec
 
-from ....counters import Counters
+from ....statistics.counters import Counters
 from ...catalogue.loaded_model import ModelKey
 from . import open_inference_pb2 as pb
 from .messages import datatype

@@ -20,7 +20,7 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.contract.types import Interface
 from nnburst_shared.system.clock import deadline_after
 
-from ....counters import Counters
+from ....statistics.counters import Counters
 from ...catalogue.names import Entry
 from ...catalogue.versions import describe_options
 from ...driver import Driver

@@ -1,0 +1,299 @@
+"""What the daemon and a worker tell each other, pickled over a private socket pair.
+
+The daemon sends `(number, command)`, and the worker answers `(number, result or Error)` unless
+the number is 0. The worker sends `(0, event)` of its own accord.
+"""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
+
+from ..backends import DeviceInfo, ModelFile
+from ..statistics.counters import Counters
+from ..tensors import TensorInfo
+from ..tensors.weights import WeightFile
+
+DEMAND_TABLE_BYTES = 16 << 10
+"""Of the memory in which the workers of a driver tell one another their load."""
+WARMING_SECONDS = 10.0
+"""The longest that a new version's first run is waited for."""
+
+
+@dataclass(frozen=True)
+class LoadModel:
+    """Answered with the model's Interface."""
+
+    model: int
+    file: ModelFile
+    device: str
+    options: PrepareOptions
+    models_on_cpu: int
+    """How many models, this one included, share the thread budget."""
+    weights: WeightFile | None = None
+    """They take the place of the file's own."""
+    earlier_version: int = 0
+    """For an update, the model in this worker whose place it is to take."""
+
+
+@dataclass(frozen=True)
+class ModelCommand:
+    """One that the model's handler carries out."""
+
+    model: int
+
+
+class Warm(ModelCommand):
+    """Runs a new model once."""
+
+
+class Inspect(ModelCommand):
+    """Answered with the pairs of its state, and why it could not batch."""
+
+
+class Compile(ModelCommand):
+    """Answered with the bytes for a compilation cache."""
+
+
+@dataclass(frozen=True)
+class CallEngine(ModelCommand):
+    """Answered with the function's result, in JSON's types."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class DismissIfIdle:
+    """Closes the model's bursts if it has had no call since then, and can go without a loss.
+
+    Answered with whether it did.
+    """
+
+    model: int
+    since: float
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Closes the bursts of these prepared models, once their present calls are answered."""
+
+    owners: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Every further call of these prepared models runs on `model`. They keep their state."""
+
+    owners: frozenset[int]
+    model: int
+    version: int
+
+
+@dataclass(frozen=True)
+class AwaitDeparture:
+    """After Dismiss or Transfer. Answered once their calls on `model` have ended."""
+
+    owners: frozenset[int]
+    model: int
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Answered with its last Counters, if it had any, once its executions have ended."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class OpenBurst:
+    """The burst's channel goes to whoever connects with `ticket`, which also names the burst."""
+
+    ticket: bytes
+    model: int
+    owner: int
+    """The prepared model, whose bursts share its state."""
+    client: int
+    takes_hints: bool
+    preference: ExecutionPreference
+    priority: Priority
+    pid: int
+    version: int
+
+
+@dataclass(frozen=True)
+class CloseBurst:
+    ticket: bytes
+
+
+@dataclass(frozen=True)
+class ReleaseMemory:
+    ticket: bytes
+    token: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ticket: bytes
+    sequence: int
+
+
+@dataclass(frozen=True)
+class ResetState:
+    owner: int
+
+
+@dataclass(frozen=True)
+class ForgetState:
+    owner: int
+
+
+class BufferRole(NamedTuple):
+    owner: int
+    kind: str
+    """Either "input" or "output"."""
+    position: int
+
+
+@dataclass(frozen=True)
+class AddBuffer:
+    """Answered with whether the worker has the buffer now."""
+
+    token: int
+    client: int
+    info: TensorInfo
+    roles: frozenset[BufferRole]
+    models: tuple[int, ...]
+    pool: Pool | None
+    """None asks for the device's own memory."""
+
+    def in_pool(self, pool: Pool) -> "AddBuffer":
+        return replace(self, pool=pool)
+
+
+@dataclass(frozen=True)
+class CopyBuffer:
+    token: int
+    pool: Pool
+    inward: bool
+    dimensions: Shape | None
+
+
+@dataclass(frozen=True)
+class RemoveBuffer:
+    token: int
+
+
+@dataclass(frozen=True)
+class NeededLevels:
+    """Answered with the feature level at which the device runs each operation of a graph."""
+
+    file: ModelFile
+    device: str
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Answered with a Report."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered with the capabilities of each device that works."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Finish the calls that have been posted, then exit."""
+
+
+Command = (
+    LoadModel
+    | ModelCommand
+    | DismissIfIdle
+    | Dismiss
+    | Transfer
+    | AwaitDeparture
+    | Unload
+    | OpenBurst
+    | CloseBurst
+    | ReleaseMemory
+    | Cancel
+    | ResetState
+    | ForgetState
+    | AddBuffer
+    | CopyBuffer
+    | RemoveBuffer
+    | NeededLevels
+    | Ping
+    | Probe
+    | Drain
+)
+
+
+@dataclass(frozen=True)
+class Started:
+    devices: tuple[DeviceInfo, ...]
+    polling: bool
+    cpu_seconds: float
+    """What the start has cost."""
+
+
+@dataclass(frozen=True)
+class FirstAnswer:
+    """The model has run successfully in this worker."""
+
+    model: int
+
+
+@dataclass(frozen=True)
+class RunningAlone:
+    """Sent before and after a call that runs alone. A crash in between is that client's doing."""
+
+    model: int
+    client: int
+    is_running: bool
+
+
+@dataclass(frozen=True)
+class SourceRead:
+    """A Python object's worker has read this file."""
+
+    path: str
+    stamp: tuple[int, int]
+    digest: bytes
+
+    @classmethod
+    def of(cls, path: str) -> "SourceRead":
+        with open(path, "rb") as file:
+            found = os.fstat(file.fileno())
+            # Reading a large library would take long, and nobody touches one without changing it.
+            content = file.read() if path.endswith(".py") else b"%d" % found.st_mtime_ns
+        return cls(path, (found.st_size, found.st_ctime_ns), hashlib.sha256(content).digest())
+
+    def has_changed(self) -> bool:
+        try:
+            found = os.stat(self.path)
+            is_touched = (found.st_size, found.st_ctime_ns) != self.stamp
+            return is_touched and self.of(self.path).digest != self.digest
+        except OSError:
+            return True
+
+
+Event = FirstAnswer | RunningAlone | SourceRead
+
+
+@dataclass(frozen=True)
+class Report:
+    counters: dict[int, Counters]
+    bursts: dict[int, int]
+    shared_memory_bytes: dict[int, int]
+    longest_run_seconds: float
+
+
+def start_logging(level: str | int) -> None:
+    """The daemon and its workers share stderr, so they share a format."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    logging.getLogger("nnburst_server").setLevel(level.upper() if isinstance(level, str) else level)

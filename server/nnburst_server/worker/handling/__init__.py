@@ -1,0 +1,1 @@
+"""What the scheduler and a handler know of each other."""

@@ -1,0 +1,53 @@
+"""Builds an object from its recipe."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.objects.recipe import read_factory, read_surroundings
+
+from ...backends import ModelFile
+from ...statistics.counters import Counters
+from .hosted import HostedObject
+from .importing import adopt
+
+_LONGEST_TRACEBACK = 7000
+
+
+def build(file: ModelFile, depends_on: Callable[[str], None]) -> HostedObject:
+    """`depends_on` is told of each source file before that is read."""
+    with open(file.path, "rb") as recipe:
+        surroundings = read_surroundings(recipe)
+        try:
+            note_source = adopt(surroundings, depends_on)
+            factory, args, kwargs = read_factory(recipe)
+            factory = _find(factory) if isinstance(factory, str) else factory
+            note_source(sys.modules.get(getattr(factory, "__module__", "")))
+            built = _call(factory, args, kwargs)
+        except BaseException as error:
+            raise _build_failure(file, error) from None
+    return HostedObject(built, surroundings, Counters())
+
+
+def _find(name: str) -> Any:
+    module, _, attributes = name.partition(":")
+    return functools.reduce(getattr, attributes.split("."), import_module(module))
+
+
+def _call(factory: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return factory(*args, **kwargs)
+    except TypeError as error:
+        if not hasattr(factory, "__qualname__"):
+            error.add_note("To share an object that you have, pass `lambda: the_object`.")
+        raise
+
+
+def _build_failure(file: ModelFile, error: BaseException) -> Error:
+    summary = "".join(traceback.format_exception_only(error)).strip()[:900]
+    text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+    return InvalidArgumentError(f"cannot build {file.label}: {summary}\n\nIn the worker:\n{text}")

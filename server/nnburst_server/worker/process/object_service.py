@@ -1,0 +1,89 @@
+"""The worker of a shared Python object.
+
+Its main thread builds the object, and is then the only executor. So an object that is tied to its
+thread works, such as a database connection, or one that has turned off PyTorch's gradients.
+"""
+
+import atexit
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from ... import control
+from ...backends import DeviceInfo, DeviceType
+from ...contexts.cpu import CpuContext
+from ...control.running_calls import CallTable
+from ..objects.building import build
+from ..objects.handler import ObjectHandler
+from ..scheduling.demand_table import DemandTable
+from ..scheduling.scheduler import Scheduler
+from .service import Service
+
+
+class ObjectService(Service):
+    def __init__(
+        self,
+        daemon: Connection,
+        socket_path: str,
+        cpu: CpuContext,
+        demand: DemandTable,
+        calls: CallTable,
+    ) -> None:
+        self._building: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._executors: list[Callable[[], None]] = []
+        scheduler = Scheduler(1, calls, self._executors.append)
+        devices = [DeviceInfo("cpu", DeviceType.CPU)]
+        super().__init__(daemon, socket_path, cpu, demand, scheduler, devices, lambda: None)
+
+    def run(self) -> None:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the object prints is logged.
+        _spare_foreign_threads()
+        threading.Thread(target=self._obey_until_the_end, name="nnburst", daemon=True).start()
+        try:
+            self._building.get()()
+            self._executors[0]()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)  # Python would wait for the object's threads, and callers with it.
+
+    def _open_model(
+        self, command: control.LoadModel, threads: int, most_threads: int
+    ) -> ObjectHandler:
+        hosted = build(command.file, self._note_source)
+        return ObjectHandler(command, hosted, self._scheduler.run_between_calls)
+
+    def _note_source(self, path: str) -> None:
+        with suppress(OSError):
+            self._notify(control.SourceRead.of(path))
+
+    def _obey_until_the_end(self) -> None:
+        super().run()
+        os._exit(0)
+
+    def _start(self, command: control.Command, job: Callable[[], None]) -> None:
+        if isinstance(command, control.LoadModel):
+            self._building.put(job)
+        else:
+            super()._start(command, job)
+
+    def _carry_out(self, command: control.Command) -> object:
+        result = super()._carry_out(command)
+        if isinstance(command, control.Unload):
+            atexit._run_exitfuncs()  # The worker is killed next.
+        return result
+
+
+def _spare_foreign_threads() -> None:
+    """An exception in one of the object's own threads is printed, as in any program."""
+    end_worker = threading.excepthook
+
+    def on_exception(failure: threading.ExceptHookArgs) -> None:
+        is_ours = failure.thread and failure.thread.name in ("doorbells", "load monitor", "nnburst")
+        (end_worker if is_ours else threading.__excepthook__)(failure)
+
+    threading.excepthook = on_exception

@@ -1,1 +1,0 @@
-"""State that stays in the driver: outputs that become the inputs of a client's next call."""

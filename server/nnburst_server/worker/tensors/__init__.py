@@ -1,0 +1,1 @@
+"""The handler for a backend's programs: their requests, state and batches."""
