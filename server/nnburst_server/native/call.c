@@ -57,7 +57,7 @@ static Request *find_request(Loop *loop, Channel *channel, uint32_t sequence, ui
     if (mode == MODE_RUN && !length)
         return set_shapes(request, request->own_shapes, (size_t)request->own_words) ? request : NULL;
     int is_reshaped = mode == (MODE_RUN | MODE_RESHAPED) && request->is_reshapable &&
-                      channel->version == HANDS_OFF && length <= BODY_BYTES && length % 8 == 0;
+                      length <= BODY_BYTES && length % 8 == 0;
     return is_reshaped && set_shapes(request, mailbox->request_body, length / 8) ? request : NULL;
 }
 
@@ -98,8 +98,7 @@ void mark_started(Call *call) {
 }
 
 /* Writes the reply's body. Returns 0 if the client could not read it. */
-static int write_reply(Channel *channel, Request *request, uint16_t mode) {
-    Mailbox *mailbox = channel->mailbox;
+static int write_reply(Mailbox *mailbox, Request *request, uint16_t mode) {
     size_t words = describe_outputs(request), bytes = words * sizeof(int64_t);
     if (mode == MODE_RUN) {
         if (words == (size_t)request->last_words && !memcmp(request->reply, request->last_reply, bytes))
@@ -107,7 +106,7 @@ static int write_reply(Channel *channel, Request *request, uint16_t mode) {
         memcpy(request->last_reply, request->reply, bytes);
         request->last_words = (int64_t)words;
     }
-    if (channel->version != HANDS_OFF || bytes > BODY_BYTES) return 0;
+    if (bytes > BODY_BYTES) return 0;
     if (memcmp(mailbox->reply_body, request->reply, bytes)) /* Or its cache line would move. */
         memcpy(mailbox->reply_body, request->reply, bytes);
     mailbox->kind = REPLY_SHAPES;
@@ -143,7 +142,7 @@ int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended)
     Request *request = call->request;
     channel->record->length = 0;
     if (request->state) outcome = end_step(request, call->sequence, outcome);
-    int is_answered = outcome == RAN && write_reply(channel, request, call->mode);
+    int is_answered = outcome == RAN && write_reply(channel->mailbox, request, call->mode);
     int tries_alone = outcome == FAILED && members > 1; /* So that only a bad call fails. */
     request->has_failed = !is_answered && outcome != DECLINED && !tries_alone;
     if (tries_alone) channel->runs_alone = call->sequence;

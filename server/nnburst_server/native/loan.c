@@ -1,4 +1,4 @@
-/* How Python and the loop take turns with a stream's state, or with a CUDA stream. */
+/* How Python and the loop take turns with a client's state, or with a queue on the GPU. */
 
 #include "loop.h"
 

@@ -1,4 +1,4 @@
-/* One step of a stream whose state keeps its shape. streams/stream.py has the rules. */
+/* One step of a client whose state keeps its shape. carried_state.py has the rules. */
 
 #include "loop.h"
 

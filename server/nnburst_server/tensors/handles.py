@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +12,13 @@ from nnburst_shared.system.weak_bag import WeakBag
 
 from .factories import MemorySource, Storage, TensorHandleFactory, TensorInfo
 
-if TYPE_CHECKING:
-    from .memory import MemoryGroup
+
+class Lifetimes(Protocol):
+    """What a handle needs of its memory group."""
+
+    def open_lifetime(self, handle: TensorHandle) -> None: ...
+
+    def close_lifetime(self, handle: TensorHandle) -> None: ...
 
 
 class TensorHandle:
@@ -28,7 +33,7 @@ class TensorHandle:
         self._root: TensorHandle | None = None
         self._offset = 0
         self._storage: Storage = None
-        self._group: MemoryGroup | None = None
+        self._group: Lifetimes | None = None
         self._mapping: Array | None = None
         self._is_used = True
         self._subtensors: WeakBag[TensorHandle] | None = None
@@ -75,7 +80,7 @@ class TensorHandle:
         root._subtensors.add(part)
         return part
 
-    def manage(self, group: MemoryGroup) -> None:
+    def manage(self, group: Lifetimes) -> None:
         """Opens the tensor's lifetime in a group. `allocate` then closes it."""
         if not self._root:
             self._check_blank("be managed")

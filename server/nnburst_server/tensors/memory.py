@@ -49,7 +49,7 @@ class MemoryManager:
             yield [storage for _, storage in pool]
 
 
-class _Slot:
+class _Block:
     def __init__(self) -> None:
         self.size = 0
         self.tenants: list[TensorHandle] = []
@@ -62,37 +62,37 @@ class MemoryGroup:
         self.total_bytes = 0
         """What its tensors would take without sharing."""
         self._manager = manager
-        self._open: dict[TensorHandle, _Slot] = {}
-        self._free: list[_Slot] = []
+        self._open: dict[TensorHandle, _Block] = {}
+        self._free: list[_Block] = []
 
     @property
     def peak_bytes(self) -> int:
-        return sum(slot.size for slot in (*self._free, *self._open.values()))
+        return sum(block.size for block in (*self._free, *self._open.values()))
 
     def open_lifetime(self, handle: TensorHandle) -> None:
         size = handle.info.nbytes
-        # The tightest slot that fits, or else the largest, which grows.
-        fitting = [slot for slot in self._free if slot.size >= size]
-        slot = fitting[-1] if fitting else self._free[0] if self._free else _Slot()
-        if slot.tenants:
-            self._free.remove(slot)
-        slot.size = max(slot.size, size)
-        slot.tenants.append(handle)
-        self._open[handle] = slot
+        # The tightest block that fits, or else the largest, which grows.
+        fitting = [block for block in self._free if block.size >= size]
+        block = fitting[-1] if fitting else self._free[0] if self._free else _Block()
+        if block.tenants:
+            self._free.remove(block)
+        block.size = max(block.size, size)
+        block.tenants.append(handle)
+        self._open[handle] = block
         self.total_bytes += size
 
     def close_lifetime(self, handle: TensorHandle) -> None:
         if handle not in self._open:
             raise GeneralFailureError("the tensor's lifetime is already closed")
         self._free.append(self._open.pop(handle))
-        self._free.sort(key=lambda slot: -slot.size)
+        self._free.sort(key=lambda block: -block.size)
 
     @contextmanager
     def acquired(self) -> Iterator[None]:
         """Its tensors have storage within the block."""
         if self._open:
             raise GeneralFailureError("a managed tensor has not been allocated")
-        with self._manager.lend([slot.size for slot in self._free]) as buffers:
+        with self._manager.lend([block.size for block in self._free]) as buffers:
             self._bind(buffers)
             try:
                 yield
@@ -100,6 +100,6 @@ class MemoryGroup:
                 self._bind([None] * len(self._free))
 
     def _bind(self, buffers: list[Storage]) -> None:
-        for slot, storage in zip(self._free, buffers, strict=False):
-            for handle in slot.tenants:
+        for block, storage in zip(self._free, buffers, strict=False):
+            for handle in block.tenants:
                 handle.bind(storage)

@@ -58,7 +58,7 @@ class LiteRtBackend(Backend):
         program = LiteRtProgram(interface, new_interpreter, options.threads)
         program.placement = {"cpu": facts.operators}
         indices = [{name: found["index"] for name, found in side.items()} for side in sides]
-        program.row_follower = partial(follow_rows, content, first.subgraph, indices)
+        program.row_follower = partial(follow_rows, content, first.signature, indices)
         if facts.has_state or not is_allocated:
             return program
         program.idle.append(first)

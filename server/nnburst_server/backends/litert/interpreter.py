@@ -9,6 +9,10 @@ from nnburst_shared.contract.elements import STRING
 from nnburst_shared.contract.types import UNKNOWN, Array, Quantisation, Shape, TensorSpec
 
 _DEFAULT_SIGNATURE = "serving_default"
+_PRIVATE_METHODS = (
+    *("AllocateTensors", "GetSubgraphIndexFromSignature", "GetTensor", "Invoke"),
+    *("ResizeInputTensor", "SetTensor", "TensorSize"),
+)
 
 
 class Interpreter:
@@ -25,20 +29,31 @@ class Interpreter:
         if signature:
             self._signed = interpreter.get_signature_runner(signature)
         # The runner's own call can neither give an empty result, nor skip allocating.
-        self._engine = interpreter._interpreter
-        self.subgraph = self._engine.GetSubgraphIndexFromSignature(signature) if signature else 0
+        self._engine: Any = getattr(interpreter, "_interpreter", None)
+        if not all(hasattr(self._engine, name) for name in _PRIVATE_METHODS):
+            self._engine = None
+        self.signature = signature
+        has_subgraph = signature and self._engine
+        self._subgraph = (
+            self._engine.GetSubgraphIndexFromSignature(signature) if has_subgraph else 0
+        )
         self._shapes: list[Shape] | None = None
         self._describe()
         self._declared = [tuple(details["shape"].tolist()) for details in self.inputs.values()]
 
     def allocate_as_declared(self) -> None:
         """Afterwards `outputs` has the shapes that follow from those in the file."""
-        self._engine.AllocateTensors(self.subgraph)
+        if self._engine:
+            self._engine.AllocateTensors(self._subgraph)
+        else:
+            self._interpreter.allocate_tensors()
         self._shapes = self._declared
         self._describe()
 
     def run(self, feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
-        engine, subgraph = self._engine, self.subgraph
+        engine, subgraph = self._engine, self._subgraph
+        if not engine:
+            return self._run_publicly(feeds, wanted)
         if (shapes := [array.shape for array in feeds.values()]) != self._shapes:
             self._shapes = []  # In case it fails halfway.
             for name, array in feeds.items():
@@ -55,6 +70,22 @@ class Interpreter:
         engine.Invoke(subgraph)
         return [self._result(name) for name in wanted]
 
+    def _run_publicly(self, feeds: Mapping[str, Array], wanted: Sequence[str]) -> list[Array]:
+        """For a version of LiteRT whose private attributes have changed."""
+        if self._signed:
+            return list(map(self._signed(**feeds).get, wanted))
+        interpreter = self._interpreter
+        if (shapes := [array.shape for array in feeds.values()]) != self._shapes:
+            self._shapes = []
+            for name, array in feeds.items():
+                interpreter.resize_tensor_input(self.inputs[name]["index"], array.shape)
+            interpreter.allocate_tensors()
+            self._shapes = shapes
+        for name, array in feeds.items():
+            interpreter.set_tensor(self.inputs[name]["index"], array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(self.outputs[name]["index"]) for name in wanted]
+
     def _describe(self) -> None:
         if signed := self._signed:
             self.inputs, self.outputs = signed.get_input_details(), signed.get_output_details()
@@ -65,9 +96,9 @@ class Interpreter:
     def _result(self, name: str) -> Array:
         details = self.outputs[name]
         try:
-            result: Array = self._engine.GetTensor(details["index"], self.subgraph)
+            result: Array = self._engine.GetTensor(details["index"], self._subgraph)
         except ValueError:  # It refuses an empty tensor that has no memory.
-            if (shape := self._engine.TensorSize(details["index"], self.subgraph)).all():
+            if (shape := self._engine.TensorSize(details["index"], self._subgraph)).all():
                 raise
             return np.empty(shape, spec_of(name, details).dtype)
         return result

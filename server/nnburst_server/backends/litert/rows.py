@@ -23,12 +23,14 @@ _FIRST_SIZING_INPUT = {
 
 
 def follow_rows(
-    content: bytes, subgraph: int, indices: Sequence[Mapping[str, int]], axes: RowAxes
+    content: bytes, signature: str, indices: Sequence[Mapping[str, int]], axes: RowAxes
 ) -> RowFindings:
     """`indices` has the numbers among the tensors of the inputs, and of the outputs."""
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.ModelT.InitFromPackedBuf(content)
+    signed = {entry.signatureKey: entry.subgraphIndex for entry in model.signatureDefs or ()}
+    subgraph = signed.get(signature.encode(), 0)
     graph, known = model.subgraphs[subgraph], vars(schema.BuiltinOperator)
     by_code = {code: name for name, code in known.items()}
     names = [

@@ -6,6 +6,7 @@ before its first node, and that therefore needs no inputs.
 
 from contextlib import suppress
 from ctypes import c_char_p, c_void_p
+from typing import Any
 
 import onnxruntime as ort
 
@@ -37,11 +38,12 @@ def shrink_c_session(session: int, output: str) -> None:
     c_api.release("RunOptions", options)
 
 
-def shrink_session(session: ort.InferenceSession, output: str) -> None:
+def shrink_session(session: ort.InferenceSession, engine: Any, output: str) -> None:
+    """`engine` is the session without its wrapper, which would refuse a run without inputs."""
     gpu = session.get_provider_options().get("CUDAExecutionProvider", {}).get("device_id")
     for arena in ["cpu:0"] if gpu is None else ["cpu:0", f"gpu:{gpu}"]:
         options = ort.RunOptions()
         options.log_severity_level, options.terminate = _FATAL_LEVEL, True
         options.add_run_config_entry(_SHRINKING, arena)
         with suppress(Exception):  # Its errors have no common base.
-            session._sess.run([output], {}, options)
+            engine.run([output], {}, options)

@@ -7,6 +7,7 @@ and a SessionOptions made in Python can be used here.
 
 import ctypes
 import functools
+import logging
 import os
 from ctypes import POINTER, byref, c_void_p
 from typing import Any
@@ -77,6 +78,7 @@ _POSITIONS = {
 }
 _INVALID_ARGUMENT = 2
 _WARNING_LEVEL = 2
+_log = logging.getLogger(__name__)
 
 
 class EngineError(Exception):
@@ -84,6 +86,16 @@ class EngineError(Exception):
         # As the Python module words it, so that a client can tell the engine's class of error.
         super().__init__(f"[ONNXRuntimeError] : {code} : {status_name(code)} : {message}")
         self.is_invalid_argument = code == _INVALID_ARGUMENT
+
+
+@functools.cache
+def is_usable() -> bool:
+    """False without the C library, or with an engine that hides its API or has changed it."""
+    try:
+        return bool(native.path() and _table())
+    except Exception as error:
+        _log.info("ONNX models run in Python, since the C API cannot be found: %r", error)
+        return False
 
 
 def address_of(name: str) -> int:
@@ -154,6 +166,8 @@ def _register(settings: ort.SessionOptions) -> tuple[int, int]:
 @functools.cache
 def _table() -> Any:
     base = ctypes.cast(_register(ort.SessionOptions())[1], POINTER(c_void_p))
+    if (version := ctypes.CFUNCTYPE(ctypes.c_char_p)(base[1])().decode()) != ort.__version__:
+        raise LookupError(f"it is of the version {version}, and the module of {ort.__version__}")
     return ctypes.CFUNCTYPE(POINTER(c_void_p), ctypes.c_uint32)(base[0])(_VERSION)
 
 

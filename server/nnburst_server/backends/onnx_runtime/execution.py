@@ -19,7 +19,7 @@ from ..runner import Runner, RunnerOutputs
 from . import arena, values
 from .denormals import flushing_denormals
 from .device_runner import DeviceRunner
-from .session import CPU_PROVIDER, run_error
+from .session import CPU_PROVIDER, run_error, without_wrapper
 from .settings import run_settings
 
 
@@ -45,7 +45,7 @@ class OnnxProgram(BaseOnnxProgram):
         self, session: ort.InferenceSession, interface: Interface, flushes_denormals: bool
     ) -> None:
         super().__init__(interface)
-        self.session = session
+        self.session, self.engine = session, without_wrapper(session)
         self.flushes_denormals = flushes_denormals
         self.structures = {s.name for s in (*interface.inputs, *interface.outputs) if s.value_type}
         # Another provider may copy an input to its device as it is bound, and never again.
@@ -64,7 +64,7 @@ class OnnxProgram(BaseOnnxProgram):
 
     def release_memory(self) -> None:
         with self.gate:
-            arena.shrink_session(self.session, self.interface.outputs[0].name)
+            arena.shrink_session(self.session, self.engine, self.interface.outputs[0].name)
 
     def call_engine(self, function: str) -> object:
         if function in ("end_profiling", "get_tuning_results"):
@@ -115,9 +115,7 @@ class _AllocatingBinding(Binding):
         self._dtypes = [program.output_dtypes[name] for name in wanted]
         self._has_foreign_output = any(map(is_foreign, self._dtypes))
         self._options, _ = run_settings(config)
-        # The Python wrapper checks what validation already has. For a run with RunOptions it also
-        # raises and catches an exception, which costs more than ten small runs.
-        self._engine = program.session._sess
+        self._engine = program.engine
 
     def feed(self, feeds: dict[str, Array]) -> None:
         self._feeds = feeds
@@ -192,7 +190,8 @@ class _InPlaceBinding(_AllocatingBinding):
         for bind, arrays in (self._io.bind_input, feeds), (self._io.bind_output, targets):
             for name, array in arrays.items():
                 bind(name, "cpu", 0, onnx_type(array.dtype), array.shape, array.ctypes.data)
-        self._engine_io = self._io._iobinding
+        is_wrapped = self._engine is program.session
+        self._engine_io = self._io if is_wrapped else getattr(self._io, "_iobinding", None)
 
     def run(self) -> Sequence[Array] | None:
         if self._program.declares_true_shapes:

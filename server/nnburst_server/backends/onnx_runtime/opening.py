@@ -9,10 +9,10 @@ from typing import Any
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import PrepareOptions
 
-from ... import native
 from ...onnx_outline import Outline
 from ...system.memory_file import MemoryFile
 from .. import Environment, ModelFile, engine_options
+from . import c_api
 from .c_session import PLAIN_TYPES, CSession
 from .denormals import DENORMALS_OPTION
 from .session import create_c_session
@@ -47,7 +47,7 @@ def open_sessions(
     needs_module = "set_provider_selection_policy" in given or any(
         map(given.get, _OPTIONS_OF_THE_MODULE)
     )
-    if not native.path() or needs_module or outline.element_types - PLAIN_TYPES.keys():
+    if not c_api.is_usable() or needs_module or outline.element_types - PLAIN_TYPES.keys():
         return None
     size, names = os.path.getsize(file.path), " ".join(given)
     sets_threads = bool(_OPTIONS_OF_THREADS.search(names))

@@ -2,9 +2,9 @@
 
 from nnburst_shared.contract.types import PrepareOptions
 
-from ... import native
 from ...system.memory_file import MemoryFile
 from .. import ModelFile
+from . import c_api
 from .session import create_c_session
 
 # y = Relu(x), for one float.
@@ -17,6 +17,6 @@ _MODEL = (
 
 def open_a_first_session() -> None:
     """It starts no thread, and uses no device but the CPU."""
-    if native.path():
+    if c_api.is_usable():
         content = MemoryFile(_MODEL)
         create_c_session(ModelFile(content.path, "a first model"), PrepareOptions(threads=1), None)

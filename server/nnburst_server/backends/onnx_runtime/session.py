@@ -28,6 +28,7 @@ from .weights import with_external_weights
 CPU_PROVIDER = "CPUExecutionProvider"
 _FORMAT_KEY = "session.load_model_format"
 _LEAST_BYTES_FOR_THREADS = 256 << 10
+_FATAL_LEVEL = 4
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "out of memory")
 
 
@@ -66,6 +67,22 @@ def create_session(
     if provider not in session.get_providers() and not has_policy:
         raise DeviceUnavailableError(f"{provider} did not start; the driver's log says why")
     session.retained = settings.retained
+    return session
+
+
+def without_wrapper(session: ort.InferenceSession) -> Any:
+    """The private session inside it, if that still takes the same arguments. Else itself.
+
+    The wrapper checks what validation already has. For a run with RunOptions it also raises and
+    catches an exception, which costs more than ten small runs.
+    """
+    (options := ort.RunOptions()).log_severity_level, options.terminate = _FATAL_LEVEL, True
+    try:
+        session._sess.run(["\0"], {}, options)
+    except InvalidArgument:  # For that output's name, so nothing has run.
+        return session._sess
+    except Exception:
+        pass
     return session
 
 

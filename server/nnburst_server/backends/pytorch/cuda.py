@@ -21,14 +21,15 @@ from ..runner import Runner, RunnerOutputs, Stack, Value
 from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
 from .cuda_native import NativeModel
-from .cuda_stream import CudaStream
+from .cuda_queue import CudaQueue
 from .exported import Exported, engine_errors
 from .pinning import Pin
-from .stream_pool import StreamPool
+from .queue_pool import QueuePool
+from .recorder import CAN_CAPTURE
 from .tensors import CudaFactory, tensor_of
 
-# While one stream computes, another copies, and the callers of the third make their next calls.
-_STREAMS = 3
+# While one queue computes, another copies, and the callers of the third make their next calls.
+_QUEUES = 3
 _SHORTEST_LENGTH = 16
 # Up to this length a batch's time hardly depends on it, so all such requests share a batch.
 _SHORTEST_CLASS = 64
@@ -45,11 +46,11 @@ def open_device(number: int) -> torch.device:
 
 
 class CudaProgram(Program):
-    device_queues = _STREAMS
+    device_queues = _QUEUES
     batches_at_once = 2  # In Python a third would only wait for the GIL.
 
     def __init__(
-        self, function: Exported, device: str, counters: Counters, pool: StreamPool | None = None
+        self, function: Exported, device: str, counters: Counters, pool: QueuePool | None = None
     ) -> None:
         """Programs with state capture nothing, so all clients of a model can share its `pool`."""
         self.interface = function.interface
@@ -59,9 +60,9 @@ class CudaProgram(Program):
         self.counters = counters
         # Capturing runs the model extra times, which state would notice.
         is_plain = not (self.interface.is_stateful or function.has_numbers)
-        captures = is_plain and can_be_captured(function.module)
+        captures = is_plain and CAN_CAPTURE and can_be_captured(function.module)
         self.rounds_shapes = captures
-        self.pool = pool or StreamPool(function.device, _STREAMS, captures)
+        self.pool = pool or QueuePool(function.device, _QUEUES, captures)
         self._await_weights()
 
     def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "CudaProgram":
@@ -111,7 +112,7 @@ class CudaProgram(Program):
         self._await_weights()
 
     def _await_weights(self) -> None:
-        """They were copied on the default stream, for which a model's streams do not wait."""
+        """They were copied on the default stream, for which a model's queues do not wait."""
         torch.cuda.default_stream(self.function.device).synchronize()
 
     def bind(
@@ -130,14 +131,14 @@ class CudaProgram(Program):
         return buffer
 
     @contextmanager
-    def stream(self) -> Iterator[CudaStream]:
-        """Lends a stream, and makes it the current one."""
-        with self.pool.take() as stream:
+    def queue(self) -> Iterator[CudaQueue]:
+        """Lends a queue, and makes it the current one."""
+        with self.pool.take() as queue:
             try:
-                with self.function.in_order, engine_errors("the model failed"), stream.stream:
-                    yield stream
+                with self.function.in_order, engine_errors("the model failed"), queue.stream:
+                    yield queue
             except Error:
-                _exit_if_broken(stream.stream)
+                _exit_if_broken(queue)
                 raise
 
 
@@ -157,10 +158,10 @@ class _CudaRunner(Runner):
     def run_stacked(self, stacks: Mapping[str, Stack]) -> Sequence[Value]:
         program, function = self._program, self._program.function
         function.check_shapes(shapes := {name: stack.shape for name, stack in stacks.items()})
-        with program.stream() as stream:
-            outputs = stream.launch(function, list(stacks.values()), tuple(shapes.values()))
+        with program.queue() as queue:
+            outputs = queue.launch(function, list(stacks.values()), tuple(shapes.values()))
             kept = [outputs[position].clone() for position in self._kept]
-            read = stream.finish([outputs[position] for position in self._read])
+            read = queue.finish([outputs[position] for position in self._read])
         parts = (part for stack in stacks.values() for part in stack.parts)
         uploaded = sum(part.nbytes for part in parts if not torch.is_tensor(part))
         program.counters.bytes_copied += uploaded + sum(result.nbytes for result in read)
@@ -186,13 +187,13 @@ class _CudaBinding(Binding):
 
     def run(self) -> Sequence[Array] | None:
         program, targets = self._program, self._targets
-        with program.stream() as stream:
-            outputs = stream.launch(program.function, self._stacks, self._shapes)
+        with program.queue() as queue:
+            outputs = queue.launch(program.function, self._stacks, self._shapes)
             results = [outputs[position] for position in self._wanted]
             if fits := [t.shape for t in targets] == [r.shape for r in results]:
                 for target, result in zip(targets, results, strict=True):
                     target.copy_(result, non_blocking=True)
-            arrays = stream.finish([] if fits else results)
+            arrays = queue.finish([] if fits else results)
         downloaded = [target for target in targets if target.is_cpu] if fits else results
         program.counters.bytes_copied += self._uploaded + sum(t.nbytes for t in downloaded)
         return None if fits else arrays
@@ -201,15 +202,15 @@ class _CudaBinding(Binding):
         program = self._program
         if not program.pool.is_shared_with_loop:
             return None
-        streams = [stream.in_loop for stream in program.pool.streams]
-        model = NativeModel(streams, len(program.interface.inputs), retained=self)
+        queues = [queue.in_loop for queue in program.pool.queues]
+        model = NativeModel(queues, len(program.interface.inputs), retained=self)
         return NativeCall(None, model, c_int64(1), program.interface, batch_engine="run_cuda")
 
 
-def _exit_if_broken(stream: torch.cuda.Stream) -> None:
+def _exit_if_broken(queue: CudaQueue) -> None:
     """After a fault on the GPU every later call fails too. Only a new process helps."""
     try:
-        stream.synchronize()
+        queue.stream.synchronize()
     except RuntimeError as error:
         _log.error("the CUDA context is broken: %r", str(error))
         os._exit(os.EX_SOFTWARE)

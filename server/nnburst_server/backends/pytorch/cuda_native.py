@@ -19,8 +19,8 @@ class _Graph(Structure):
     _fields_ = (("executable", c_void_p), ("rows", c_int64), ("tensors", POINTER(native.Tensor)))
 
 
-class NativeStream(Structure):
-    """`CudaStream` in cuda.c. Change it only while it is not lent."""
+class NativeQueue(Structure):
+    """`CudaQueue` in cuda.c. Change it only while it is not lent."""
 
     _fields_ = (
         ("loan", native.Loan),
@@ -46,15 +46,15 @@ class NativeModel(Structure):
 
     _fields_ = (
         ("functions", c_void_p * len(_FUNCTIONS)),
-        ("streams", POINTER(POINTER(NativeStream))),
+        ("queues", POINTER(POINTER(NativeQueue))),
         ("count", c_int64),
         ("inputs", c_int64),
     )
 
-    def __init__(self, streams: Sequence[NativeStream], inputs: int, retained: object) -> None:
-        pointers = (POINTER(NativeStream) * len(streams))(*map(ctypes.pointer, streams))
+    def __init__(self, queues: Sequence[NativeQueue], inputs: int, retained: object) -> None:
+        pointers = (POINTER(NativeQueue) * len(queues))(*map(ctypes.pointer, queues))
         functions = tuple(cuda_driver.function_addresses(*_FUNCTIONS))
-        super().__init__(functions, pointers, len(streams), inputs)
+        super().__init__(functions, pointers, len(queues), inputs)
         self._retained = retained
 
 

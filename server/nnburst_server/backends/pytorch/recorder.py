@@ -20,6 +20,10 @@ import torch
 from .. import cuda_driver
 from ..capture_gate import gate
 
+_drop_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+CAN_CAPTURE = hasattr(torch._C, "_cuda_clearCublasWorkspaces")
+"""With a PyTorch that lacks this private function, models run eagerly."""
+
 
 @dataclass(eq=False)
 class CapturedGraph:
@@ -80,7 +84,7 @@ class Recorder:
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         replayable, pool = torch.cuda.CUDAGraph(), self._pool if self._graphs_in_pool else None
-        torch._C._cuda_clearCublasWorkspaces()
+        _drop_workspaces()
         with _without_collections(), self._own_random_numbers():
             replayable.capture_begin(pool, capture_error_mode="thread_local")
             is_whole = False
@@ -90,7 +94,7 @@ class Recorder:
             finally:
                 # PyTorch 2.11 leaves its allocator and generator broken if the end fails.
                 was_spoilt = cuda_driver.restart_spoilt_capture(self.stream.cuda_stream)
-                torch._C._cuda_clearCublasWorkspaces()
+                _drop_workspaces()
                 replayable.capture_end()
                 self._pool = replayable.pool()
                 self._graphs_in_pool += 1
@@ -125,7 +129,7 @@ def release_memory() -> None:
         if is_alone:
             for recorder in _all:
                 recorder.destroy_dropped()
-            torch._C._cuda_clearCublasWorkspaces()
+            _drop_workspaces()
     with gate:
         torch.cuda.empty_cache()
 

@@ -3,19 +3,33 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import CALL, RAISED, VALUE
+from nnburst_shared.objects.messages import CALL, PAGE, RAISED, VALUE
 from nnburst_shared.objects.occupancy import RUNNING
 
 from ... import control
 from ..handling.handler import Call, ClientState, Handler
-from ..handling.request import RequestSource
+from ..handling.request import Request, RequestSource
 from ..loop.request import NativeRun
 from . import rows
+from .exchange import Exchange
 from .hosted import HostedObject, Streams
-from .request import ObjectRequest
 
 _MOST_UNBATCHED_KINDS = 64
+
+
+class ObjectRequest(Request):
+    def __init__(self, source: RequestSource, hosted: HostedObject, streams: Streams) -> None:
+        super().__init__(source, hosted.counters)
+        if self.uses_buffers or not self.checked.outputs:
+            raise InvalidArgumentError("a call of an object needs its reply, and no driver buffer")
+        call, pages, *pools = map(self._region, self.checked.inputs)
+        room, size = self._region(self.checked.outputs[0]), len(pages) * PAGE
+        if fits := size <= len(room):
+            self.in_place_result = self._describe([(len(pages), PAGE)], [size])
+        self.exchange = Exchange(hosted, streams, call, room[: size if fits else 0], pools)
+
 
 ObjectCall = Call[ObjectRequest]
 
@@ -41,7 +55,7 @@ class ObjectHandler(Handler[ObjectRequest]):
         return _ObjectClient(self)
 
     def batch_key(self, call: ObjectCall) -> tuple[Hashable, int] | None:
-        kind, count = call.request.read_batch_key()
+        kind, count = call.request.exchange.read_batch_key()
         return (kind, count) if count and kind not in self._unbatched else None
 
     def execute(self, calls: Sequence[ObjectCall]) -> None:
@@ -56,34 +70,34 @@ class ObjectHandler(Handler[ObjectRequest]):
         for call in calls:
             try:
                 call.start()
-                result = call.store(call.request.answer())
+                result = call.store(call.request.exchange.answer())
             except Exception as error:
                 call.fail(error)
             else:
                 call.reply(result)
 
     def native(self, call: ObjectCall) -> NativeRun | None:
-        return call.request.native_run()
+        return call.request.exchange.native_run()
 
     def obey(self, command: control.ModelCommand) -> object:
         # A made-up call could change the object.
         return None if isinstance(command, control.Warm) else super().obey(command)
 
     def _run_together(self, calls: Sequence[ObjectCall]) -> bool:
-        """If it returns True, each request has its reply."""
-        requests, occupancy = [call.request for call in calls], self.engine.occupancy
+        """If it returns True, each exchange has its reply."""
+        exchanges, occupancy = [call.request.exchange for call in calls], self.engine.occupancy
         if occupancy:
             occupancy.take(RUNNING)
         try:
-            return self._write_replies(requests, calls[0].batch_kind)
+            return self._write_replies(exchanges, calls[0].batch_kind)
         finally:
-            for request in requests:
-                request.give_back()
+            for exchange in exchanges:
+                exchange.give_back()
             if occupancy:
                 occupancy.drop(RUNNING)
 
-    def _write_replies(self, requests: Sequence[ObjectRequest], batch_kind: Hashable) -> bool:
-        calls = [request.read_call(may_run_again=True) for request in requests]
+    def _write_replies(self, exchanges: Sequence[Exchange], batch_kind: Hashable) -> bool:
+        calls = [exchange.read_call(may_run_again=True) for exchange in exchanges]
         name, (_, *others), kwargs, _ = calls[0]
         parts = [args[0] for _, args, _, _ in calls]
         whole = name, (rows.join(parts), *others), kwargs, ()
@@ -95,8 +109,8 @@ class ObjectHandler(Handler[ObjectRequest]):
                 self._unbatched.append(batch_kind)
                 self.counters.unbatched_reason = f"{name} gave no result for each row"
             return False
-        for request, part in zip(requests, results, strict=True):
-            request.write_reply((VALUE, part), name)
+        for exchange, part in zip(exchanges, results, strict=True):
+            exchange.write_reply((VALUE, part), name)
         return True
 
 

@@ -75,7 +75,7 @@ class Scheduler:
         """Opens a channel for a client that knows at most `version`. For one thread only."""
         board = self._queues.board
         is_frugal = burst.settings.preference == ExecutionPreference.LOW_POWER
-        version = SOCKET_ONLY if board is None or is_frugal or version > HAND_OFF else version
+        version = SOCKET_ONLY if board is None or is_frugal or version != HAND_OFF else version
         number = next(number for number in itertools.count() if number not in self.channels)
         descriptor = memfd.create("nnburst-mailbox")
         try:
@@ -86,7 +86,7 @@ class Scheduler:
             self._queues.open(channel, partial(self._recall, weakref.ref(channel)))
             self._find_rivals(channel)
             answer, descriptors = bytes((version,)), [descriptor]
-            if board is not None and version == HAND_OFF:
+            if board is not None and version:
                 answer += mailbox.CHANNEL_NUMBER.pack(number)
                 descriptors.append(board)
             try:

@@ -1,4 +1,4 @@
-"""A request to an object. Each call of it answers the message that lies in its first input."""
+"""Reads the message of a call from a client's pools, and writes the reply there."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Array
 from nnburst_shared.objects import messages
 from nnburst_shared.objects.messages import BODY_AT, CALL, FAILED, PAGE
 from nnburst_shared.objects.occupancy import RUNNING
 
 from ...native import DECLINED, ENGINE, RAN, NativeCall
-from ..handling.request import Request, RequestSource
 from ..loop.request import NativeRun
 from .borrowing import BorrowedPool
 from .hosted import HostedObject, Outcome, Streams
@@ -25,20 +23,20 @@ _WORTH_BORROWING_BYTES = 512 << 10
 _USES_THREADS = ctypes.c_int64(1)
 
 
-class ObjectRequest(Request):
-    def __init__(self, source: RequestSource, hosted: HostedObject, streams: Streams) -> None:
-        super().__init__(source, hosted.counters)
-        if self.uses_buffers or not self.checked.outputs:
-            raise InvalidArgumentError("a call of an object needs its reply, and no driver buffer")
+class Exchange:
+    def __init__(
+        self,
+        hosted: HostedObject,
+        streams: Streams,
+        call: memoryview,
+        reply: memoryview,
+        pools: Sequence[memoryview],
+    ) -> None:
         self._hosted, self._streams = hosted, streams
-        self._call, pages, *pools = map(self._region, self.checked.inputs)
-        self._pools = [BorrowedPool(np.frombuffer(pool, np.uint8)) for pool in pools]
-        self._own_pool = BorrowedPool(np.frombuffer(self._call, np.uint8))
-        self._reply = self._region(self.checked.outputs[0])[: len(pages) * PAGE]
-        if len(self._reply) == len(pages) * PAGE:
-            self.in_place_result = self._describe([(len(pages), PAGE)], [len(self._reply)])
-        else:
-            self._reply = memoryview(b"")
+        self._call, self._reply = call, reply
+        self._own_pool, *self._pools = (
+            BorrowedPool(np.frombuffer(pool, np.uint8)) for pool in (call, *pools)
+        )
         self._has_borrowed = False
         self._number = 0
         """Of the call that is being answered."""

@@ -1,4 +1,4 @@
-"""A CUDA stream, with the graphs that it has captured."""
+"""A queue of work on the GPU: a `torch.cuda.Stream`, with the graphs that it has captured."""
 
 import logging
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .. import cuda_driver
 from ..capture_gate import gate
 from ..runner import Stack, Value
 from .arrays import as_array, as_tensor, numpy_dtype
-from .cuda_native import NativeStream, can_launch
+from .cuda_native import NativeQueue, can_launch
 from .exported import Exported
 from .recorder import CapturedGraph, Recorder, release_memory
 
@@ -21,7 +21,7 @@ _MOST_GRAPHS = 64
 _MOST_SEEN_SHAPES = 1024
 # A capture may fail for what another thread has done, so one failure shows nothing.
 _MOST_FAILURES = 3
-# After a capture, the stream only runs calls for this many times as long.
+# After a capture, the queue only runs calls for this many times as long.
 _PAUSE_AFTER_CAPTURE = 2
 # Below this, stacking on the host is quicker than a transfer for each part.
 _SMALL_PART_BYTES = 32 << 10
@@ -34,7 +34,7 @@ _NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float
 _log = logging.getLogger(__name__)
 
 
-class CudaStream:
+class CudaQueue:
     """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
 
     def __init__(self, device: torch.device, captures: bool) -> None:
@@ -45,7 +45,7 @@ class CudaStream:
         self._graphs: dict[tuple[Shape, ...], CapturedGraph] = {}
         self._seen: set[tuple[Shape, ...]] = set()
         self._no_capture_until = 0.0
-        self.in_loop = NativeStream(self._handle)
+        self.in_loop = NativeQueue(self._handle)
 
     def launch(
         self, function: Exported, stacks: Sequence[Stack], shapes: tuple[Shape, ...]
@@ -71,7 +71,7 @@ class CudaStream:
         return graph.outputs
 
     def finish(self, results: Sequence[torch.Tensor]) -> list[Array]:
-        """Waits for all of the stream's work, and returns copies of `results` on the host."""
+        """Waits for all of the queue's work, and returns copies of `results` on the host."""
         large = [None if _is_small(result) else _download(result) for result in results]
         self.stream.synchronize()
         return [
@@ -127,12 +127,12 @@ def _is_small(result: torch.Tensor) -> bool:
 def _download(result: torch.Tensor) -> Array:
     is_pinned = result.nbytes <= _LARGEST_PINNED_RESULT_BYTES
     copy = torch.empty(result.shape, dtype=result.dtype, pin_memory=is_pinned)
-    # After a copy that does not block, freeing the memory would record an event on this stream.
-    # By then the stream may be capturing for another call.
+    # After a copy that does not block, freeing the memory would record an event on this queue.
+    # By then the queue may be capturing for another call.
     return as_array(copy.copy_(result))
 
 
-def _queue_rows(whole: torch.Tensor, stack: Stack, stream: int) -> bool:
+def _queue_rows(whole: torch.Tensor, stack: Stack, handle: int) -> bool:
     """The short way, for plain rows on the host. After False, `_fill` must do it all."""
     if stack.row_axis != 0 or stack.padded_extents:
         return False
@@ -142,11 +142,11 @@ def _queue_rows(whole: torch.Tensor, stack: Stack, stream: int) -> bool:
         is_plain = isinstance(part, np.ndarray) and part.flags.c_contiguous
         if not (is_plain and _SMALL_PART_BYTES <= part.nbytes <= _LARGE_PART_BYTES):
             return False
-        if part.shape[1:] != whole.shape[1:] or copy(target, part.ctypes.data, part.nbytes, stream):
+        if part.shape[1:] != whole.shape[1:] or copy(target, part.ctypes.data, part.nbytes, handle):
             return False
         target += part.nbytes
     spare = (target + row * row_bytes for row in range(stack.spare_rows))
-    return not any(copy(row, first, row_bytes, stream) for row in spare)
+    return not any(copy(row, first, row_bytes, handle) for row in spare)
 
 
 def _fill(whole: torch.Tensor, stack: Stack) -> None:
@@ -160,9 +160,19 @@ def _fill(whole: torch.Tensor, stack: Stack) -> None:
         return
     extents = [part.shape[axis] for part in parts]
     used = whole.narrow(axis, 0, rows := sum(extents))
-    torch._foreach_copy_(used.split(extents, axis), list(map(_tensor, parts)), True)
+    _copy_all(used.split(extents, axis), list(map(_tensor, parts)), True)
     if stack.spare_rows:
         whole.narrow(axis, rows, stack.spare_rows).copy_(used.narrow(axis, 0, 1))
+
+
+def _copy_each(
+    targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool
+) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
+_copy_all = getattr(torch, "_foreach_copy_", _copy_each)
 
 
 def _tensor(value: Value) -> torch.Tensor:
