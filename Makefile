@@ -2,11 +2,9 @@ PYTHON ?= python3
 PYTHONS ?= 3.11 3.12 3.13 3.14
 BIN := .venv/bin
 OLDEST := .venv-oldest
-RELEASE := .venv-release
-RELEASED := 04fe084
 C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
-.PHONY: setup demo test test-slow test-sanitized check-release lint bytecode bench bench-memory bench-release bench-peers soak stubs check-stubs wheel check-package fuzz
+.PHONY: setup demo test test-slow test-sanitized lint bytecode bench bench-memory bench-peers soak stubs check-stubs wheel check-package fuzz
 
 setup: .venv/ready
 
@@ -37,21 +35,11 @@ lint: setup
 bytecode: setup
 	$(BIN)/python -m compileall -q client server shared
 
-$(RELEASE)/ready: tools/install_release.sh .venv/ready
-	tools/install_release.sh $(RELEASED) $(RELEASE)
-	touch $@
-
-check-release: bytecode $(RELEASE)/ready
-	$(BIN)/pytest tests/release $(ARGS)
-
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-memory: bytecode
 	$(BIN)/python -m benchmarks.memory $(ARGS)
-
-bench-release: bytecode $(RELEASE)/ready
-	$(BIN)/python -m benchmarks --only release
 
 # Triton needs NumPy 1, so it has an environment of its own.
 .venv-triton/ready:

@@ -1,4 +1,4 @@
-"""WAY PATH [LONGEST]: a silero stream, or with LONGEST a client of MiniLM with texts up to that.
+"""WAY PATH [LONGEST]: silero with state, or with LONGEST a client of MiniLM with texts up to that.
 
 WAY is "private" or a driver's address. It calls until each time on stdin, and prints the count.
 """
@@ -16,7 +16,7 @@ from tests.support.onnx_models import in_process
 from .rounds import serve_rounds
 
 STEPS = 500
-"""A stream starts again after this many, so that its answers are known beforehand."""
+"""The state is reset after this many, so that its answers are known beforehand."""
 
 
 def silero(way, path):

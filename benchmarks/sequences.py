@@ -61,8 +61,8 @@ def against_private_copies(report, folder, title, path, work, target):
     return report.row("throughput", np.median(ratios), detail, at_least=target)
 
 
-def silero_streams(report, folder):
-    against_private_copies(report, folder, "silero streams", real_models.SILERO, [], 1.3)
+def silero_with_state(report, folder):
+    against_private_copies(report, folder, "silero with state", real_models.SILERO, [], 1.3)
 
 
 def padded_texts(report, folder):
