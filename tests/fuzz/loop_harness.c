@@ -136,7 +136,7 @@ static void set_up(void) {
     batcher = (Batcher){.at_once = 1, .most_rows = 8, .trusted_rows = 6};
     for (int n = 0; n < CHANNELS; n++) {
         memset(mailboxes[n], 0, offsetof(Mailbox, request_body) + BODY_WORDS * 8);
-        open_channel(loop, n, mailboxes[n], -1, n == 2 ? POLLS : HANDS_OFF, 0, &batcher, records[n]);
+        open_channel(loop, n, mailboxes[n], -1, HANDS_OFF, 0, &batcher, records[n]);
         for (int model = 0; model < MODELS; model++) loop->channels[n].requests[model] = new_request(model, n);
     }
 }

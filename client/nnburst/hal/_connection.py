@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nnburst_shared import __version__
 from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
     InvalidArgumentError,
 )
+from nnburst_shared.contract.handshake import different_releases
 from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import FEATURE_LEVELS
 from nnburst_shared.proto import hal_pb2 as pb
@@ -47,9 +49,11 @@ def connect(
         except DeadObjectError:
             raise no_driver(path) from None
     else:
-        session = _launch.open_session(default_path(), deadline)
-    uses_channel = transport == "channel" and "channel" in session.features
-    return Connection(session, feature_level or max(FEATURE_LEVELS), uses_channel)
+        session = _launch.open_session(path := default_path(), deadline)
+    if session.driver_release != __version__:
+        session.close()
+        raise different_releases(__version__, session.driver_release, path)
+    return Connection(session, feature_level or max(FEATURE_LEVELS), transport == "channel")
 
 
 def no_driver(path: str) -> DeviceUnavailableError:
@@ -87,7 +91,6 @@ class Connection(Closing):
 
     def update(self, name: str, weights: Mapping[str, Any], *, deadline: int | None = None) -> int:
         """Gives a name a version with these weights in place of its own, and returns its number."""
-        self._session.require("names", "updates")
         name, deadline = check_name(name), check_deadline(deadline)
         arrays = weight_arrays(weights)
         head = pb.UpdateRequest(session=self._session.secret, name=name, deadline_ns=deadline)
@@ -100,7 +103,6 @@ class Connection(Closing):
         return reply.version
 
     def unpublish(self, name: str) -> None:
-        self._session.require("names", "unpublishing")
         request = pb.UnpublishRequest(session=self._session.secret, name=check_name(name))
         self._session.rpc.call("IDriver/unpublish", request, pb.StatusReply, None)
 

@@ -33,7 +33,7 @@ from ._buffer import Buffer
 from ._model_sender import ModelSender, NeedsContentError
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
-from ._sources import AnySource, FollowedName, ModelSource, PythonObject, ServedName, described
+from ._sources import AnySource, FollowedName, ModelSource, described
 
 
 class Cache(NamedTuple):
@@ -158,15 +158,9 @@ class Device:
         may end the prepared model while it is idle, so be ready to prepare it again.
         """
         deadline = check_deadline(deadline)
-        if isinstance(model, PythonObject):
-            self._session.require("python_objects", "Python objects")
-        if isinstance(model, FollowedName):
-            max_batch = 0 if max_batch is defaults.MAX_BATCH else max_batch
-            if "names" not in self._session.features:  # Such a driver's names never change.
-                model = ServedName(model.name)
-        sender = ModelSender(
-            self._session.features, threads, options, signature, max_batch, state, pad
-        )
+        if isinstance(model, FollowedName) and max_batch is defaults.MAX_BATCH:
+            max_batch = 0
+        sender = ModelSender(threads, options, signature, max_batch, state, pad)
         try:
             sender.fields.digest, sender.fields.may_unload = digest, may_unload
             config = pb.PrepareModelConfig(
@@ -202,7 +196,6 @@ class Device:
         pad: Mapping[str, PadValue] | None = None,
     ) -> int:
         """Makes a model the next version of a name, on this device, and returns its number."""
-        self._session.require("names", "publishing")
         deadline, name = check_deadline(deadline), check_name(name)
         if idle_unload is not None and not (isinstance(idle_unload, Real) and idle_unload > 0):
             raise InvalidArgumentError(f"idle_unload is seconds above 0, not {idle_unload!r}")
@@ -221,9 +214,7 @@ class Device:
                 raise NeedsContentError(message)
             return reply.version
 
-        sender = ModelSender(
-            self._session.features, threads, options, signature, max_batch, state, pad
-        )
+        sender = ModelSender(threads, options, signature, max_batch, state, pad)
         return sender.send(model, publish)
 
     def prepare_model_from_cache(

@@ -159,5 +159,6 @@ def _headers(method: str) -> bytes:
         ":authority": "localhost",
         "content-type": "application/grpc",
         "te": "trailers",
+        "user-agent": "nnburst",
     }
     return hpack.Encoder().encode([(*field, True) for field in fields.items()], huffman=False)

@@ -1,15 +1,17 @@
 """Sends a model and its options to the driver, to be prepared or published."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.options import encode_options
 from nnburst_shared.contract.types import PadValue
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.option_paths import portable_options
 from nnburst_shared.system.paths import read_model
 
-from ._options import check_options, encode_sequence_options, shared_data
+from ._options import encode_sequence_options, shared_data
 from ._sources import AnySource, described
 
 _Result = TypeVar("_Result")
@@ -25,7 +27,6 @@ class NeedsContentError(Exception):
 class ModelSender:
     def __init__(
         self,
-        features: Collection[str],
         threads: int | None,
         options: Mapping[str, object] | None,
         signature: str | None,
@@ -34,7 +35,7 @@ class ModelSender:
         pad: Mapping[str, PadValue] | None,
     ) -> None:
         try:
-            self._encoded = check_options(options or {}, features)
+            self._encoded = encode_options(portable_options(dict(options or {})))
             engine = pb.EngineOptions(
                 threads=threads or 0,
                 options_json=self._encoded.text,
@@ -46,7 +47,7 @@ class ModelSender:
                 "threads and max_batch are ints, signature is a str, and options is a dict of JSON "
                 f"values and arrays: {error}"
             ) from None
-        engine.MergeFrom(encode_sequence_options(state, pad, features))
+        engine.MergeFrom(encode_sequence_options(state, pad))
         self.fields = pb.Model(options=engine)
         """What the message has beside the model itself."""
 

@@ -1,31 +1,21 @@
 """An engine's options, in a form that means the same in the driver."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError
-from nnburst_shared.contract.options import EncodedOptions, encode_options
+from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.options import EncodedOptions
 from nnburst_shared.contract.types import PadValue
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.option_paths import portable_options
 
 from ._memory import Memory
 
 
-def check_options(options: Mapping[str, object], features: Collection[str]) -> EncodedOptions:
-    encoded = encode_options(portable_options(dict(options)))
-    if encoded.tensors and "option_data" not in features:
-        raise DeviceUnavailableError("the driver is too old for tensors in options; restart it")
-    return encoded
-
-
 def encode_sequence_options(
-    state: Mapping[str, str] | None, pad: Mapping[str, PadValue] | None, features: Collection[str]
+    state: Mapping[str, str] | None, pad: Mapping[str, PadValue] | None
 ) -> pb.EngineOptions:
-    if (state or pad) and "sequences" not in features:
-        raise DeviceUnavailableError("the driver is too old for `state` and `pad`; restart it")
     try:
         values = {name: _pad_value(value) for name, value in (pad or {}).items()}
         return pb.EngineOptions(state=dict((state or {}).items()), pad=values)

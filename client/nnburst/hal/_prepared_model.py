@@ -136,7 +136,6 @@ class PreparedModel(Closing):
 
     def inspect(self) -> tuple[dict[str, str], str]:
         """The pairs of its `state`, and why its requests could not run together, or ""."""
-        self._session.require("names", "inspection")
         call = self._session.rpc.call
         reply = call("IPreparedModel/inspect", self._remote.reference, pb.InspectReply, None)
         return dict(sorted(reply.state.items())), reply.unbatched_reason

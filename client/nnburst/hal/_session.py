@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from nnburst_shared.contract.errors import (
     ClosedError,
-    DeviceUnavailableError,
     ErrorStatus,
     InvalidArgumentError,
     MissedDeadlineError,
@@ -56,7 +55,7 @@ class ClientSession:
         rpc.path = reply.private_socket or path
         self.secret = reply.session
         self.devices = tuple(reply.devices)
-        self.features = frozenset(reply.features)
+        self.driver_release = reply.version
         self.lowered_limits = dict(reply.lowered_limits)
         self._ids = itertools.count(1)
         forking.watch(self)
@@ -71,10 +70,6 @@ class ClientSession:
         except BaseException:
             remote.release()  # The driver may have gone on without us.
             raise
-
-    def require(self, feature: str, purpose: str) -> None:
-        if feature not in self.features:
-            raise DeviceUnavailableError(f"the driver is too old for {purpose}; restart it")
 
     def change(
         self, method: str, request: pb.PublishRequest | pb.UpdateRequest, deadline: int | None

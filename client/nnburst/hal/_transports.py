@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NoReturn, Protocol
 
-from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error
@@ -26,7 +25,7 @@ class Transport(Protocol):
         """Cancels the latest call. Any thread may call this."""
 
     def undo(self) -> None:
-        """Undoes the step of a stream that the latest call has made."""
+        """Undoes the latest call's change to the state."""
 
     @property
     def is_released(self) -> bool: ...
@@ -52,8 +51,7 @@ def open_transport(
     if not uses_channel:
         return _GrpcTransport(session, burst, feature_level)
     cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
-    version = mailbox.HAND_OFF if "hand_off" in session.features else mailbox.POLLING
-    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline, version)
+    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline)
 
 
 class EndedTransport:
@@ -96,8 +94,6 @@ class _GrpcTransport:
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
         deadline = check_deadline(deadline)
-        if "cancel_first" not in self._session.features:
-            self.wait_until_released(deadline)
         if self._latest is None or self._latest[0] != invocation:
             self._latest = invocation, self._as_request(pb.Invocation.FromString(invocation))
         request = self._latest[1]

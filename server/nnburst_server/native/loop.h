@@ -11,7 +11,7 @@ enum { CLOSED, FREE, HELD, RUNG, WANTED };
 enum { CALLS, QUEUE_NS, COMPUTE_NS, BYTES_IMPORTED, BYTES_COPIED, COUNTS };
 enum { QUEUE_LATENCIES, COMPUTE_LATENCIES, BUCKETS = 128 };
 /* What a channel's client can do. */
-enum { SOCKET_ONLY = 0, POLLS = 1, HANDS_OFF = 2 };
+enum { SOCKET_ONLY = 0, HANDS_OFF = 2 };
 enum { UNPINNED = -1, BESIDE_CALLER = -2 };
 
 /* A model's batches. native/__init__.py has the same structure. */

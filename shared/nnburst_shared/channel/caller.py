@@ -45,11 +45,7 @@ class Caller(ChannelEnd):
         self._sender: polling.Sender = polling.PlainSender(self._mailbox, peer)
         if self.version == HAND_OFF:
             (number,) = mailbox.CHANNEL_NUMBER.unpack(answer[1:])
-            self._sender = polling.native_sender(
-                self._mailbox, peer.fileno(), descriptors[1], number
-            )
-        elif self.version != SOCKET_ONLY:
-            self._sender = polling.native_sender(self._mailbox, peer.fileno(), -1, 0)
+            self._sender = polling.native_sender(self._mailbox, peer, descriptors[1], number)
         peer.setblocking(True)  # So that a wait without a deadline is one system call.
         recheck = struct.pack("ll", 0, int(RECHECK_SECONDS * 1e6))
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
@@ -69,19 +65,13 @@ class Caller(ChannelEnd):
 
     @classmethod
     def connect(
-        cls,
-        path: str,
-        ticket: bytes,
-        cancel: Callable[[int], None],
-        deadline: int | None,
-        version: int = HAND_OFF,
+        cls, path: str, ticket: bytes, cancel: Callable[[int], None], deadline: int | None
     ) -> Self:
-        """`version` is the highest that the driver knows."""
         with (
             os_errors("cannot reach the model's worker", DeadObjectError),
             sockets.connecting(path, deadline) as peer,
         ):
-            version = version if polling.is_available() else SOCKET_ONLY
+            version = HAND_OFF if polling.is_available() else SOCKET_ONLY
             peer.send(ticket + bytes((version,)), sockets.NO_WAIT)
             size = 1 + mailbox.CHANNEL_NUMBER.size
             answer, descriptors = sockets.receive_descriptors(peer, deadline, size, most=2)
@@ -181,7 +171,7 @@ class Caller(ChannelEnd):
         self.give_up(self.sequence)
 
     def give_up(self, sequence: int) -> None:
-        """Keeps a call from starting. If it has run, its step of a stream is undone."""
+        """Keeps a call from starting. If it has run, its change to the state is undone."""
         if not 0 < sequence <= self._given_up[0] <= sequence + 1:
             self._given_up[1] = sequence + 1
         self._given_up[0] = sequence + 1

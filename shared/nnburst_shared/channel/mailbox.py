@@ -28,7 +28,7 @@ SEQUENCE_MASK = (1 << 31) - 1
 TICKET_BYTES = 16
 DOORBELLS = [bytes((low_bits,)) for low_bits in range(256)]
 
-SOCKET_ONLY, POLLING, HAND_OFF = range(3)
+SOCKET_ONLY, HAND_OFF = 0, 2
 """The versions of the channel."""
 CHANNEL_NUMBER = struct.Struct("=I")
 

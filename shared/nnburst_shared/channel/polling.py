@@ -100,6 +100,6 @@ def word_at(memory: memoryview, polling: bool) -> Word:
     return _polling.Word(memory) if polling else _PlainWord(memory)
 
 
-def native_sender(memory: memoryview, socket: int, board: int, channel: int) -> Sender:
-    """`board` is a descriptor, or -1."""
-    return _polling.Sender(memory, socket, board, channel)
+def native_sender(memory: memoryview, peer: RawSocket, board: int, channel: int) -> Sender:
+    """`board` is a descriptor."""
+    return _polling.Sender(memory, peer.fileno(), board, channel)

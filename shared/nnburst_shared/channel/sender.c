@@ -26,7 +26,7 @@ typedef struct {
     Py_buffer view;
     Mailbox *mailbox;
     int socket;
-    Board *board; /* NULL if the driver has none. */
+    Board *board;
     size_t board_bytes;
     uint32_t executors, channel;
     uint32_t misses, pause; /* After missed polls, this many calls poll only briefly. */
@@ -139,13 +139,12 @@ static void wait_elsewhere(Sender *self, uint32_t seen, int64_t start) {
 static void post_and_wait(Sender *self, uint32_t sequence, int waits) {
     Mailbox *mailbox = self->mailbox;
     uint32_t seen = (sequence - 1) & INT32_MAX;
-    int cpu = sched_getcpu(), is_quick = self->board && mailbox->wants_hand_off, is_here = 0;
+    int cpu = sched_getcpu(), is_quick = mailbox->wants_hand_off != 0, is_here = 0;
     int64_t now = mailbox->posted_at = now_ns();
     mailbox->hands_off = is_quick && waits;
     atomic_store_explicit(&mailbox->client_cpu, (uint32_t)cpu, memory_order_relaxed);
     if (publish(&mailbox->request_word, sequence)) {
-        if (!self->board) ring_socket(self->socket, sequence);
-        else if (is_quick && waits && hand_off(self, choose_queue(self, cpu, now), sequence, now)) is_here = 1;
+        if (is_quick && waits && hand_off(self, choose_queue(self, cpu, now), sequence, now)) is_here = 1;
         else offer_to_all(self, is_quick ? queue_of(self, cpu) : NULL, sequence);
     } else {
         is_here = is_quick && mailbox->worker_cpu == (uint32_t)cpu;
@@ -224,7 +223,7 @@ static PyObject *Sender_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         self->mailbox = self->view.buf;
         if ((size_t)self->view.len < sizeof(Mailbox) || (uintptr_t)self->mailbox % 8)
             PyErr_SetString(PyExc_ValueError, "that is no mailbox");
-        else if (board < 0 || map_board(self, board) == 0)
+        else if (map_board(self, board) == 0)
             return (PyObject *)self;
     }
     Py_DECREF((PyObject *)self);

@@ -372,10 +372,10 @@ class OpenSessionReply(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     LEASE_NS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
     LIFELINE_FIELD_NUMBER: builtins.int
     PRIVATE_SOCKET_FIELD_NUMBER: builtins.int
     LOWERED_LIMITS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     session: builtins.bytes
     """The secret that stands for this client."""
     lease_ns: builtins.int
@@ -385,30 +385,19 @@ class OpenSessionReply(google.protobuf.message.Message):
 
     Connecting is optional. Send `session` as the first packet; from then on the session has no
     lease, and ends when the socket closes, as it does when your process dies. Every later
-    packet is a Notice. The driver sends nothing.
+    packet is a Notice. The driver sends nothing. If you connect, your calls must carry a
+    user-agent, as those of gRPC libraries do. That tells you from the Python client of 0.2.0.
     """
     private_socket: builtins.str
     """A second socket with the same services, in /dev/shm. It reaches this very driver even if the
     first has been deleted or given up, so use it for further connections of this session.
     """
+    version: builtins.str
+    """The driver's release of nnburst. The Python client works only with its own. Yours need not look."""
     @property
     def status(self) -> global___Status: ...
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the driver adds to the HAL, at every interface version. Ignore names you do not know.
-          "model_files"  Model.file
-          "reset"        IPreparedModel.reset and IBurst.reset
-          "channel"      ConfigureBurstRequest.channel
-          "cancel_first" BurstExecuteRequest.cancel_first
-          "hand_off"     version 2 of the burst channel
-          "option_data"  EngineOptions.data
-          "python_objects" Model.python_object
-          "sequences"    EngineOptions.state and EngineOptions.pad
-          "names"        IDriver.publish, update and unpublish, Model.followed, IPreparedModel.inspect
-        """
-
     @property
     def lowered_limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """For a driver that was started on demand: the hard limits, by RLIMIT number, that it inherited
@@ -422,13 +411,13 @@ class OpenSessionReply(google.protobuf.message.Message):
         session: builtins.bytes = ...,
         lease_ns: builtins.int = ...,
         devices: collections.abc.Iterable[builtins.str] | None = ...,
-        features: collections.abc.Iterable[builtins.str] | None = ...,
         lifeline: builtins.str = ...,
         private_socket: builtins.str = ...,
         lowered_limits: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        version: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "features", b"features", "lease_ns", b"lease_ns", "lifeline", b"lifeline", "lowered_limits", b"lowered_limits", "private_socket", b"private_socket", "session", b"session", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "lease_ns", b"lease_ns", "lifeline", b"lifeline", "lowered_limits", b"lowered_limits", "private_socket", b"private_socket", "session", b"session", "status", b"status", "version", b"version"]) -> None: ...
 
 global___OpenSessionReply = OpenSessionReply
 
@@ -3325,10 +3314,9 @@ class Invocation(google.protobuf.message.Message):
     The burst channel: an optional shortcut from the client straight to the worker
     ---------------------------------------------------------------------------------------------
 
-    Connect to channel_socket (SOCK_SEQPACKET). Send the ticket and one more byte, the highest version
-    that you know: 0 without atomics, 1 if you can poll, 2 if you can also hand off. Send 2 only to a
-    driver with the feature "hand_off". The answer is one byte, the version to use, with the mailbox's
-    descriptor attached (SCM_RIGHTS). Map all of it. Its fields are in the host's byte order:
+    Connect to channel_socket (SOCK_SEQPACKET). Send the ticket and one more byte, the version that
+    you want: 0, which needs no atomics, or 2. The answer is one byte, the version to use, with the
+    mailbox's descriptor attached (SCM_RIGHTS). Map all of it. Its fields are in the host's byte order:
 
       offset     the client writes              offset     the worker writes
       0    u32   sequence << 1 | asleep         128  u32   sequence << 1 | asleep
@@ -3383,7 +3371,7 @@ class Invocation(google.protobuf.message.Message):
                     16    u64[256]  a bit for each channel that has a call
                     2064  u32       how many channels its executor has served lately
 
-    Where version 1 sends a byte, set the channel's bit in a queue. To wake an executor, add 1 to its
+    Instead of sending a byte, set the channel's bit in a queue. To wake an executor, add 1 to its
     futex and call FUTEX_WAKE. To hand off, use the queue of your CPU's executor, if that is asleep or
     awake and has not run for 2 ms. Wake it if it is asleep, and yield or sleep. Otherwise use the
     first queue, and wake any executor that is asleep. To sleep for a few milliseconds, set the word at

@@ -29,7 +29,7 @@ def chosen_path(address: Address | None) -> str | None:
 
 
 def default_path() -> str:
-    """This user's socket for this Python environment, in a directory that only they can enter."""
+    """This user's socket for this environment and release, in a directory of their own."""
     user = os.geteuid()
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     parent = runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir()

@@ -48,7 +48,7 @@ class Lifelines:
                     _act_on(pb.Notice.FromString(packet), session)
                 else:
                     self._session_of[peer] = self._sessions.get(packet)
-                    self._session_of[peer].has_lifeline = True
+                    self._session_of[peer].lifeline_connected.set()
                     self._session_of[peer].client.pid = _pid_of(peer)
             if packet is None:
                 return

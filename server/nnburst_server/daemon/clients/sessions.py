@@ -31,7 +31,7 @@ class Session:
         self.number = number
         self.client = Client(number)
         self.secret = secrets.token_bytes(16)
-        self.has_lifeline = False
+        self.lifeline_connected = threading.Event()
         self.closed = False
         self._lease_seconds = lease_seconds
         self._last_call = monotonic()
@@ -52,7 +52,7 @@ class Session:
 
     @property
     def has_expired(self) -> bool:
-        is_idle = not self.has_lifeline and not self._calls
+        is_idle = not self.lifeline_connected.is_set() and not self._calls
         return is_idle and monotonic() - self._last_call > self._lease_seconds
 
     def add(self, object_id: int, owned: Owned) -> None:

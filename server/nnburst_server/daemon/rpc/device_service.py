@@ -12,6 +12,7 @@ from grpc import ServicerContext
 from nnburst_shared import __version__
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.handshake import different_releases
 from nnburst_shared.contract.types import FEATURE_LEVELS
 from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.graph.types import DTYPES
@@ -40,6 +41,7 @@ from .preparation import (
     store_option_data,
 )
 
+_LIFELINE_SECONDS = 0.1  # Another thread reads its first packet, which a call may overtake.
 # Saving or reading a cache takes a whole model into memory, so clients take turns at it.
 _caching = KeyedLocks()
 _log = logging.getLogger(__name__)
@@ -53,6 +55,11 @@ class DeviceService:
         self, request: pb.DeviceRef, context: ServicerContext
     ) -> pb.InterfaceVersionReply:
         self._device(request)
+        # Python clients compare the releases themselves, except up to 0.2.0. Those have a lifeline
+        # and, unlike gRPC libraries, send no user-agent. Their `stop` does not come this way.
+        lifeline = self._driver.sessions.get(request.session).lifeline_connected
+        if not context.invocation_metadata() and lifeline.wait(_LIFELINE_SECONDS):
+            raise different_releases("", __version__, self._driver.address.path)
         version = FEATURE_LEVELS.index(self._driver.feature_level) + 1
         return pb.InterfaceVersionReply(version=version)
 

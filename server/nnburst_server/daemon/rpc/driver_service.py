@@ -2,6 +2,7 @@
 
 from grpc import ServicerContext
 
+from nnburst_shared import __version__
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.proto import hal_pb2 as pb
@@ -10,17 +11,6 @@ from ..monitoring import status
 from .publishing import PublishingService
 
 _DEFAULT_LEASE_NS = 60 * 10**9
-_FEATURES = (
-    "model_files",
-    "reset",
-    "channel",
-    "cancel_first",
-    "hand_off",
-    "option_data",
-    "python_objects",
-    "sequences",
-    "names",
-)
 
 
 class DriverService(PublishingService):
@@ -35,7 +25,7 @@ class DriverService(PublishingService):
             session=self._driver.sessions.open(lease / 1e9).secret,
             lease_ns=lease,
             devices=[device.name for device in self._driver.devices.all],
-            features=_FEATURES,
+            version=__version__,
             lifeline=self._driver.lifelines.path,
             private_socket=self._driver.private_socket,
             # Its names would be lost with its address, so it gives no client a reason to ask.
