@@ -37,17 +37,17 @@ def run(data):
     except DecodeError:
         return  # The engine refuses it.
     assert skimmed == whole
-    if splicing.is_onnx(stream := io.BytesIO(data)):
-        check_splicing(stream, model)
+    if splicing.is_onnx(file := io.BytesIO(data)):
+        check_splicing(file, model)
 
 
-def check_splicing(stream, model):
+def check_splicing(file, model):
     new = splicing.Extract(io.BytesIO(bytes(200)), 0, 200)
-    tensors = [*splicing.initialisers(stream), *splicing.inner_tensors(stream)]
+    tensors = [*splicing.initialisers(file), *splicing.inner_tensors(file)]
     contents = {tensor.field: splicing.inline_tensor(tensor, new) for tensor in tensors}
     pieces = (
         piece if isinstance(piece, bytes) else piece.file.getvalue()[piece.offset :][: piece.size]
-        for piece in splicing.splice(stream, contents)
+        for piece in splicing.splice(file, contents)
     )
     graph = onnx.ModelProto.FromString(b"".join(pieces)).graph
     assert [t.raw_data for t in graph.initializer] == [bytes(200)] * len(model.graph.initializer)

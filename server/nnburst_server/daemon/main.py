@@ -121,8 +121,8 @@ def _restore_log(driver: Driver) -> None:
     """Starts a new log file if a cleaner of temporary files has deleted the old one."""
     if driver.log_path and not os.path.exists(driver.log_path) and driver.address.is_held:
         with suppress(OSError), open(driver.log_path, "ab") as log:
-            for stream in sys.stdout, sys.stderr:
-                os.dup2(log.fileno(), stream.fileno())
+            for output in sys.stdout, sys.stderr:
+                os.dup2(log.fileno(), output.fileno())
 
 
 class _Signals:

@@ -9,7 +9,7 @@ THREADS = 1024
 BATCH_ROWS = 65536
 STATE_BYTES_PER_CLIENT = 4 << 30
 STATE_BYTES = 32 << 30
-"""Of all the streams of one loaded model."""
+"""Of all the clients of one loaded model."""
 POOLS_PER_REQUEST = 256
 HINTS = 256
 HINT_BYTES = 64 << 10

@@ -91,20 +91,20 @@ def _pieces(data: bytes, is_wanted: Callable[[], bool]) -> Iterator[bytes]:
     # Some HTTP clients send deflate without zlib's header. Adding 32 accepts gzip's header too.
     has_header = is_compressed(data) or (data[:1] and data[0] & 0xF == zlib.DEFLATED)
     window = zlib.MAX_WBITS + 32 if has_header else -zlib.MAX_WBITS
-    stream = zlib.decompressobj(window)
+    inflater = zlib.decompressobj(window)
     try:
         for start in range(0, len(data), SMALL_BYTES):
             rest = data[start : start + SMALL_BYTES]
             while rest:
                 _check_wanted(is_wanted)
-                if stream.eof:  # A gzip file may have several members.
-                    stream = zlib.decompressobj(window)
-                yield stream.decompress(rest, _STEP_BYTES)
-                rest = stream.unused_data if stream.eof else stream.unconsumed_tail
-        yield stream.flush()
+                if inflater.eof:  # A gzip file may have several members.
+                    inflater = zlib.decompressobj(window)
+                yield inflater.decompress(rest, _STEP_BYTES)
+                rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        yield inflater.flush()
     except zlib.error as error:
         raise InvalidArgumentError(f"the compressed body cannot be read: {error}") from None
-    if data and not stream.eof:
+    if data and not inflater.eof:
         raise InvalidArgumentError("the compressed body cannot be read: it ends too soon")
 
 

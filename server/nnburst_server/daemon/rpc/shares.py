@@ -30,18 +30,18 @@ class Share:
             self.connections = descriptors * 3 // 8
             self.sequences = limits.SEQUENCES
             self.calls = _least(_LOCAL_CALLS, threads // 4)
-            slots = _least(_LOCAL_CALLS, descriptors // 4)
+            turns = _least(_LOCAL_CALLS, descriptors // 4)
         else:
             self.connections = _least(limits.CONNECTIONS, descriptors // 4 // ports)
             self.sequences = _least(limits.SEQUENCES, descriptors // 4)
             self.calls = _least(_REMOTE_CALLS, threads // 16)
-            slots = _least(_REMOTE_CALLS * ports, descriptors // 16)
+            turns = _least(_REMOTE_CALLS * ports, descriptors // 16)
         self.streams = _least(limits.OPEN_STREAMS, threads // 4)
         self.watches = _least(limits.WATCHES, threads // 16)
         self.inflated = Budget()
         self.turns: queue.SimpleQueue[None] = queue.SimpleQueue()
         """One for each further call without state that may have a burst now."""
-        for _ in range(slots):
+        for _ in range(turns):
             self.turns.put(None)
         self._lock = threading.Lock()
         self._pools: WeakBag[Segment] = WeakBag()
