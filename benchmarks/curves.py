@@ -37,6 +37,7 @@ def throughput_by_clients(report, folder):
             np.savez(feeds_path := str(folder / "feeds.npz"), **feeds)
             for count in counts:
                 # Private copies of a model that gains from threads divide the cores among them.
+                # Their threads spin, which disturbs the rounds of a lone client of the driver.
                 threads = max(1, cores // count) if max_batch > 1 else 1
                 tell(clients := everyone[:count], "load", str(path), feeds_path, max_batch, threads)
                 _, *rounds = (
