@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.graph.operations import SIGNATURES
-from nnburst_shared.graph.signatures import FIXED_QUANTISATION, Form, OperandSlot, Signature
+from nnburst_shared.graph.signatures import FIXED_QUANTISATION, Form, OperandSpec, Signature
 from nnburst_shared.graph.types import (
     DTYPES,
     QUANTISED_TYPES,
@@ -115,7 +115,7 @@ class ModelBuilder:
         given = _bind(kind.name, signature, positional, named)
         outputs = None if out is None else [out] if isinstance(out, Operand) else list(out)
         data = _data_operand(given, outputs)
-        inputs = [self._input(kind.name, slot, value, data) for slot, value in given]
+        inputs = [self._input(kind.name, spec, value, data) for spec, value in given]
         results = [
             self._add(o) for o in outputs or _default_outputs(kind.name, signature, given, data)
         ]
@@ -124,7 +124,7 @@ class ModelBuilder:
         )
         return results[0] if len(results) == 1 else results
 
-    def _input(self, operation: str, slot: OperandSlot, value: Any, data: Operand) -> Value:
+    def _input(self, operation: str, spec: OperandSpec, value: Any, data: Operand) -> Value:
         if isinstance(value, Value):
             return self._own(value)
         if isinstance(value, Model):
@@ -132,13 +132,13 @@ class ModelBuilder:
             return self._add(
                 Operand(OperandType.SUBGRAPH, lifetime=Lifetime.SUBGRAPH, location=location)
             )
-        kind, *others = slot.types(OperandType(data.type))
+        kind, *others = spec.types(OperandType(data.type))
         scale = float(kind in QUANTISED_TYPES)
         if value is None:
             return self._add(Operand(kind, scale=scale, lifetime=Lifetime.NO_VALUE))
         if (scale and len(others) < 2) or kind == OperandType.SUBGRAPH:
             raise InvalidArgumentError(
-                f"{slot.name} of {operation} is a {kind.name}; give a hal.Model for a subgraph, "
+                f"{spec.name} of {operation} is a {kind.name}; give a hal.Model for a subgraph, "
                 "and constant(values, scale=...) for what is quantised"
             )
         if len(others) >= 2:  # Any type will do, so the value's own stands.
@@ -177,41 +177,41 @@ class ModelBuilder:
         return value
 
 
-_Given = list[tuple[OperandSlot, Any]]
+_Given = list[tuple[OperandSpec, Any]]
 
 
 def _bind(
     name: str, signature: Signature, positional: Sequence[Any], named: dict[str, Any]
 ) -> _Given:
     for form in signature.forms:
-        values = dict(zip((slot.name for slot in form.slots), positional, strict=False))
-        fits = len(positional) <= len(form.slots) and values.keys().isdisjoint(named)
+        values = dict(zip((spec.name for spec in form.specs), positional, strict=False))
+        fits = len(positional) <= len(form.specs) and values.keys().isdisjoint(named)
         if fits and (given := _fill(form, values | named)) is not None:
             return given
-    forms = " or ".join(f"({', '.join(s.name for s in form.slots)})" for form in signature.forms)
+    forms = " or ".join(f"({', '.join(s.name for s in form.specs)})" for form in signature.forms)
     raise InvalidArgumentError(f"{name} takes {forms}; got {len(positional)} values and {[*named]}")
 
 
 def _fill(form: Form, values: dict[str, Any]) -> _Given | None:
-    if values.keys() - {slot.name for slot in form.slots}:
+    if values.keys() - {spec.name for spec in form.specs}:
         return None
-    last = max((at for at, slot in enumerate(form.slots) if slot.name in values), default=0)
+    last = max((at for at, spec in enumerate(form.specs) if spec.name in values), default=0)
     given: _Given = []
-    for slot in form.slots[: min(length for length in form.lengths if length > last)]:
-        value = values.get(slot.name, slot.default)
-        if (value is None and not slot.is_optional) or (
-            slot.kind == "int" and isinstance(value, float)
+    for spec in form.specs[: min(length for length in form.lengths if length > last)]:
+        value = values.get(spec.name, spec.default)
+        if (value is None and not spec.is_optional) or (
+            spec.kind == "int" and isinstance(value, float)
         ):
             return None
-        is_many = slot.is_variadic and isinstance(value, list | tuple)
-        given += [(slot, item) for item in (value if is_many else [value])]
+        is_many = spec.is_variadic and isinstance(value, list | tuple)
+        given += [(spec, item) for item in (value if is_many else [value])]
     return given
 
 
 def _data_operand(given: _Given, outputs: list[Operand] | None) -> Operand:
     """The operand whose type the others follow."""
-    for slot, value in given:
-        if slot.kind == "data" and isinstance(value, Value):
+    for spec, value in given:
+        if spec.kind == "data" and isinstance(value, Value):
             return value.operand
     return outputs[0] if outputs else tensor()
 
@@ -219,21 +219,21 @@ def _data_operand(given: _Given, outputs: list[Operand] | None) -> Operand:
 def _default_outputs(
     name: str, signature: Signature, given: _Given, data: Operand
 ) -> list[Operand]:
-    values = {slot.name: value for slot, value in given}
+    values = {spec.name: value for spec, value in given}
     if graph := values.get("then") or values.get("body"):
         results = (graph.main.operands[index] for index in graph.main.output_indexes)
         return [o._replace(lifetime=Lifetime.TEMPORARY_VARIABLE, name="") for o in results]
     count = signature.outputs.lengths[0]
-    if signature.outputs.slots[0].is_variadic:
+    if signature.outputs.specs[0].is_variadic:
         count = values["count"] if name == "SPLIT" else 1 if values["merge"] else 2
     outputs = []
-    for slot in signature.outputs.spread(count) or ():
-        kind = data.type if slot.kind == "cast" else slot.types(OperandType(data.type))[0]
-        quantisation = FIXED_QUANTISATION.get((slot.kind, OperandType(kind)))
+    for spec in signature.outputs.spread(count) or ():
+        kind = data.type if spec.kind == "cast" else spec.types(OperandType(data.type))[0]
+        quantisation = FIXED_QUANTISATION.get((spec.kind, OperandType(kind)))
         if kind == data.type and kind in QUANTISED_TYPES:
             quantisation = quantisation or (data.scale, data.zero_point)
         elif kind in QUANTISED_TYPES:
-            raise InvalidArgumentError(f"{name} needs `out`, to say how {slot.name} is quantised")
+            raise InvalidArgumentError(f"{name} needs `out`, to say how {spec.name} is quantised")
         scale, zero_point = quantisation or (0.0, 0)
         outputs.append(Operand(kind, (), scale, zero_point))
     return outputs

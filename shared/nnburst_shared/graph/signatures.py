@@ -1,7 +1,7 @@
 """The notation in which operations.py gives signatures, and matching operands against them.
 
-A form lists slots in order, each `name[:kind][/rank][?|*][=default]`. `?` may have no value, and
-`*` takes one operand or more. The slots after a `|` may be left out together. The default kind is
+A form lists operands in order, each `name[:kind][/rank][?|*][=default]`. `?` may have no value, and
+`*` takes one operand or more. Those after a `|` may be left out together. The default kind is
 an INT32 scalar. Most kinds depend on the operation's data type, which is that of its first `data`.
 """
 
@@ -67,7 +67,7 @@ _KINDS = _PARAMETER_KINDS | {
     "tensor": _fixed(*ANY_TENSOR),
     "any": _fixed(*ANY_TENSOR, *(t for t in OperandType if t not in TENSOR_TYPES)),
 }
-_SLOT = re.compile(r"(\w+)(?::(\w+))?(?:/(\d))?([?*]?)(?:=(\S+))?")
+_SPEC = re.compile(r"(\w+)(?::(\w+))?(?:/(\d))?([?*]?)(?:=(\S+))?")
 FIXED_QUANTISATION = {
     ("unit", U8): (1 / 256, 0),
     ("unit", S8): (1 / 256, -128),
@@ -76,7 +76,7 @@ FIXED_QUANTISATION = {
 }
 
 
-class OperandSlot(NamedTuple):
+class OperandSpec(NamedTuple):
     name: str
     kind: str
     rank: int | None
@@ -96,31 +96,31 @@ class Form:
     """One way to give an operation's inputs, or its outputs."""
 
     def __init__(self, text: str) -> None:
-        self.slots: list[OperandSlot] = []
+        self.specs: list[OperandSpec] = []
         self.lengths: list[int] = []
         for group in text.split("|"):
-            self.slots += map(_parse_slot, group.split())
-            self.lengths.append(len(self.slots))
+            self.specs += map(_parse_spec, group.split())
+            self.lengths.append(len(self.specs))
 
-    def spread(self, count: int) -> list[OperandSlot] | None:
-        """The slot of each of `count` operands, if the form takes that many."""
-        for position, slot in enumerate(self.slots):
-            if slot.is_variadic and count >= len(self.slots):
-                extra = [slot] * (count - len(self.slots))
-                return self.slots[:position] + extra + self.slots[position:]
-        return self.slots[:count] if count in self.lengths else None
+    def spread(self, count: int) -> list[OperandSpec] | None:
+        """The spec of each of `count` operands, if the form takes that many."""
+        for position, spec in enumerate(self.specs):
+            if spec.is_variadic and count >= len(self.specs):
+                extra = [spec] * (count - len(self.specs))
+                return self.specs[:position] + extra + self.specs[position:]
+        return self.specs[:count] if count in self.lengths else None
 
     def counts(self) -> Iterator[str]:
-        more = " or more" if any(slot.is_variadic for slot in self.slots) else ""
+        more = " or more" if any(spec.is_variadic for spec in self.specs) else ""
         return (f"{length}{more}" for length in self.lengths)
 
 
 class Match(NamedTuple):
-    """The slot of each of an operation's operands."""
+    """The spec of each of an operation's operands."""
 
     form: Form
-    inputs: list[OperandSlot]
-    outputs: list[OperandSlot]
+    inputs: list[OperandSpec]
+    outputs: list[OperandSpec]
 
 
 class Signature:
@@ -167,25 +167,25 @@ class Signature:
         raise _wrong_count("inputs", self.forms, len(input_types))
 
     def _misfit(
-        self, slots: list[OperandSlot], types: list[int], inputs: int
+        self, specs: list[OperandSpec], types: list[int], inputs: int
     ) -> tuple[int, str] | None:
-        first = next((at for at, slot in enumerate(slots) if slot.kind == "data"), None)
+        first = next((at for at, spec in enumerate(specs) if spec.kind == "data"), None)
         data = F32 if first is None else types[first]
-        for at in range(len(slots)) if first is None else (first, *range(len(slots))):
-            allowed = self.data_types if at == first else slots[at].types(OperandType(data))
+        for at in range(len(specs)) if first is None else (first, *range(len(specs))):
+            allowed = self.data_types if at == first else specs[at].types(OperandType(data))
             if types[at] not in allowed:
                 role = f"input {at}" if at < inputs else f"output {at - inputs}"
                 expected = " or ".join(kind.name for kind in allowed)
                 got = OperandType(types[at]).name
-                return at, f"{role} ({slots[at].name}) must be {expected}, not {got}"
+                return at, f"{role} ({specs[at].name}) must be {expected}, not {got}"
         return None
 
 
-def _parse_slot(word: str) -> OperandSlot:
-    found = _SLOT.fullmatch(word)
+def _parse_spec(word: str) -> OperandSpec:
+    found = _SPEC.fullmatch(word)
     assert found, word
     name, kind, rank, mark, default = found.groups()
-    return OperandSlot(
+    return OperandSpec(
         name,
         kind or "int",
         int(rank) if rank else None,

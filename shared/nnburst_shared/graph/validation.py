@@ -10,7 +10,7 @@ from ..contract.types import FEATURE_LEVELS, Shape
 from ..contract.validation import check_hints
 from .operand_rules import check_operand, is_extension
 from .operations import SIGNATURES
-from .signatures import FIXED_QUANTISATION, Match, OperandSlot, Signature
+from .signatures import FIXED_QUANTISATION, Match, OperandSpec, Signature
 from .types import (
     EXTENSION_SHIFT,
     QUANTISED_TYPES,
@@ -62,12 +62,12 @@ def name_operation(label: str, index: int, operation: Operation) -> str:
     return f"{label}operation {index} ({name})"
 
 
-def check_rank(signature: Signature, slot: OperandSlot, shape: Shape) -> None:
-    if slot.rank is not None and len(shape) != slot.rank:
-        raise ValueError(f"{slot.name} must have rank {slot.rank}, and has the shape {shape}")
+def check_rank(signature: Signature, spec: OperandSpec, shape: Shape) -> None:
+    if spec.rank is not None and len(shape) != spec.rank:
+        raise ValueError(f"{spec.name} must have rank {spec.rank}, and has the shape {shape}")
     if signature.max_rank and len(shape) > signature.max_rank:
         raise ValueError(
-            f"{slot.name} may have rank {signature.max_rank} at most, and has the shape {shape}"
+            f"{spec.name} may have rank {signature.max_rank} at most, and has the shape {shape}"
         )
 
 
@@ -178,13 +178,13 @@ def _check_operation(
     if any(operand.type >> EXTENSION_SHIFT for operand in (*inputs, *outputs)):
         raise ValueError("only an extension's operation can take an extension's operand")
     match = signature.match([o.type for o in inputs], [o.type for o in outputs])
-    for slot, operand in zip(match.inputs, inputs, strict=True):
-        if slot.is_optional:  # One that is left out may declare any shape.
+    for spec, operand in zip(match.inputs, inputs, strict=True):
+        if spec.is_optional:  # One that is left out may declare any shape.
             continue
         if operand.lifetime == Lifetime.NO_VALUE:
-            raise ValueError(f"{slot.name} needs a value")
+            raise ValueError(f"{spec.name} needs a value")
         if operand.dimensions:
-            check_rank(signature, slot, operand.dimensions)
+            check_rank(signature, spec, operand.dimensions)
     _check_output_quantisation(match, inputs, outputs)
     called = [callees[o.location.offset] for o in inputs if o.lifetime == Lifetime.SUBGRAPH]
     if not called:
@@ -194,19 +194,19 @@ def _check_operation(
 
 
 def _check_output_quantisation(match: Match, inputs: list[Operand], outputs: list[Operand]) -> None:
-    for slot, output in zip(match.outputs, outputs, strict=True):
+    for spec, output in zip(match.outputs, outputs, strict=True):
         if output.type not in QUANTISED_TYPES:
             continue
         found = output.scale, output.zero_point
-        if slot.kind == "same":
+        if spec.kind == "same":
             pairs = zip(match.inputs, inputs, strict=True)
             expected = [(o.scale, o.zero_point) for other, o in pairs if other.kind == "data"]
         else:
-            expected = [FIXED_QUANTISATION.get((slot.kind, OperandType(output.type)), found)]
+            expected = [FIXED_QUANTISATION.get((spec.kind, OperandType(output.type)), found)]
         for wanted in expected:
             if wanted != found:
                 raise ValueError(
-                    f"{slot.name} must have the scale and zero point {wanted}, not {found}"
+                    f"{spec.name} must have the scale and zero point {wanted}, not {found}"
                 )
 
 

@@ -11,7 +11,7 @@ from nnburst_shared.contract import limits, shapes
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.types import Array, Shape
 from nnburst_shared.graph.operations import SIGNATURES
-from nnburst_shared.graph.signatures import OperandSlot
+from nnburst_shared.graph.signatures import OperandSpec
 from nnburst_shared.graph.types import (
     CONSTANT_LIFETIMES,
     DTYPES,
@@ -29,7 +29,7 @@ class OperationCall(NamedTuple):
 
     position: int
     name: str
-    inputs: list[tuple[OperandSlot, int]]
+    inputs: list[tuple[OperandSpec, int]]
     outputs: Sequence[int]
     defaults: dict[str, Any]
     """For the trailing inputs that it leaves out."""
@@ -57,20 +57,20 @@ class LoweringGraph:
             if not match:
                 label = name_operation(checked.label, position, operation)
                 raise InvalidArgumentError(f"{label} is an extension's, and no device has that")
-            left_out = match.form.slots[len(match.inputs) :]
+            left_out = match.form.specs[len(match.inputs) :]
             self.calls.append(
                 OperationCall(
                     position,
                     OperationType(operation.type).name,
                     list(zip(match.inputs, operation.inputs, strict=True)),
                     operation.outputs,
-                    {slot.name: slot.default for slot in left_out},
+                    {spec.name: spec.default for spec in left_out},
                 )
             )
 
     def optional_inputs(self) -> set[int]:
         """Those that every reader can do without."""
-        uses = [(slot.is_optional, index) for call in self.calls for slot, index in call.inputs]
+        uses = [(spec.is_optional, index) for call in self.calls for spec, index in call.inputs]
         required = {index for is_optional, index in uses if not is_optional}
         return {index for _, index in uses}.intersection(self.inputs) - required
 
@@ -78,24 +78,24 @@ class LoweringGraph:
         self,
         call: OperationCall,
         shape_of: Callable[[int], Shape | None],
-        value_of: Callable[[OperandSlot, int], Any],
+        value_of: Callable[[OperandSpec, int], Any],
     ) -> dict[str, Any]:
         """A call's inputs by name. `shape_of` gives None for one that has no value."""
         given = dict(call.defaults)
         signature = SIGNATURES[OperationType[call.name]]
-        for slot, index in call.inputs:
+        for spec, index in call.inputs:
             shape = shape_of(index)
-            if slot.is_optional and (shape is None or 0 in shape):
-                given[slot.name] = None
+            if spec.is_optional and (shape is None or 0 in shape):
+                given[spec.name] = None
                 continue
             if shape is None:
-                raise ValueError(f"{slot.name} needs a value")
+                raise ValueError(f"{spec.name} needs a value")
             if self.operands[index].type in TENSOR_TYPES:
-                check_rank(signature, slot, shape)
-            if slot.is_variadic:
-                given.setdefault(slot.name, []).append(value_of(slot, index))
+                check_rank(signature, spec, shape)
+            if spec.is_variadic:
+                given.setdefault(spec.name, []).append(value_of(spec, index))
             else:
-                given[slot.name] = value_of(slot, index)
+                given[spec.name] = value_of(spec, index)
         return given
 
     def fit_shape(self, index: int, shape: Shape) -> Shape:

@@ -20,9 +20,9 @@ def follow_rows(
 
 def _operation(graph: LoweringGraph, call: OperationCall) -> Operation:
     known = {
-        slot.name: constant.ravel().tolist()
-        for slot, index in call.inputs
-        if slot.name in ("axis", "axes", "permutation", "time_major")
+        spec.name: constant.ravel().tolist()
+        for spec, index in call.inputs
+        if spec.name in ("axis", "axes", "permutation", "time_major")
         and (constant := graph.constants.get(index)) is not None
     }
     reads = [index for _, index in call.inputs if call.name != "RANK"]
@@ -38,7 +38,7 @@ def _operation(graph: LoweringGraph, call: OperationCall) -> Operation:
         permutation=known.get("permutation"),
         sized_by=[
             index
-            for slot, index in call.inputs
-            if call.name in _SIZED_BY_DATA or slot.name in _SIZES
+            for spec, index in call.inputs
+            if call.name in _SIZED_BY_DATA or spec.name in _SIZES
         ],
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnburst_shared.contract.shapes import is_known
 from nnburst_shared.contract.types import Array, Shape
-from nnburst_shared.graph.signatures import OperandSlot
+from nnburst_shared.graph.signatures import OperandSpec
 from nnburst_shared.graph.types import DTYPES, declared_shape
 
 from . import quantisation
@@ -76,7 +76,7 @@ def cut(graph: LoweringGraph) -> list[GraphSegment]:
 
 
 def _parameters(graph: LoweringGraph, call: OperationCall) -> list[int]:
-    found = [index for slot, index in call.inputs if slot.is_parameter]
+    found = [index for spec, index in call.inputs if spec.is_parameter]
     if call.name == "SLICE":  # With a fixed size, where it begins has no bearing on any shape.
         size = graph.constants.get(found[1])
         return found if size is None or (size <= 0).any() else found[1:]
@@ -158,9 +158,9 @@ class _Tracer:
         found = self.tensors.get(index) or self._graph.constants.get(index)
         return None if found is None else found.shape
 
-    def _value(self, slot: OperandSlot, index: int) -> Any:
+    def _value(self, spec: OperandSpec, index: int) -> Any:
         known = self._parameters.get(index, self._graph.constants.get(index))
-        if slot.is_parameter and known is not None:
+        if spec.is_parameter and known is not None:
             return known.tolist()
         if index not in self.tensors:
             operand = self._graph.operands[index]

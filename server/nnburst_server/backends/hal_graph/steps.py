@@ -10,7 +10,7 @@ import numpy as np
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import MissedDeadlineError
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
-from nnburst_shared.graph.signatures import OperandSlot
+from nnburst_shared.graph.signatures import OperandSpec
 from nnburst_shared.system.clock import now
 
 from ...contexts.cpu import CpuContext
@@ -145,9 +145,9 @@ class _NumpyStep(_SingleStep):
     def _compute(self, find: Callable[[int], Any], run: RunState) -> Sequence[Array]:
         graph, (compute, takes_codes) = self._graph, self._operator
 
-        def value(slot: OperandSlot, index: int) -> Any:
+        def value(spec: OperandSpec, index: int) -> Any:
             array, operand = find(index), graph.operands[index]
-            if slot.is_parameter:
+            if spec.is_parameter:
                 return array.tolist()
             if takes_codes:
                 return Stored(array, operand.scale, operand.zero_point)
@@ -203,11 +203,11 @@ class _ControlStep(_SingleStep):
     ) -> None:
         super().__init__(graph, segment)
         inputs = self._call.inputs
-        self._values = [index for slot, index in inputs if slot.is_variadic]
+        self._values = [index for spec, index in inputs if spec.is_variadic]
         self._first, self._second = (
             routines[graph.operands[index].location.offset]
-            for slot, index in inputs
-            if slot.kind == "subgraph"
+            for spec, index in inputs
+            if spec.kind == "subgraph"
         )
 
     def _compute(self, find: Callable[[int], Any], run: RunState) -> Sequence[Array]:
