@@ -32,7 +32,7 @@ def queued(driver, puppet, cleanup):
         with shared.held():
             answers = []
             for index, call in enumerate(calls):
-                caller = call._slot.connection.burst._transport
+                caller = call._workspace.link.burst._transport
                 posted = caller._request_word.read()
                 answers.append(in_thread(call.run, 0.05 if index in timeouts else None))
                 eventually(lambda c=caller, p=posted: c._request_word.read() > p)

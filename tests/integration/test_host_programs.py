@@ -65,7 +65,7 @@ def test_an_exit_handler_that_was_registered_first(driver, saved, transport, loa
             frame[...] = call.inputs["x"][...] = 2
             call.run(timeout=20)
             print(own.run(frame)["y"], own.run(kept)["y"], call.outputs["y"])
-            print(call._slot._pools["fixed"].name.rpartition("-")[0])
+            print(call._workspace.pools.memory["fixed"].name.rpartition("-")[0])
             globals()["still_open"] = call
         atexit.register(at_exit)
         model, kept = None, [1]

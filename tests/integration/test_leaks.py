@@ -166,7 +166,7 @@ def test_arrays_stay_valid_after_close_and_exit_is_quiet(driver, saved, transpor
         print([array.tolist() for array in kept])
         still_open = nnburst.load(sys.argv[1], address=sys.argv[2]).bind((2,))
         still_open.run()
-        print(still_open._slot._pools["fixed"].name.rpartition("-")[0])
+        print(still_open._workspace.pools.memory["fixed"].name.rpartition("-")[0])
     """
     arrays, owner = run_client(script, saved(models.add(1)), driver.address, transport).splitlines()
     assert arrays == "[[1.0, 1.0], [2.0, 2.0], [2.0, 2.0], [1.0]]"

@@ -69,8 +69,8 @@ def test_fork_reconnects_and_frees_nothing_of_the_parents(driver, saved, transpo
         call.inputs["x"][...] = frame[...] = 5
         call.run()
         model.run(frame)
-        slots = call._slot, model._calling[1].idle[0]
-        bursts = [slot.connection.burst for slot in slots]
+        workspaces = call._workspace, model._calling[1].idle[0]
+        bursts = [one.link.burst for one in workspaces]
         if os.fork() == 0:
             for use in call.run, call.start, lambda: call.inputs["x"]:
                 try:
@@ -86,7 +86,7 @@ def test_fork_reconnects_and_frees_nothing_of_the_parents(driver, saved, transpo
         assert os.wait()[1] == 0
         call.run()
         print(model.run(frame[:])["y"], call.outputs["y"], model.run([1, 2])["y"])
-        assert bursts == [slot.connection.burst for slot in slots], "the child broke them"
+        assert bursts == [one.link.burst for one in workspaces], "the child broke them"
     """
     path = saved(models.add(1))
     assert run_client(script, path, driver.address, transport) == "[2.] [6.]\n[6.] [6.] [2. 3.]\n"
@@ -139,7 +139,7 @@ def test_child_does_not_keep_its_dead_parents_things(driver, saved):
         call = nnburst.load(sys.argv[1], address=sys.argv[2]).bind((1,))
         call.run()
         if os.fork() == 0:
-            print(call._slot._pools["fixed"].name)
+            print(call._workspace.pools.memory["fixed"].name)
         sys.stdin.read()
     """
     with client(script, path, driver.address) as parent:

@@ -112,8 +112,8 @@ def queued(tool, gate, calls):
     """Makes the calls, in order, behind one that keeps the object busy."""
 
     def posted():
-        slots = tool.__nnburst_handle__.callers[0]._open_slots
-        channels = [slot.connection.burst._transport for slot in slots if slot.connection.burst]
+        workspaces = tool.__nnburst_handle__.callers[0]._lender._all
+        channels = [one.link.burst._transport for one in workspaces if one.link.burst]
         return sum(c._request_word.read() != c._reply_word.read() for c in channels)
 
     with busy(tool, gate):

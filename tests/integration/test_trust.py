@@ -84,7 +84,7 @@ def test_scribbling_on_the_mailbox_costs_only_the_scribbler(driver, saved, monke
     with nnburst.load(path, address=driver.address) as model:
         worker, call, failures = driver.worker(path.stem), model.bind((1,)), 0
         call.run()
-        caller = call._slot.connection.burst._transport
+        caller = call._workspace.link.burst._transport
         for step in range(24):
             start, size = [(0, 8), (8, 16), (128, 16), (0, 8192)][step % 4]
             caller._mailbox[start : start + size] = noise.randbytes(size)
@@ -107,7 +107,7 @@ def test_shrinking_a_pool_costs_others_at_most_a_retry(load, connect, saved, dri
     path = saved(models.add(1))
     other, call = load(path), load(path).bind((100_000,))
     call.run()
-    os.truncate(f"/dev/shm/{call._slot._pools['fixed'].name}", 0)
+    os.truncate(f"/dev/shm/{call._workspace.pools.memory['fixed'].name}", 0)
     for _ in range(2):
         try:
             call.run()

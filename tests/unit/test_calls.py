@@ -1,4 +1,4 @@
-"""The rules that the client and the daemon share: layout, retries and slots."""
+"""The rules that the client and the daemon share: layout, retries and workspaces."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnburst
-from nnburst_shared.calls import retry, slots
+from nnburst_shared.calls import retry, workspaces
 from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region
 from nnburst_shared.contract.types import Interface, Invocation, OutputShape, Pool, TensorSpec
 from nnburst_shared.contract.validation import check_invocation
@@ -97,48 +97,65 @@ def test_failed_recovery(failure, raised, message):
     assert not getattr(caught.value, "was_running", False)
 
 
-class Slot(slots.BaseCallSlot):
-    is_released = is_opening = False
+class Burst:
+    is_released = False
 
     def close(self):
-        self.move(slots.CLOSE)
+        pass
 
 
-@pytest.mark.parametrize(("state", "event"), [*itertools.product(slots.SlotState, slots.SlotEvent)])
+class Workspace(workspaces.BaseWorkspace):
+    def __init__(self):
+        super().__init__()
+        self.link.open(Burst, None)
+
+
+@pytest.mark.parametrize(
+    ("state", "event"), [*itertools.product(workspaces.WorkspaceState, workspaces.WorkspaceEvent)]
+)
 def test_an_illegal_move_changes_nothing(state, event):
-    slot = Slot()
-    slot.state = state
-    if state in slots.TRANSITIONS[event]:
-        assert slot.move(event) is slot.state is slots.TRANSITIONS[event][state]
+    workspace = Workspace()
+    workspace.state = state
+    if state in workspaces.TRANSITIONS[event]:
+        assert workspace.move(event) is workspace.state is workspaces.TRANSITIONS[event][state]
     else:
-        with pytest.raises(nnburst.ClosedError if state is slots.CLOSED else nnburst.BusyError):
-            slot.move(event)
-        assert slot.state is state
+        with pytest.raises(
+            nnburst.ClosedError if state is workspaces.CLOSED else nnburst.BusyError
+        ):
+            workspace.move(event)
+        assert workspace.state is state
 
 
 def test_only_the_worker_letting_go_leads_from_abandoned_to_a_run():
-    unsafe, safe = {slots.ABANDONED, slots.RECLAIMING}, {slots.IDLE, slots.RUNNING}
+    unsafe, safe = (
+        {workspaces.ABANDONED, workspaces.RECLAIMING},
+        {workspaces.IDLE, workspaces.RUNNING},
+    )
     ways_out = {
         event
-        for event, moves in slots.TRANSITIONS.items()
+        for event, moves in workspaces.TRANSITIONS.items()
         for old, new in moves.items()
         if old in unsafe and new in safe
     }
-    assert ways_out == {slots.WORKER_LET_GO}
+    assert ways_out == {workspaces.WORKER_LET_GO}
 
 
-def test_abandoned_slots_are_bounded_reused_and_trimmed():
-    pool, made = slots.CallSlots(3), []
+def test_abandoned_workspaces_are_bounded_reused_and_trimmed():
+    pool, made = workspaces.Workspaces(3), []
 
     def call(ending):
-        slot = pool.take(lambda: made.append(Slot()) or made[-1])
-        if slot.move(slots.START) is slots.RECLAIMING:
-            slot.move(slots.WORKER_LET_GO)
-        slot.move(ending)
-        pool.give_back(slot)
-        return slot
+        workspace = pool.take(lambda: made.append(Workspace()) or made[-1])
+        if workspace.move(workspaces.START) is workspaces.RECLAIMING:
+            workspace.move(workspaces.WORKER_LET_GO)
+        workspace.move(ending)
+        pool.give_back(workspace)
+        return workspace
 
-    assert len({call(slots.GIVE_UP) for _ in range(20)}) == len(made) == 3
-    made[1].is_released = True
-    assert call(slots.FINISH) is made[1]
-    assert [slot.state for slot in made] == [slots.CLOSED, slots.IDLE, slots.CLOSED]
+    assert len({call(workspaces.GIVE_UP) for _ in range(20)}) == len(made) == 3
+    made[1].link.burst.is_released = True
+    assert call(workspaces.FINISH) is made[1]
+    assert [workspace.state for workspace in made] == [
+        workspaces.CLOSED,
+        workspaces.IDLE,
+        workspaces.CLOSED,
+    ]

@@ -14,7 +14,7 @@ from nnburst_shared.system.closing import Closing
 
 from .._calls.pending_call import PendingCall, make_ready
 from .._calls.placed_call import PlacedCall
-from .._calls.slot import CallSlot
+from .._calls.workspace import Workspace
 from .coercion import coerce
 from .signature import ModelSignature
 
@@ -22,14 +22,16 @@ from .signature import ModelSignature
 class _Inputs(Mapping[str, Array]):
     """Assigning to a name copies into its array, since replacing the array would do nothing."""
 
-    def __init__(self, slot: CallSlot, signature: ModelSignature, arrays: dict[str, Array]) -> None:
-        self._slot = slot
+    def __init__(
+        self, workspace: Workspace, signature: ModelSignature, arrays: dict[str, Array]
+    ) -> None:
+        self._workspace = workspace
         self._signature = signature
         self._arrays = arrays
 
     def __getitem__(self, name: str) -> Array:
-        if self._slot.is_inherited:  # Writing to it would change the parent's input.
-            self._slot.check_open()
+        if self._workspace.is_inherited:  # Writing to it would change the parent's input.
+            self._workspace.check_open()
         return self._arrays[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -53,29 +55,29 @@ class BoundCall(Closing):
     Each run overwrites the outputs. The arrays stay valid after `close`.
     """
 
-    def __init__(self, slot: CallSlot, signature: ModelSignature, call: PlacedCall) -> None:
-        self.inputs = _Inputs(slot, signature, call.inputs)
+    def __init__(self, workspace: Workspace, signature: ModelSignature, call: PlacedCall) -> None:
+        self.inputs = _Inputs(workspace, signature, call.inputs)
         self.outputs: Mapping[str, Array] = call.outputs
-        self._slot = slot
+        self._workspace = workspace
         self._call = call
         self._started: PendingCall | None = None
 
     @property
     def version(self) -> int | None:
         """For a model that follows a name, the version that made `outputs`."""
-        return self._slot.model_version or None
+        return self._workspace.model_version or None
 
     def run(self, timeout: float | None = None) -> None:
-        self._slot.run(self._call, None if timeout is None else deadline_after(timeout))
+        self._workspace.run(self._call, None if timeout is None else deadline_after(timeout))
 
     def start(self, timeout: float | None = None) -> None:
         """Begins a run, and returns. Leave the arrays alone until `wait` has returned."""
-        self._started = PendingCall(self._slot, self._call, deadline_after(timeout))
+        self._started = PendingCall(self._workspace, self._call, deadline_after(timeout))
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the run that `start` began. If `timeout` passes, the run goes on."""
         until = deadline_after(timeout)
-        self._slot.check_open()
+        self._workspace.check_open()
         if not (pending := self._started):
             raise GeneralFailureError("there is no run to wait for; call start() first")
         try:
@@ -91,8 +93,8 @@ class BoundCall(Closing):
     async def run_async(self, timeout: float | None = None) -> None:
         """`run`, waiting on the event loop. Cancelling it cancels the execution."""
         deadline = None if timeout is None else deadline_after(timeout)
-        await make_ready(self._slot, deadline)
-        await PendingCall(self._slot, self._call, deadline).wait_on_loop()
+        await make_ready(self._workspace, deadline)
+        await PendingCall(self._workspace, self._call, deadline).wait_on_loop()
 
     def close(self) -> None:
-        self._slot.close()
+        self._workspace.close()

@@ -7,30 +7,28 @@ from functools import partial
 from typing import Any
 
 from nnburst_shared.calls.layout import InputTensor
-from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlots
+from nnburst_shared.calls.workspaces import IDLE, MOST_IDLE
 from nnburst_shared.contract import defaults, wire
 from nnburst_shared.contract.elements import byte_size
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.interfaces import is_same_interface
 from nnburst_shared.contract.types import Array, Interface, PadValue
-from nnburst_shared.system import extensions, forking
+from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after, seconds_left
 from nnburst_shared.system.closing import Closing
-from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
 from .._calls import copying
-from .._calls.async_limiter import AsyncLimiter
+from .._calls.array_workspace import ArrayWorkspace
+from .._calls.lender import Lender, calls_at_once
 from .._calls.load_spec import LoadSpec
-from .._calls.pending_call import PendingCall, in_background, make_ready
+from .._calls.pending_call import PendingCall, in_background
 from .._calls.placed_call import PlacedCall
 from .._calls.resilient_model import ResilientPreparedModel, interface_of
-from .._calls.slot import CallSlot
 from .bound_call import BoundCall
 from .signature import ModelSignature
 
-_ASYNC_CALLS_AT_ONCE = 16
 _PICKLE_FORMAT = 2
 _NO_INPUTS: Mapping[str, Any] = {}
 
@@ -78,9 +76,9 @@ def load(
         "options": copy.deepcopy(options),
         "signature": signature,
         "max_batch": max_batch,
+        "state": copy.copy(state),
+        "pad": copy.copy(pad),
     }
-    # Only if given, so that other models' pickles open in a release that has neither.
-    engine |= {name: copy.copy(given) for name, given in (("state", state), ("pad", pad)) if given}
     resilient = ResilientPreparedModel(
         LoadSpec(source, chosen_path(address), device, feature_level, transport, engine)
     )
@@ -104,9 +102,6 @@ class Model(Closing):
         self._thread = threading.local()
         self._latest_version = resilient.current.version if resilient.current else 0
         self._use(interface)
-        self._open_slots: WeakBag[CallSlot] = WeakBag()
-        """Those of `run`, and those of bound calls."""
-        forking.watch(self)
 
     @property
     def version(self) -> int | None:
@@ -130,32 +125,35 @@ class Model(Closing):
     ) -> dict[str, Array]:
         """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns."""
         deadline = None if timeout is None else deadline_after(timeout)
-        signature, slots = self._calling
-        try:
-            slot = slots.idle.pop()
-        except IndexError:
-            slot = slots.take(partial(self._new_slot, signature))
+        signature, lender = self._calling
         try:
             wanted = (
                 signature.all_outputs
                 if outputs is None
                 else signature.wanted(outputs := _again(outputs))
             )
-            if slot.state is ABANDONED:
-                slot.reclaim(deadline)
-            if not (results := slot.run_plain(inputs, wanted, deadline, signature.feeds)):
-                results = slot.run_converted(inputs, wanted, deadline, signature.feeds)
-            if self._follows:
-                self._thread.version = self._latest_version = slot.model_version
-            return results
+            try:
+                workspace = lender.idle.pop()
+            except IndexError:
+                workspace = lender.lend(deadline)
+            try:
+                if not (results := workspace.run_plain(inputs, wanted, deadline, signature.feeds)):
+                    results = workspace.run_converted(inputs, wanted, deadline, signature.feeds)
+                if self._follows:
+                    self._thread.version = self._latest_version = workspace.model_version
+                return results
+            finally:
+                if (
+                    workspace.state is IDLE
+                    and not lender.abandoned
+                    and len(lender.idle) < MOST_IDLE
+                ):
+                    lender.idle.append(workspace)
+                else:
+                    lender.give_back(workspace)
         except InvalidArgumentError:
             if not self._has_moved_on(signature, deadline):
                 raise
-        finally:
-            if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
-                slots.idle.append(slot)
-            else:
-                self._give_back(slot, slots)
         return self.run(inputs, outputs=outputs, timeout=deadline and seconds_left(deadline))
 
     async def run_async(
@@ -169,21 +167,18 @@ class Model(Closing):
         deadline = None if timeout is None else deadline_after(timeout)
         outputs = None if outputs is None else _again(outputs)
         while True:
-            signature, slots = self._calling
+            signature, lender = self._calling
             try:
                 feeds, wanted = signature.feeds(inputs), signature.wanted(outputs)
-                semaphore = await self._limiter.enter(deadline)
-                slot = slots.take(partial(self._new_slot, signature))
+                workspace, turn = await lender.lend_async(deadline)
                 try:
-                    await make_ready(slot, deadline)
-                    call = slot.copy_in(feeds, wanted)
-                    await PendingCall(slot, call, deadline).wait_on_loop()
+                    call = workspace.copy_in(feeds, wanted)
+                    await PendingCall(workspace, call, deadline).wait_on_loop()
                     if self._follows:
-                        self._thread.version = self._latest_version = slot.model_version
-                    return slot.copy_out(call)
+                        self._thread.version = self._latest_version = workspace.model_version
+                    return workspace.copy_out(call)
                 finally:
-                    semaphore.release()
-                    self._give_back(slot, slots)
+                    lender.give_back(workspace, turn)
             except InvalidArgumentError:
                 if self._follows:
                     await in_background(partial(self._has_moved_on, signature, deadline), deadline)
@@ -194,7 +189,7 @@ class Model(Closing):
         """A call with arrays in shared memory. `shapes` gives those that the model leaves open."""
         self._resilient.check_open()
         self._has_moved_on(self._signature, None)
-        signature, inputs = self._signature, []
+        (signature, lender), inputs = self._calling, []
         for name, shape in signature.complete_shapes(shapes).items():
             dtype = signature.inputs[name].dtype
             if dtype.hasobject:
@@ -203,12 +198,9 @@ class Model(Closing):
                     "use Model.run"
                 )
             inputs.append(InputTensor(name, shape, byte_size(dtype, shape)))
-        call, slot = (
-            PlacedCall(signature.interface, inputs, signature.wanted(outputs)),
-            self._new_slot(signature),
-        )
-        slot.place(None, call)
-        return BoundCall(slot, signature, call)
+        call = PlacedCall(signature.interface, inputs, signature.wanted(outputs))
+        (workspace := lender.create()).pools.place(None, call)
+        return BoundCall(workspace, signature, call)
 
     def reset(self, timeout: float | None = None) -> None:
         """Returns a stateful model to its first state. On another model it does nothing."""
@@ -217,9 +209,6 @@ class Model(Closing):
     def close(self) -> None:
         """Releases the model and its bound calls, and ends calls that are running."""
         self._resilient.close()
-        for slot in self._open_slots:
-            slot.close("the model is closed")
-        self._after_fork()
 
     @property
     def _signature(self) -> ModelSignature:
@@ -235,35 +224,20 @@ class Model(Closing):
         """State, which a call gets only if it asks."""
         of_name = prepared.options_of_name if (prepared := self._resilient.current) else {}
         max_batch = self._resilient.spec.engine["max_batch"] or of_name.get("max_batch", 1)
-        # Calls on a model with state run one at a time, in the order in which they were made.
-        at_once = min(max(_ASYNC_CALLS_AT_ONCE, max_batch), MOST_IDLE_SLOTS)
-        self._at_once = 1 if is_stateful else at_once
-        self._limiter = AsyncLimiter(self._at_once)
+        at_once = 1 if is_stateful else calls_at_once(max_batch)
+        create = partial(ArrayWorkspace, self._resilient, interface, self._config)
+        lender = Lender(self._resilient, create, at_once, is_stateful)
         # One attribute, so that no call mixes those of two versions.
-        self._calling = ModelSignature(interface), CallSlots[CallSlot](self._at_once)
+        self._calling = ModelSignature(interface), lender
 
     def _has_moved_on(self, signature: ModelSignature, deadline: int | None) -> bool:
         """Takes on the interface of its name's latest version. Returns whether that is another."""
         if self._follows:
-            interface, slots = interface_of(self._resilient.latest(deadline)), self._calling[1]
+            interface, lender = interface_of(self._resilient.latest(deadline)), self._calling[1]
             if not is_same_interface(interface, self._signature.interface):
                 self._use(interface)
-                slots.close_unused(lambda slot: True)
+                lender.close_unused(lambda workspace: True)
         return signature is not self._signature
-
-    def _new_slot(self, signature: ModelSignature) -> CallSlot:
-        self._open_slots.add(slot := CallSlot(self._resilient, signature.interface, self._config))
-        return slot
-
-    def _give_back(self, slot: CallSlot, slots: CallSlots[CallSlot]) -> None:
-        # Over gRPC only a call to the driver can tell when the worker has let go.
-        is_unknown = self._resilient.spec.transport == "grpc" and slot.state is ABANDONED
-        if is_unknown and not slot.is_released:
-            slot.connection.release_in_background()
-        slots.give_back(slot)
-
-    def _after_fork(self) -> None:
-        self._calling = self._signature, CallSlots(self._at_once)
 
     def __getstate__(self) -> dict[str, Any]:
         self._resilient.check_open()

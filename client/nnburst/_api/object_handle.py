@@ -17,7 +17,7 @@ from nnburst_shared.system.clock import deadline_after
 
 from .._calls.async_limiter import AsyncLimiter
 from .._calls.load_spec import LoadSpec
-from .._calls.message_slot import NO_BATCH
+from .._calls.message_workspace import NO_BATCH
 from .._calls.object_caller import ObjectCaller, Reply
 from .._calls.replica_choice import ReplicaChoice, Replicas
 from .._calls.resilient_object import ResilientObject
@@ -86,7 +86,7 @@ class ObjectHandle:
 
     def close(self) -> None:
         for caller in self.callers:
-            caller.close()
+            caller.shared.close()
 
     def _as_batched(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -3,20 +3,18 @@
 import _thread
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from nnburst_shared.calls.slots import ABANDONED, IDLE, MOST_IDLE_SLOTS, CallSlots
+from nnburst_shared.calls.workspaces import ABANDONED, IDLE, MOST_IDLE
 from nnburst_shared.contract.errors import Error, StateLostError
 from nnburst_shared.objects.messages import CALL, NOTHING
 from nnburst_shared.system import forking
-from nnburst_shared.system.weak_bag import WeakBag
 
-from .async_limiter import AsyncLimiter
-from .message_slot import NO_BATCH, MessageSlot
-from .pending_call import PendingCall, make_ready
+from .lender import Lender, calls_at_once
+from .message_workspace import NO_BATCH, MessageWorkspace
+from .pending_call import PendingCall
 from .resilient_object import ResilientObject
-
-_CALLS_AT_ONCE = 16
 
 Reply = tuple[int, Any]
 
@@ -24,11 +22,9 @@ Reply = tuple[int, Any]
 class ObjectCaller:
     def __init__(self, shared: ResilientObject) -> None:
         self.shared = shared
-        self._at_once = min(max(_CALLS_AT_ONCE, shared.spec.engine["max_batch"]), MOST_IDLE_SLOTS)
-        # A loop's calls on an object with state run in the order in which they were made.
-        self._limiter = AsyncLimiter(1 if shared.is_stateful else self._at_once)
-        self._slots: CallSlots[MessageSlot] = CallSlots(self._at_once)
-        self._open_slots: WeakBag[MessageSlot] = WeakBag()
+        at_once = calls_at_once(shared.spec.engine["max_batch"])
+        create = partial(MessageWorkspace, shared)
+        self._lender = Lender(shared, create, at_once, shared.is_stateful)
         self._dropped: list[int] = []
         """Streams for the worker to close. The next call takes them along."""
         forking.watch(self)
@@ -42,26 +38,25 @@ class ObjectCaller:
         deadline: int | None,
         batch: tuple[int, bytes] = NO_BATCH,
     ) -> Reply:
-        slots = self._slots
-        dropped = tuple(self._dropped)
+        lender, dropped = self._lender, tuple(self._dropped)
         try:
-            slot = slots.idle.pop()
+            workspace = lender.idle.pop()
         except IndexError:
-            slot = slots.take(self._new_slot)
+            workspace = lender.lend(deadline)
         try:
-            if slot.state is ABANDONED:
-                slot.reclaim(deadline)
-            placed = slot.write(kind, (name, args, kwargs, dropped), NO_BATCH if dropped else batch)
-            slot.run(placed, deadline)
+            batch = NO_BATCH if dropped else batch
+            placed = workspace.write(kind, (name, args, kwargs, dropped), batch)
+            workspace.run(placed, deadline)
             if dropped:
                 self._forget(dropped)
-            return slot.read(placed)
+            return workspace.read(placed)
         finally:
-            slot.write_buffers = None
-            if slot.state is IDLE and not slots.abandoned and len(slots.idle) < MOST_IDLE_SLOTS:
-                slots.idle.append(slot)
+            workspace.write_buffers = None
+            if workspace.state is IDLE and not lender.abandoned and len(lender.idle) < MOST_IDLE:
+                lender.idle.append(workspace)
             else:
-                self._give_back(slot, kind)
+                self._note_abandoned(workspace, kind)
+                lender.give_back(workspace)
 
     async def call_async(
         self,
@@ -72,19 +67,18 @@ class ObjectCaller:
         deadline: int | None,
         batch: tuple[int, bytes] = NO_BATCH,
     ) -> Reply:
-        semaphore = await self._limiter.enter(deadline)
-        slot = self._slots.take(self._new_slot)
+        workspace, turn = await self._lender.lend_async(deadline)
         try:
-            await make_ready(slot, deadline)
             dropped = tuple(self._dropped)
-            placed = slot.write(kind, (name, args, kwargs, dropped), NO_BATCH if dropped else batch)
-            await PendingCall(slot, placed, deadline).wait_on_loop()
+            batch = NO_BATCH if dropped else batch
+            placed = workspace.write(kind, (name, args, kwargs, dropped), batch)
+            await PendingCall(workspace, placed, deadline).wait_on_loop()
             self._forget(dropped)
-            return slot.read(placed)
+            return workspace.read(placed)
         finally:
-            slot.write_buffers = None
-            semaphore.release()
-            self._give_back(slot, kind)
+            workspace.write_buffers = None
+            self._note_abandoned(workspace, kind)
+            self._lender.give_back(workspace, turn)
 
     def drop_stream(self, number: int) -> None:
         """A finaliser calls this, inside any other call. So it neither waits nor takes a lock."""
@@ -94,23 +88,12 @@ class ObjectCaller:
             with suppress(RuntimeError):  # Without a thread, the next call closes it.
                 _thread.start_new_thread(self._send_dropped, (number,))
 
-    def close(self) -> None:
-        self.shared.close()
-        for slot in self._open_slots:
-            slot.close("the object has been released")
-        self._after_fork()
-
     def _after_fork(self) -> None:
-        self._slots, self._dropped = CallSlots(self._at_once), []
+        self._dropped = []
 
-    def _new_slot(self) -> MessageSlot:
-        self._open_slots.add(slot := MessageSlot(self.shared))
-        return slot
-
-    def _give_back(self, slot: MessageSlot, kind: int) -> None:
-        if slot.state is ABANDONED and kind == CALL and slot.number not in self._dropped:
-            self._dropped.append(slot.number)  # It may have opened a stream that nobody reads.
-        self._slots.give_back(slot)
+    def _note_abandoned(self, workspace: MessageWorkspace, kind: int) -> None:
+        if workspace.state is ABANDONED and kind == CALL and workspace.number not in self._dropped:
+            self._dropped.append(workspace.number)  # It may have opened a stream that nobody reads.
 
     def _forget(self, dropped: tuple[int, ...]) -> None:
         for number in dropped:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
 
-from nnburst_shared.calls.slots import ABANDONED, FINISH, GIVE_UP, IDLE, START, WORKER_LET_GO
+from nnburst_shared.calls.workspaces import ABANDONED, FINISH, GIVE_UP, IDLE, START, WORKER_LET_GO
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     MissedDeadlineError,
@@ -21,31 +21,31 @@ from nnburst_shared.system.waiting import wait_for_descriptor
 
 from .. import hal
 from .placed_call import PlacedCall
-from .slot import CallSlot
+from .workspace import Workspace
 
 _POLL_SECONDS = 0.25
 """`hal.Execution.poll` must be called at least this often."""
 
 
 class PendingCall:
-    """Starts a call. The slot is RUNNING until `advance` returns True or raises, or `cancel`."""
+    """Starts a call. Its workspace is RUNNING until `advance` ends it, or `cancel` does."""
 
-    def __init__(self, slot: CallSlot, call: PlacedCall, deadline: int | None) -> None:
+    def __init__(self, workspace: Workspace, call: PlacedCall, deadline: int | None) -> None:
         self.has_failed = False
-        self._slot = slot
+        self._workspace = workspace
         self._call = call
         self._deadline = deadline
         self._execution: hal.Execution | None = None
         self._job: BackgroundJob | None = None
         self._ends: list[str] = []
-        self._burst = burst = slot.connection.burst
-        can_post = slot.state is IDLE and burst and burst.has_channel and burst.is_released
-        slot.move(START)
+        self._burst = burst = workspace.link.burst
+        can_post = workspace.state is IDLE and burst and burst.has_channel and burst.is_released
+        workspace.move(START)
         try:
             if can_post:
                 self._post()
             else:
-                self._job = self._in_background(partial(slot.execute, call, deadline))
+                self._job = self._in_background(partial(workspace.execute, call, deadline))
         except BaseException:
             self.cancel()
             raise
@@ -56,10 +56,10 @@ class PendingCall:
             has_ended = self._poll()
         except Exception:
             self.has_failed = True
-            self._slot.move(GIVE_UP)
+            self._workspace.move(GIVE_UP)
             raise
         if has_ended:
-            self._slot.move(FINISH)
+            self._workspace.move(FINISH)
         return has_ended
 
     def wait(self, until: int | None) -> bool:
@@ -82,12 +82,12 @@ class PendingCall:
             raise
 
     def cancel(self) -> None:
-        connection = self._slot.connection
+        link = self._workspace.link
         if self._job:
-            connection.track(self._job)
-        if self._slot.state not in (IDLE, ABANDONED):
-            self._slot.move(GIVE_UP)
-        if burst := connection.burst:
+            link.track(self._job)
+        if self._workspace.state not in (IDLE, ABANDONED):
+            self._workspace.move(GIVE_UP)
+        if burst := link.burst:
             burst.cancel()
         self._note("cancelled")
 
@@ -101,7 +101,7 @@ class PendingCall:
     def _note(self, end: str) -> None:
         """A call that is both answered and cancelled, in either order, must leave no state."""
         self._ends.append(end)
-        if len(set(self._ends)) == 2 and (burst := self._slot.connection.burst):
+        if len(set(self._ends)) == 2 and (burst := self._workspace.link.burst):
             burst.undo()
 
     @property
@@ -116,7 +116,7 @@ class PendingCall:
         return _POLL_SECONDS if self._job else seconds_left(self._deadline, _POLL_SECONDS)
 
     def _post(self) -> None:
-        self._execution = self._call.execution or self._slot.bind(self._call, self._deadline)
+        self._execution = self._call.execution or self._workspace.bind(self._call, self._deadline)
         self._execution.start(self._deadline)
 
     def _poll(self) -> bool:
@@ -127,31 +127,31 @@ class PendingCall:
         assert self._execution
         try:
             if result := self._execution.poll():
-                self._slot.accept(self._call, result)
+                self._workspace.accept(self._call, result)
         except (DeadObjectError, OutputInsufficientSizeError) as error:
             cause = error.with_traceback(None)
             self._job = self._in_background(
-                partial(self._slot.resume, self._call, self._deadline, cause)
+                partial(self._workspace.resume, self._call, self._deadline, cause)
             )
             return False
         return result is not None
 
 
-async def make_ready(slot: CallSlot, deadline: int | None) -> None:
-    """Waits on the event loop until an ABANDONED slot is IDLE, and the slot has a burst."""
-    connection = slot.connection
-    if slot.state is ABANDONED:
-        if not connection.is_released:
-            await _done(connection.release_in_background(), deadline)
-        slot.move(WORKER_LET_GO)
-    if not connection.burst:
-        slot.move(START)
+async def make_ready(workspace: Workspace, deadline: int | None) -> None:
+    """Waits on the event loop until the workspace is IDLE and has a burst."""
+    link = workspace.link
+    if workspace.state is ABANDONED:
+        if not link.is_released:
+            await _done(link.release_in_background(), deadline)
+        workspace.move(WORKER_LET_GO)
+    if not link.burst:
+        workspace.move(START)
         try:
-            await _done(job := connection.open_in_background(), deadline)
+            await _done(job := link.open_in_background(workspace.connect), deadline)
         except BaseException:
-            slot.move(GIVE_UP)
+            workspace.move(GIVE_UP)
             raise
-        slot.move(FINISH)
+        workspace.move(FINISH)
         with suppress(DeadObjectError):  # The call itself meets this again, and recovers.
             job.raise_error()
 

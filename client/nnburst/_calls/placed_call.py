@@ -1,4 +1,4 @@
-"""A call's layout, with the arrays that show it in a slot's pools."""
+"""A call's layout, with the arrays that show it in a workspace's pools."""
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -63,7 +63,7 @@ class PlacedCall:
         return hal.Request(inputs, outputs, memories, True, self.is_reshapable)
 
     def memory_of(self, region: Region) -> memoryview:
-        """A region of one of the slot's pools, with its padding."""
+        """A region of one of the workspace's pools, with its padding."""
         return self._pools[region.pool].buf[region.offset :][: region.length + region.padding]
 
     def show_results(self, shapes: tuple[hal.OutputShape, ...]) -> None:

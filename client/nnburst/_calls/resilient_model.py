@@ -3,6 +3,7 @@
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 from nnburst_shared.contract.errors import (
     ClosedError,
@@ -14,6 +15,7 @@ from nnburst_shared.contract.errors import (
 )
 from nnburst_shared.contract.types import Interface
 from nnburst_shared.system import forking, waiting
+from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
 from . import ray_transfer
@@ -23,12 +25,20 @@ _MOST_KEPT_MODELS = 8
 _kept_for_ray: dict[str, "ResilientPreparedModel"] = {}
 
 
+class Dependant(Protocol):
+    def close(self, reason: str) -> None: ...
+
+
 class ResilientPreparedModel:
+    _closed_reason = "the model is closed"
+
     def __init__(self, spec: LoadSpec, is_kept_for_ray: bool = False) -> None:
         self.spec = spec
         self.files = ray_transfer.ModelFiles()
         self._is_kept_for_ray = is_kept_for_ray
         self.closed = False
+        self.dependants: WeakBag[Dependant] = WeakBag()
+        """They are closed with it."""
         self.has_run = False
         """Whether a call has been answered since the model was prepared or reset."""
         self._lost_states: list[None] = []
@@ -96,6 +106,8 @@ class ResilientPreparedModel:
         self.files = ray_transfer.ModelFiles()
         if connection := self._connection:
             connection.close()
+        for dependant in self.dependants:
+            dependant.close(self._closed_reason)
 
     def check_open(self) -> None:
         if self.closed:

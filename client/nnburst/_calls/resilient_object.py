@@ -10,6 +10,8 @@ from .resilient_model import ResilientPreparedModel
 class ResilientObject(ResilientPreparedModel):
     """All clients share an object's state, so each is told of its loss, even before a call."""
 
+    _closed_reason = "the object has been released"
+
     def __init__(self, spec: LoadSpec, is_stateful: bool) -> None:
         super().__init__(spec)
         self.is_stateful = is_stateful

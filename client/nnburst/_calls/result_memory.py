@@ -27,7 +27,7 @@ class _Loan:
 
 
 class ResultMemory:
-    """One call slot's. It keeps at most one block for each output of the model."""
+    """One workspace's. It keeps at most one block for each output of the model."""
 
     def __init__(self, outputs: int) -> None:
         # Only single calls of its methods touch it, so threads and finalisers need no lock.

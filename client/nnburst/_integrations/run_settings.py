@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from nnburst_shared.calls.slots import ABANDONED
 from nnburst_shared.contract.errors import GeneralFailureError
 from nnburst_shared.contract.options import RUN_OPTIONS_EXTENSION
 from nnburst_shared.contract.types import CONFIG_LEVEL, Array, TensorSpec
@@ -61,15 +60,15 @@ class SessionModel(Model):
     """Another caller of a loaded model, whose calls carry a hint and can be terminated."""
 
     def __init__(self, model: Model, hint: bytes) -> None:
-        super().__init__(model._resilient, model._signature.interface)  # noqa: SLF001
-        prepared = self._resilient.prepared(None)
         if hint:
-            if prepared.feature_level < CONFIG_LEVEL or not self.facts.get("takes_run_options"):
-                raise cannot_honour("RunOptions on this device, or at this feature level")
             self._config = {
                 "hints": [(_PREFIX << 16, hint)],
                 "extension_name_to_prefix": [(RUN_OPTIONS_EXTENSION, _PREFIX)],
             }
+        super().__init__(model._resilient, model._signature.interface)  # noqa: SLF001
+        level = self.prepared.feature_level
+        if hint and (level < CONFIG_LEVEL or not self.facts.get("takes_run_options")):
+            raise cannot_honour("RunOptions on this device, or at this feature level")
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -86,14 +85,12 @@ class SessionModel(Model):
     def run_until_terminated(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, options: Any
     ) -> dict[str, Array]:
-        signature, slots = self._calling
+        signature, lender = self._calling
         feeds, wanted = signature.feeds(inputs), signature.wanted(outputs)
         _check_not_terminated(options)
-        slot = slots.take(lambda: self._new_slot(signature))
+        workspace = lender.lend(None)
         try:
-            if slot.state is ABANDONED:
-                slot.reclaim(None)
-            pending = PendingCall(slot, call := slot.copy_in(feeds, wanted), None)
+            pending = PendingCall(workspace, call := workspace.copy_in(feeds, wanted), None)
             try:
                 while not pending.wait(hal.deadline_after(_CHECK_SECONDS)):
                     _check_not_terminated(options)
@@ -101,9 +98,9 @@ class SessionModel(Model):
                 if not pending.has_failed:
                     pending.cancel()
                 raise
-            return slot.copy_out(call)
+            return workspace.copy_out(call)
         finally:
-            self._give_back(slot, slots)
+            lender.give_back(workspace)
 
 
 def _check_not_terminated(options: Any) -> None:

@@ -1,6 +1,6 @@
 """Where the tensors of a call lie.
 
-A call slot has two pools. The fixed pool holds the inputs, and the outputs whose shapes follow from
+A workspace has two pools. The fixed pool holds the inputs, and the outputs whose shapes follow from
 the inputs. The growable pool holds the other outputs, and is replaced when one needs more room. A
 tensor may also lie in shared memory that the caller brings.
 """

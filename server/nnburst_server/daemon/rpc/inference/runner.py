@@ -1,4 +1,4 @@
-"""Gives each request of the protocol a call slot: a shared one, or its sequence's own."""
+"""Gives each request of the protocol a workspace: a shared one, or its sequence's own."""
 
 import queue
 import threading
@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from nnburst_shared.calls.slots import CallSlots
+from nnburst_shared.calls.workspaces import Workspaces
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import (
     DeadObjectError,
@@ -36,13 +36,13 @@ from .messages import Answer, InferRequest
 from .region_writers import RegionWriters
 from .regions import Regions
 from .requesters import Requester
-from .slot import InferenceSlot
+from .workspace import InferenceWorkspace
 
-_MOST_SLOTS_WITH_ABANDONED = 16
+_MOST_WITH_ABANDONED = 16
 _MOST_IDLE_BYTES = 256 << 20
 IDLE_SECONDS = 60.0
 _CALLER_CHECK_SECONDS = 0.1
-_TURN_CHECK_SECONDS = 2.0  # Thousands of streams may wait for a turn.
+_TURN_CHECK_SECONDS = 2.0  # Thousands of gRPC streams may wait for a turn.
 _DAEMON = Client(0)
 
 
@@ -56,17 +56,17 @@ class SequenceStep(NamedTuple):
 
 @dataclass(eq=False)
 class _Sequence:
-    slot: InferenceSlot | None = None
+    workspace: InferenceWorkspace | None = None
     peers: set["_Sequence"] = field(default_factory=set)
-    """The open sequences of its share. It is one of them for as long as it has a slot."""
+    """The open sequences of its share. It is one of them for as long as it has a workspace."""
     used_at: float = field(default_factory=monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def end(self) -> None:
         self.peers.discard(self)
-        slot, self.slot = self.slot, None
-        if slot:
-            slot.close()
+        workspace, self.workspace = self.workspace, None
+        if workspace:
+            workspace.close()
 
 
 class InferenceRunner:
@@ -75,7 +75,7 @@ class InferenceRunner:
         self._driver = driver
         self._called_at = monotonic()
         self._lock = threading.Lock()
-        self._slots: dict[tuple[str, Share], CallSlots[InferenceSlot]] = {}
+        self._workspaces: dict[tuple[str, Share], Workspaces[InferenceWorkspace]] = {}
         self._sequences: dict[tuple[str, int | str], _Sequence] = {}
         self._open_sequences: dict[Share, set[_Sequence]] = {}
         self._region_writers = RegionWriters()
@@ -101,31 +101,31 @@ class InferenceRunner:
     ) -> Answer:
         self._called_at = monotonic()
         self._wait_for_turn(name, request, deadline, caller)
-        slots = self._slots.get(key := (name, share)) or self._slots.setdefault(
-            key, CallSlots(_MOST_SLOTS_WITH_ABANDONED)
+        workspaces = self._workspaces.get(key := (name, share)) or self._workspaces.setdefault(
+            key, Workspaces(_MOST_WITH_ABANDONED)
         )
 
-        def new_slot() -> InferenceSlot:
-            unused = self._unused_slots(share)
-            unused.sort(key=lambda slot: slot.used_at, reverse=True)
+        def new_workspace() -> InferenceWorkspace:
+            unused = self._unused_workspaces(share)
+            unused.sort(key=lambda workspace: workspace.used_at, reverse=True)
             self._close_unused(set(unused[share.turns.qsize() :]))  # Each has a descriptor.
-            return self._new_slot(name, request.interface, share)
+            return self._new_workspace(name, request.interface, share)
 
         def give_back() -> None:
-            slots.give_back(slot)
+            workspaces.give_back(workspace)
             share.turns.put(None)
-            if self._slots.get(key) is not slots:  # The name has been unpublished.
-                slots.close_unused(lambda slot: True)
+            if self._workspaces.get(key) is not workspaces:  # The name has been unpublished.
+                workspaces.close_unused(lambda workspace: True)
             self._limit_idle_memory()
 
         _take_turn(share, deadline, caller)
         try:
-            while not (slot := slots.take(new_slot)).suits(request.interface):
-                slot.close()
+            while not (workspace := workspaces.take(new_workspace)).suits(request.interface):
+                workspace.close()
         except BaseException:
             share.turns.put(None)
             raise
-        return self._run_in(slot, name, request, deadline, caller, give_back)
+        return self._run_in(workspace, name, request, deadline, caller, give_back)
 
     def run_step(
         self,
@@ -141,16 +141,16 @@ class InferenceRunner:
         if not sequence.lock.acquire(timeout=seconds_left(deadline)):
             raise MissedDeadlineError("an earlier call of the sequence is still running")
         try:
-            # A first step that timed out while its burst opened has left an unused slot.
-            if step.is_first and (not sequence.slot or sequence.slot.has_started_a_run):
-                self._begin(sequence, self._new_slot(name, request.interface, share), share)
-            if not sequence.slot:
+            # A first step that timed out while its burst opened has left an unused workspace.
+            if step.is_first and (not sequence.workspace or sequence.workspace.has_started_a_run):
+                self._begin(sequence, self._new_workspace(name, request.interface, share), share)
+            if not sequence.workspace:
                 raise InvalidArgumentError(
                     f"the sequence {step.sequence!r} has ended or not begun; set sequence_start"
                 )
-            if not sequence.slot.suits(request.interface):
+            if not sequence.workspace.suits(request.interface):
                 raise StateLostError(f"{name!r} was replaced during the sequence; start anew")
-            return self._run_in(sequence.slot, name, request, deadline, caller, lambda: None)
+            return self._run_in(sequence.workspace, name, request, deadline, caller, lambda: None)
         except (DeadObjectError, StateLostError):
             sequence.end()
             raise
@@ -159,33 +159,33 @@ class InferenceRunner:
                 sequence.end()
             raise
         finally:
-            if step.is_last and sequence.slot and sequence.slot.has_started_a_run:
+            if step.is_last and sequence.workspace and sequence.workspace.has_started_a_run:
                 sequence.end()
             sequence.used_at = monotonic()
             sequence.lock.release()
 
     def tidy(self) -> None:
-        """Lets go of unregistered regions, and of slots and sequences that lie unused."""
+        """Lets go of unregistered regions, and of workspaces and sequences that lie unused."""
         registered = {region.token for region in self.regions.all().values()}
         oldest = monotonic() - IDLE_SECONDS
-        for (name, share), slots in self._slots.copy().items():
-            slots.close_unused(lambda slot: slot.used_at < oldest or slot.has_lost_worker)
+        for (name, share), workspaces in self._workspaces.copy().items():
+            workspaces.close_unused(lambda one: one.used_at < oldest or one.has_lost_worker)
             if name not in self._driver.names.entries:
-                self._slots.pop((name, share), slots).close_unused(lambda slot: True)
-        for slot in self._unused_slots():
-            slot.keep_only(registered)
+                self._workspaces.pop((name, share), workspaces).close_unused(lambda workspace: True)
+        for workspace in self._unused_workspaces():
+            workspace.keep_only(registered)
         with self._lock:
             for key, sequence in list(self._sequences.items()):
                 if sequence.lock.acquire(blocking=False):
-                    if sequence.slot and sequence.used_at >= oldest:
-                        sequence.slot.keep_only(registered)
+                    if sequence.workspace and sequence.used_at >= oldest:
+                        sequence.workspace.keep_only(registered)
                     elif sequence.used_at < monotonic() - 1:  # Or its first call is on its way.
                         self._sequences.pop(key).end()
                     sequence.lock.release()
 
     def _run_in(
         self,
-        slot: InferenceSlot,
+        workspace: InferenceWorkspace,
         name: str,
         request: InferRequest,
         deadline: int | None,
@@ -197,20 +197,20 @@ class InferenceRunner:
         def end_call() -> None:
             try:
                 if finish_writing:
-                    slot.wait_until_released(None)
+                    workspace.link.wait_until_released(None)
             finally:
                 give_back()
                 if finish_writing:
                     finish_writing()
 
         try:
-            return slot.run(request, deadline, caller)
+            return workspace.run(request, deadline, caller)
         except DeadObjectError as error:
             if error.was_running:
                 self._crashes.record(_fingerprint(name, request), monotonic())
             raise
         finally:
-            if finish_writing and not slot.is_released:
+            if finish_writing and not workspace.link.is_released:
                 BackgroundJob(end_call)
             else:
                 end_call()
@@ -236,8 +236,8 @@ class InferenceRunner:
             sequence.used_at = self._called_at = monotonic()
             return sequence
 
-    def _begin(self, sequence: _Sequence, slot: InferenceSlot, share: Share) -> None:
-        if not sequence.slot:
+    def _begin(self, sequence: _Sequence, workspace: InferenceWorkspace, share: Share) -> None:
+        if not sequence.workspace:
             capacity.check_room("another sequence", capacity.FOR_NEWCOMERS)
         with self._lock:
             sequence.end()
@@ -247,16 +247,16 @@ class InferenceRunner:
                     advice += ", or start the driver with a higher `ulimit -Hn`"
                 raise past_limit("sequences", len(peers) + 1, share.sequences, advice)
             peers.add(sequence)
-            sequence.slot, sequence.peers = slot, peers
+            sequence.workspace, sequence.peers = workspace, peers
 
-    def _new_slot(self, name: str, interface: Interface, share: Share) -> InferenceSlot:
+    def _new_workspace(self, name: str, interface: Interface, share: Share) -> InferenceWorkspace:
         prepare, create_pool = partial(self._prepare, name), partial(self._create_pool, share)
-        return InferenceSlot(name, interface, prepare, create_pool)
+        return InferenceWorkspace(name, interface, prepare, create_pool)
 
     def _create_pool(self, share: Share, size: int) -> Segment:
         with suppress(ResourceExhaustedError):
             return share.create_pool(size)
-        self._close_unused(set(self._unused_slots()))
+        self._close_unused(set(self._unused_workspaces()))
         return share.create_pool(size)
 
     def _prepare(self, name: str, is_wanted: Callable[[], bool]) -> PreparedModelHandle:
@@ -268,22 +268,32 @@ class InferenceRunner:
             raise NameChangedError(f"{name!r} has been unpublished") from None
         return PreparedModelHandle(self._driver.models, hold, replica, SchedulingHints())
 
-    def _unused_slots(self, of: Share | None = None) -> list[InferenceSlot]:
-        every = [slots for (_, share), slots in self._slots.copy().items() if of in (None, share)]
-        return [slot for slots in every for slot in (*slots.idle.copy(), *slots.abandoned)]
+    def _unused_workspaces(self, of: Share | None = None) -> list[InferenceWorkspace]:
+        every = [
+            workspaces
+            for (_, share), workspaces in self._workspaces.copy().items()
+            if of in (None, share)
+        ]
+        return [
+            workspace
+            for workspaces in every
+            for workspace in (*workspaces.idle.copy(), *workspaces.abandoned)
+        ]
 
     def _limit_idle_memory(self) -> None:
-        unused = self._unused_slots()
-        excess, surplus = sum(slot.own_bytes for slot in unused) - _MOST_IDLE_BYTES, set()
-        for slot in sorted(unused, key=lambda slot: slot.used_at) if excess > 0 else ():
+        unused = self._unused_workspaces()
+        excess, surplus = sum(workspace.own_bytes for workspace in unused) - _MOST_IDLE_BYTES, set()
+        for workspace in (
+            sorted(unused, key=lambda workspace: workspace.used_at) if excess > 0 else ()
+        ):
             if excess > 0:
-                surplus.add(slot)
-                excess -= slot.own_bytes
+                surplus.add(workspace)
+                excess -= workspace.own_bytes
         self._close_unused(surplus)
 
-    def _close_unused(self, surplus: set[InferenceSlot]) -> None:
-        for slots in self._slots.copy().values() if surplus else ():
-            slots.close_unused(surplus.__contains__)
+    def _close_unused(self, surplus: set[InferenceWorkspace]) -> None:
+        for workspaces in self._workspaces.copy().values() if surplus else ():
+            workspaces.close_unused(surplus.__contains__)
 
 
 def _take_turn(share: Share, deadline: int | None, caller: Requester) -> None:

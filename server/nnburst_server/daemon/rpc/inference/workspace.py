@@ -1,23 +1,20 @@
-"""A call slot in the daemon, which runs the protocol's requests through a burst of its own."""
+"""A workspace in the daemon, which runs the protocol's requests through a burst of its own."""
 
 import itertools
 from collections.abc import Callable, Collection, Hashable
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import cast
 
 from nnburst_shared.calls import retry
 from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region, pool_size
-from nnburst_shared.calls.slots import (
-    CLOSE,
+from nnburst_shared.calls.workspaces import (
+    ABANDONED,
     CLOSED,
     FINISH,
     GIVE_UP,
-    RECLAIMING,
     START,
-    WORKER_LET_GO,
-    BaseCallSlot,
+    BaseWorkspace,
 )
 from nnburst_shared.contract import limits, wire
 from nnburst_shared.contract.errors import (
@@ -30,7 +27,6 @@ from nnburst_shared.contract.errors import (
 )
 from nnburst_shared.contract.interfaces import check_same_interface, is_same_interface
 from nnburst_shared.contract.types import ExecutionResult, Interface, Invocation, OutputShape, Pool
-from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.segments import Segment
 
 from ...clients.burst import BurstHandle
@@ -43,7 +39,7 @@ Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
 """Waits for the model for as long as its argument returns True."""
 
 
-class InferenceSlot(BaseCallSlot):
+class InferenceWorkspace(BaseWorkspace[BurstHandle]):
     def __init__(
         self,
         name: str,
@@ -58,11 +54,9 @@ class InferenceSlot(BaseCallSlot):
         self._interface = interface
         self._prepare = prepare
         self._create_pool = create_pool
-        self._burst: BurstHandle | None = None
-        self._opening: BackgroundJob | None = None
         self._has_state = False
         self._pools: dict[Hashable, tuple[Segment, int]] = {}
-        """The slot's own pools, each with its token."""
+        """The workspace's own pools, each with its token."""
         self._capacities: dict[str, int] = {}
         self._region_tokens: set[int] = set()
         self._sequences = itertools.count(1)
@@ -72,23 +66,15 @@ class InferenceSlot(BaseCallSlot):
         return sum(segment.size for segment, _ in self._pools.copy().values())
 
     @property
-    def is_opening(self) -> bool:
-        return bool((opening := self._opening) and not opening.is_done)
-
-    @property
-    def is_released(self) -> bool:
-        return not self.is_opening and (not (burst := self._burst) or burst.is_released)
-
-    @property
     def has_lost_worker(self) -> bool:
-        return bool((burst := self._burst) and burst.worker.exit_reason)
+        return bool((burst := self.link.burst) and burst.worker.exit_reason)
 
     def run(self, request: InferRequest, deadline: int | None, caller: Requester) -> Answer:
-        state = self.move(START)
+        self.used_at = monotonic()
+        if self.state is ABANDONED:
+            self.reclaim(deadline)
+        self.move(START)
         try:
-            if state is RECLAIMING:
-                self.wait_until_released(deadline)
-                self.move(WORKER_LET_GO)
             layout = self._copy_in(request)
             attempt = partial(self._attempt, layout, deadline, caller)
             try:
@@ -101,9 +87,8 @@ class InferenceSlot(BaseCallSlot):
                     reconnect=partial(self._reconnect, deadline, caller),
                 )
             self._has_state = self._interface.is_stateful
-            answer = Answer(
-                self._copy_out(layout, result), self._burst.version if self._burst else 0
-            )
+            version = burst.version if (burst := self.link.burst) else 0
+            answer = Answer(self._copy_out(layout, result), version)
         except BaseException:
             self.move(GIVE_UP)
             raise
@@ -118,13 +103,6 @@ class InferenceSlot(BaseCallSlot):
             self._interface = interface
         return interface is self._interface
 
-    def wait_until_released(self, deadline: int | None) -> None:
-        if (opening := self._opening) and not opening.wait(deadline):
-            raise _not_ready()
-        if burst := self._burst:
-            with suppress(DeadObjectError):  # A dead worker holds nothing.
-                burst.wait_until_released(deadline)
-
     def keep_only(self, registered: Collection[int]) -> None:
         """Has the worker unmap the regions whose tokens are not among these."""
         for token in self._region_tokens.copy().difference(registered):
@@ -132,8 +110,7 @@ class InferenceSlot(BaseCallSlot):
             self._release_token(token)
 
     def close(self) -> None:
-        self.move(CLOSE)
-        self._drop_burst()
+        super().close()
         pools, self._pools = self._pools, {}
         for segment, _ in pools.values():
             segment.unlink()
@@ -156,10 +133,10 @@ class InferenceSlot(BaseCallSlot):
     def _attempt(
         self, layout: CallLayout, deadline: int | None, caller: Requester, mode: int
     ) -> ExecutionResult:
-        if not self._burst:
+        if not self.link.burst:
             self._open(deadline, caller, is_after_crash=False)
-        burst = self._burst
-        assert burst, "only its own caller closes a slot that is running"
+        burst = self.link.burst
+        assert burst, "only its own caller closes a workspace that is running"
         try:
             self._ensure_pool(GROWABLE, layout.place_growable(self._capacities))
         except Error:
@@ -185,7 +162,7 @@ class InferenceSlot(BaseCallSlot):
         self._capacities = layout.grown(self._capacities, shapes)
 
     def _reconnect(self, deadline: int | None, caller: Requester) -> None:
-        self._drop_burst()
+        self.link.drop()
         if self._has_state:
             raise StateLostError(
                 "the sequence's state went with its worker, or with its version; start anew"
@@ -203,33 +180,21 @@ class InferenceSlot(BaseCallSlot):
         return results
 
     def _open(self, deadline: int | None, caller: Requester, is_after_crash: bool) -> None:
-        if deadline is None:
-            return self._open_burst(caller.is_active, is_after_crash)
-        # In the background, so that the next call finds it done if this one runs out of time.
-        work = partial(self._open_burst, lambda: self.state is not CLOSED, is_after_crash)
-        self._opening = job = BackgroundJob(work)
-        if not job.wait(deadline):
-            raise _not_ready()
-        self._opening = None  # It holds a descriptor.
-        return job.raise_error()
+        # With a deadline it goes on for the next call, should this one run out of time.
+        is_wanted = caller.is_active if deadline is None else lambda: self.state is not CLOSED
+        self.link.open(partial(self._connect, is_wanted, is_after_crash), deadline)
 
-    def _open_burst(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> None:
+    def _connect(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> BurstHandle | None:
         prepared = self._prepare(is_wanted)
         try:
             check_same_interface(self._name, self._interface, prepared.replica.interface)
-            self._burst = BurstHandle.open(prepared, False, True, None)
+            return BurstHandle.open(prepared, False, True, None)
         except DeadObjectError:
             if not is_after_crash:  # Otherwise the call meets this again, as a crash of its own.
                 raise
+            return None
         finally:
             prepared.close()
-        if self.state is CLOSED:
-            self._drop_burst()
-
-    def _drop_burst(self) -> None:
-        burst, self._burst = self._burst, None
-        if burst:
-            burst.close()
 
     def _ensure_pool(self, kind: str, size: int) -> None:
         if size and (kind not in self._pools or self._pools[kind][0].size < size):
@@ -247,13 +212,9 @@ class InferenceSlot(BaseCallSlot):
         return region.pool, region.token
 
     def _release_token(self, token: int) -> None:
-        if burst := self._burst:
+        if burst := self.link.burst:
             burst.release_memory(token, wait=False)
 
 
 def _region_of(part: RegionSlice) -> Region:
     return Region(part.region, part.offset, part.length)
-
-
-def _not_ready() -> MissedDeadlineError:
-    return MissedDeadlineError("the model was not ready by the deadline")

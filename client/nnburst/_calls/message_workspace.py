@@ -1,4 +1,4 @@
-"""A call slot for a shared object. Its tensors hold messages, and grow as those do."""
+"""A workspace for a shared object. Its tensors hold messages, and grow as those do."""
 
 import itertools
 import os
@@ -28,7 +28,7 @@ from .placed_call import PlacedCall
 from .resilient_object import ResilientObject
 from .result_memory import LARGE_BYTES, ResultMemory
 from .slabs import locate, locate_by_address
-from .slot import CallSlot
+from .workspace import Workspace
 
 NO_BATCH = 0, b""
 
@@ -38,7 +38,7 @@ _MOST_PAGES = (1 << 30) // PAGE
 _KEPT_RESULTS = 4
 
 
-class MessageSlot(CallSlot):
+class MessageWorkspace(Workspace):
     def __init__(self, shared: ResilientObject) -> None:
         super().__init__(shared, INTERFACE, {})
         self.number = int.from_bytes(os.urandom(7))
@@ -52,7 +52,7 @@ class MessageSlot(CallSlot):
         """For the call that is under way. It holds the caller's arrays, so clear it afterwards."""
 
     def write(self, kind: int, call: tuple[Any, ...], batch: tuple[int, bytes]) -> PlacedCall:
-        """The slot must be IDLE."""
+        """The workspace must be IDLE."""
         try:
             pickled, buffers = self._pickler.dumps(call)
         except Exception as error:
@@ -65,7 +65,7 @@ class MessageSlot(CallSlot):
         if size > self._room:
             self._resize(pool_size(max(size, min(2 * size, 1 << 20))), self._pages)
         key = tuple(map(id, pools)) if pools else ()
-        placed = self._calls.get(key) or self._place(key, pools)
+        placed = self.pools.calls.get(key) or self._place(key, pools)
         memory = placed.inputs["call"].data
         self.number += 1
         _write_header(memory, 0, self.number, end - BODY_AT, len(buffers), kind)
@@ -84,7 +84,7 @@ class MessageSlot(CallSlot):
         memory = reply.data.cast("B")
         _, length, count, kind = _read_header(memory)
         end = BODY_AT + length
-        if self._capacities:  # It did not fit. The next one will.
+        if self.pools.capacities:  # It did not fit. The next one will.
             self._resize(self._room, min(pool_size(reply.size) // PAGE, _MOST_PAGES))
         try:
             if not count:
@@ -100,7 +100,7 @@ class MessageSlot(CallSlot):
     def resume(self, call: PlacedCall, deadline: int | None, error: retry.Interruption) -> None:
         shared = self._shared
         if shared.is_stateful and isinstance(error, DeadObjectError) and error.was_running:
-            shared.note_reported(self.connection.prepared)
+            shared.note_reported(self._prepared)
             raise StateLostError(
                 "the object's worker died during this call; the next call gets a new object"
             ) from None
@@ -116,20 +116,20 @@ class MessageSlot(CallSlot):
         sizes = {"call": self._room, "pages": self._pages}
         inputs = [InputTensor(name, (size,), size) for name, size in sizes.items()]
         for name, pool in zip(POOL_NAMES, pools, strict=False):
-            region = self._lent_region(key, pool, 0, pool.size)
+            region = self.pools.lent_region(key, pool, 0, pool.size)
             inputs.append(InputTensor(name, (pool.size,), pool.size, region))
         try:
-            self.place(key, placed := PlacedCall(INTERFACE, inputs, ["reply"]))
+            self.pools.place(key, placed := PlacedCall(INTERFACE, inputs, ["reply"]))
         except Error:  # One value that is too large for /dev/shm must not fail all others.
             self._resize(_FIRST_BYTES, _FIRST_BYTES // PAGE)
             raise
         return placed
 
     def _resize(self, room: int, pages: int) -> None:
-        self._room, self._pages, self._capacities, self._batch = room, pages, {}, (0, bytes(16))
-        self._calls.clear()
-        if pool := self._pools.pop(GROWABLE, None):
-            pool.close()
+        self._room, self._pages, self._batch = room, pages, (0, bytes(16))
+        self.pools.capacities = {}
+        self.pools.calls.clear()
+        self.pools.drop(GROWABLE)
 
     def _copy(self, content: memoryview) -> Any:
         if len(content) < LARGE_BYTES:
