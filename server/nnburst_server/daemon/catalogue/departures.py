@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ... import control
 from ..supervision.worker_process import WorkerProcess
-from .holds import Hold
-from .loaded_model import Replica
+from .loaded_model import Hold, Replica
 from .models import Catalogue
 
 _REPORT_SECONDS = 0.5
@@ -38,15 +37,11 @@ class Departure:
         replica, model = hold.replica, hold.model
         if not replica:
             return
-        if (
-            not model
-            or model.replica is not replica
-            or (successor and successor.worker is not replica.worker)
-        ):
+        is_current = model and model.replica is replica
+        if not is_current or (successor and successor.worker is not replica.worker):
             successor = None
-        route = _Route(
-            replica.worker, replica.number, successor.number if successor else 0, version
-        )
+        number = successor.number if successor else 0
+        route = _Route(replica.worker, replica.number, number, version)
         if model and route not in self._owners:
             self._keepers.append(keeper := Hold(name=hold.name, version=hold.version))
             self._models.attach(keeper, model.key, model.source)

@@ -6,23 +6,22 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
 
 from nnburst_shared.contract import errors
 from nnburst_shared.contract.errors import DeadObjectError, Error
-from nnburst_shared.contract.types import Interface, PrepareOptions
+from nnburst_shared.contract.types import Interface
 
 from ... import control
-from ...backends import DeviceInfo, ModelFile
+from ...backends import ModelFile
 from ...statistics.counters import Counters
 from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from . import backoff
 from .crash_history import CrashHistory
 from .crash_report import describe_calls
-from .holds import Hold
 from .model_states import (
     FAIL,
     FAILED,
@@ -39,7 +38,8 @@ from .model_states import (
 )
 from .object_sources import ObjectSource
 from .snapshots import snapshot
-from .sources import Content, Source, StoredBytes, Upload
+from .sources import Content, Source, Upload
+from .versions import ModelKey, Overlay
 
 _REMEMBERED_SOURCES = 8
 _REMINDER_SECONDS = 5.0
@@ -47,13 +47,6 @@ _IDLE_CHECK_SECONDS = 0.1, 5.0
 """The least and the most between two attempts to unload a model."""
 _numbers = itertools.count(1)
 _log = logging.getLogger(__name__)
-
-
-class ModelKey(NamedTuple):
-    digest: bytes
-    device: DeviceInfo
-    options: PrepareOptions
-    option_data: StoredBytes | None = None
 
 
 class Replica(NamedTuple):
@@ -73,6 +66,33 @@ class Predecessor(NamedTuple):
     replica: Replica
     is_update: bool
     """An update loads in the same worker, so that bursts and state can move to it."""
+
+
+@dataclass
+class Client:
+    number: int
+    """0 is the daemon itself."""
+    pid: int = 0
+
+
+@dataclass(eq=False)
+class Hold:
+    """It keeps a model in the catalogue. The catalogue's lock guards every attribute."""
+
+    client: Client | None = None
+    idle_limit: float | None = math.inf
+    """The idle seconds after which it lets the model be unloaded. None: the driver's."""
+    name: str = ""
+    version: int = 0
+    """Of that name."""
+    overlay: Overlay | None = None
+    """Set if it follows the name: it then moves to each new version."""
+    number: int = field(default_factory=itertools.count(1).__next__)
+    """Workers know it as the owner of bursts and of state."""
+    model: "LoadedModel | None" = None
+    """None before it is attached, and once it has been released."""
+    replica: Replica | None = None
+    """Where its calls run. None until it is ready, and once its name has moved on without it."""
 
 
 class LoadedModel:
@@ -181,9 +201,7 @@ class LoadedModel:
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:
                 self._workers.release(worker, number, may_reuse=not is_idle)
-        with (
-            self._changed
-        ):  # The replica refers to this model, so only a collection would free both.
+        with self._changed:  # Or only a collection would free the replica and this model.
             self.past_counters, self.replica, self.error = self.counters, None, None
 
     def _acquire_worker(self, predecessor: Predecessor | None) -> WorkerProcess:

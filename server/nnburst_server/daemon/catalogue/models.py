@@ -19,11 +19,11 @@ from nnburst_shared.system.clock import seconds_left
 
 from ..supervision.workers import Workers
 from . import backoff
-from .holds import Hold
-from .loaded_model import LoadedModel, ModelKey, Predecessor, Replica
+from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .model_states import FAILED, READY, RETIRE, UNLOADED
 from .object_sources import ObjectSource
 from .sources import Source
+from .versions import ModelKey
 
 # A caller waits out a backoff this short, and fails at once on a longer one.
 _LONGEST_WAIT_SECONDS = 1.0

@@ -25,9 +25,8 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 from ... import control
 from ...statistics.counters import Counters
 from .departures import Departure
-from .holds import Hold
 from .keyed_locks import KeyedLocks
-from .loaded_model import LoadedModel, Predecessor, Replica
+from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .models import Catalogue
 from .object_sources import ObjectSource
 from .snapshots import snapshot
@@ -158,14 +157,10 @@ class Names:
             if not (origin and models and models[0].error and not models[0].interface):
                 continue
             with suppress(Error), self._turn(name, Patience(deadline_after(0))):
-                if (
-                    entry.version.origin is origin
-                    and origin.identify().digest != models[0].key.digest
-                ):
+                key = models[0].key
+                if entry.version.origin is origin and origin.identify().digest != key.digest:
                     source = kept_if_possible(origin)
-                    spec = ModelSpec(
-                        models[0].key._replace(digest=source.identify().digest), source
-                    )
+                    spec = ModelSpec(key._replace(digest=source.identify().digest), source)
                     if self.entries.get(name) is entry:
                         self._install(replace(entry.version, replicas=[spec]))
 
@@ -244,12 +239,8 @@ class Names:
                 self._models.attach(hold, *version.spec_for(overlay))
                 replica = self._models.await_ready(hold, patience.deadline, patience.is_wanted)
                 check_feature_level(replica.interface.feature_level, version.feature_level)
-                old = self._predecessor(version.name, overlay, is_update)
-                if (
-                    is_update
-                    and old
-                    and not is_same_interface(old.replica.interface, replica.interface)
-                ):
+                old = is_update and self._predecessor(version.name, overlay, is_update)
+                if old and not is_same_interface(old.replica.interface, replica.interface):
                     raise InvalidArgumentError(
                         f"these weights would change the shapes of {version.name!r}; publish a file"
                     )

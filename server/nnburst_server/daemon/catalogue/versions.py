@@ -6,12 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from nnburst_shared.contract.errors import InvalidArgumentError
-from nnburst_shared.contract.types import FEATURE_LEVELS
+from nnburst_shared.contract.types import FEATURE_LEVELS, PrepareOptions
 
 from ...backends import DeviceInfo
-from .loaded_model import ModelKey
 from .object_sources import ObjectSource
 from .sources import Source, StoredBytes
+
+
+class ModelKey(NamedTuple):
+    digest: bytes
+    device: DeviceInfo
+    options: PrepareOptions
+    option_data: StoredBytes | None = None
 
 
 class ModelSpec(NamedTuple):

@@ -7,8 +7,7 @@ from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.contract.types import ExecutionPreference, Priority
 
 from ... import control
-from ..catalogue.holds import Hold
-from ..catalogue.loaded_model import Replica
+from ..catalogue.loaded_model import Hold, Replica
 from ..catalogue.models import Catalogue
 
 

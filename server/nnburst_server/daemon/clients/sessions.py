@@ -12,7 +12,7 @@ from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError, past_limit
 from nnburst_shared.system import capacity
 
-from ..catalogue.holds import Client
+from ..catalogue.loaded_model import Client
 
 
 class Owned(Protocol):

@@ -21,12 +21,11 @@ from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.paths import portable_model
 
-from ..catalogue.holds import Hold
-from ..catalogue.loaded_model import ModelKey
+from ..catalogue.loaded_model import Hold
 from ..catalogue.names import Patience, kept_if_possible
 from ..catalogue.object_sources import ObjectSource
 from ..catalogue.sources import Source, WeightOptions, store, upload
-from ..catalogue.versions import ModelSpec, Version
+from ..catalogue.versions import ModelKey, ModelSpec, Version
 from ..driver import Driver
 from .config_file import Config, ModelTable
 

@@ -22,11 +22,10 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ..catalogue import cache
-from ..catalogue.holds import Hold
 from ..catalogue.keyed_locks import KeyedLocks
-from ..catalogue.loaded_model import ModelKey, Replica
+from ..catalogue.loaded_model import Hold, Replica
 from ..catalogue.sources import Source, upload
-from ..catalogue.versions import describe_options
+from ..catalogue.versions import ModelKey, describe_options
 from ..clients.buffers import BufferHandle
 from ..clients.prepared_model import PreparedModelHandle, SchedulingHints
 from ..clients.sessions import Session

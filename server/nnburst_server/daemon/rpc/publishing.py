@@ -18,12 +18,11 @@ from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
 
 from ...tensors.weights import Weight
 from ..catalogue import receipts
-from ..catalogue.loaded_model import ModelKey
 from ..catalogue.names import Patience
 from ..catalogue.snapshots import snapshot
 from ..catalogue.sources import Source, open_pool
 from ..catalogue.updates import with_weights
-from ..catalogue.versions import ModelSpec, Version
+from ..catalogue.versions import ModelKey, ModelSpec, Version
 from ..driver import Driver
 from .fields import deadline_of
 from .preparation import FileNotVisibleError, decode_options, decode_source, store_option_data

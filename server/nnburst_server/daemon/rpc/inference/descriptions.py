@@ -7,7 +7,7 @@ from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.types import UNKNOWN, DeviceType, Interface, TensorSpec
 
 from ....statistics.counters import Counters
-from ...catalogue.loaded_model import ModelKey
+from ...catalogue.versions import ModelKey
 from . import open_inference_pb2 as pb
 from .messages import datatype
 from .runner import IDLE_SECONDS

@@ -203,7 +203,7 @@ class HttpServer:
 
     async def _model_ready(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        self._service.check_served(name, request.match_info.get("version", ""))
+        self._service.entry(name, request.match_info.get("version", ""))  # Raises if there is none.
         return _readiness({"name": name, "ready": self._service.is_ready(name)})
 
     async def _metadata(self, request: web.Request) -> web.Response:
@@ -245,7 +245,7 @@ class HttpServer:
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         name, version = request.match_info["name"], request.match_info.get("version", "")
-        self._service.check_served(name, version)
+        self._service.entry(name, version)  # Refuses an unknown name before the body is read.
         stated = _json_length(request)
         limit = _JSON if stated is None else bodies.REQUEST
         decode, sent = self._decoder(request, limit), await self._receive(request, limit)
@@ -265,9 +265,7 @@ class HttpServer:
             return self._codec.encode_response(answer, prefers_binary, requester)
 
         text, binary = await self._in_thread(infer)
-        self._received.release(
-            request.protocol
-        )  # Before the reply, which a caller may read slowly.
+        self._received.release(request.protocol)  # Now, since a caller may read the reply slowly.
         return await _answer(request, text, binary)
 
 

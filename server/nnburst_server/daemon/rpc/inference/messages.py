@@ -39,6 +39,7 @@ class RegionSlice(NamedTuple):
 
 
 class InferRequest(NamedTuple):
+    name: str
     interface: Interface
     inputs: dict[str, tuple[Shape, bytes | RegionSlice]]
     outputs: dict[str, RegionSlice | None]
@@ -78,7 +79,8 @@ def parameter(given: Mapping[str, pb.InferParameter], name: str, *kinds: type) -
 def decode_call(
     request: pb.ModelInferRequest, interface: Interface, find: FindRegion
 ) -> InferRequest:
-    call, raw = InferRequest(interface, {}, {}), list(request.raw_input_contents)
+    call = InferRequest(request.model_name, interface, {}, {})
+    raw = list(request.raw_input_contents)
     parts = [_region_slice(tensor.parameters, find) for tensor in request.inputs]
     if raw and len(raw) != parts.count(None):
         raise InvalidArgumentError(
@@ -86,10 +88,8 @@ def decode_call(
         )
     is_raw = bool(raw)
     for tensor, part in zip(request.inputs, parts, strict=True):
-        spec, shape = (
-            find_spec("input", interface.inputs, tensor.name, call.inputs),
-            tuple(tensor.shape),
-        )
+        spec = find_spec("input", interface.inputs, tensor.name, call.inputs)
+        shape = tuple(tensor.shape)
         if tensor.datatype != datatype(spec):
             raise InvalidArgumentError(
                 f"input {spec.name!r} expects {datatype(spec)}, got {tensor.datatype!r}"

@@ -9,12 +9,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from nnburst_shared.contract import limits, strict_json
-from nnburst_shared.contract.elements import (
-    STRING,
-    decode_strings,
-    dtype_named,
-    encode_strings,
-)
+from nnburst_shared.contract.elements import STRING, decode_strings, dtype_named, encode_strings
 from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.contract.suggestions import suggestion
 from nnburst_shared.contract.types import UNKNOWN, Interface
@@ -51,11 +46,8 @@ def parse_json(text: bytes) -> Any:
 
 def decode_request(body: bytes, json_length: int) -> pb.ModelInferRequest:
     """After its JSON, the body has the inputs that give a `binary_data_size`."""
-    given, request = (
-        _object(parse_json(body[:json_length]), "the request", _REQUEST_KEYS),
-        pb.ModelInferRequest(),
-    )
-    position = json_length
+    given = _object(parse_json(body[:json_length]), "the request", _REQUEST_KEYS)
+    request, position = pb.ModelInferRequest(), json_length
     try:
         request.id = _typed(given.get("id", ""), str, "id")
         _add_parameters(given, request.parameters)

@@ -27,7 +27,7 @@ from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.segments import Segment
 
 from ...catalogue.crash_history import CrashHistory
-from ...catalogue.holds import Client, Hold
+from ...catalogue.loaded_model import Client, Hold
 from ...catalogue.versions import Overlay
 from ...clients.prepared_model import PreparedModelHandle, SchedulingHints
 from ...driver import Driver
@@ -92,24 +92,18 @@ class InferenceRunner:
         return replica.interface
 
     def run(
-        self,
-        name: str,
-        request: InferRequest,
-        deadline: int | None,
-        caller: Requester,
-        share: Share,
+        self, request: InferRequest, deadline: int | None, caller: Requester, share: Share
     ) -> Answer:
         self._called_at = monotonic()
-        self._wait_for_turn(name, request, deadline, caller)
-        workspaces = self._workspaces.get(key := (name, share)) or self._workspaces.setdefault(
-            key, Workspaces(_MOST_WITH_ABANDONED)
-        )
+        self._wait_for_turn(request, deadline, caller)
+        key, every = (request.name, share), self._workspaces
+        workspaces = every.get(key) or every.setdefault(key, Workspaces(_MOST_WITH_ABANDONED))
 
         def new_workspace() -> InferenceWorkspace:
             unused = self._unused_workspaces(share)
             unused.sort(key=lambda workspace: workspace.used_at, reverse=True)
             self._close_unused(set(unused[share.turns.qsize() :]))  # Each has a descriptor.
-            return self._new_workspace(name, request.interface, share)
+            return self._new_workspace(request, share)
 
         def give_back() -> None:
             workspaces.give_back(workspace)
@@ -125,32 +119,33 @@ class InferenceRunner:
         except BaseException:
             share.turns.put(None)
             raise
-        return self._run_in(workspace, name, request, deadline, caller, give_back)
+        return self._run_in(workspace, request, deadline, caller, give_back)
 
     def run_step(
         self,
-        name: str,
         request: InferRequest,
         step: SequenceStep,
         deadline: int | None,
         caller: Requester,
         share: Share,
     ) -> Answer:
-        self._wait_for_turn(name, request, deadline, caller)
-        sequence = self._find_sequence(name, step)
+        self._wait_for_turn(request, deadline, caller)
+        sequence = self._find_sequence(request.name, step)
         if not sequence.lock.acquire(timeout=seconds_left(deadline)):
             raise MissedDeadlineError("an earlier call of the sequence is still running")
         try:
             # A first step that timed out while its burst opened has left an unused workspace.
             if step.is_first and (not sequence.workspace or sequence.workspace.has_started_a_run):
-                self._begin(sequence, self._new_workspace(name, request.interface, share), share)
+                self._begin(sequence, self._new_workspace(request, share), share)
             if not sequence.workspace:
                 raise InvalidArgumentError(
                     f"the sequence {step.sequence!r} has ended or not begun; set sequence_start"
                 )
             if not sequence.workspace.suits(request.interface):
-                raise StateLostError(f"{name!r} was replaced during the sequence; start anew")
-            return self._run_in(sequence.workspace, name, request, deadline, caller, lambda: None)
+                raise StateLostError(
+                    f"{request.name!r} was replaced during the sequence; start anew"
+                )
+            return self._run_in(sequence.workspace, request, deadline, caller, lambda: None)
         except (DeadObjectError, StateLostError):
             sequence.end()
             raise
@@ -186,7 +181,6 @@ class InferenceRunner:
     def _run_in(
         self,
         workspace: InferenceWorkspace,
-        name: str,
         request: InferRequest,
         deadline: int | None,
         caller: Requester,
@@ -207,7 +201,7 @@ class InferenceRunner:
             return workspace.run(request, deadline, caller)
         except DeadObjectError as error:
             if error.was_running:
-                self._crashes.record(_fingerprint(name, request), monotonic())
+                self._crashes.record(_fingerprint(request), monotonic())
             raise
         finally:
             if finish_writing and not workspace.link.is_released:
@@ -216,13 +210,13 @@ class InferenceRunner:
                 end_call()
 
     def _wait_for_turn(
-        self, name: str, request: InferRequest, deadline: int | None, caller: Requester
+        self, request: InferRequest, deadline: int | None, caller: Requester
     ) -> None:
         """The protocol does not tell callers apart, so it is the input that is made to wait."""
         self._region_writers.wait_for_abandoned(request, deadline)
         if self._crashes.is_empty(monotonic()):
             return
-        fingerprint = _fingerprint(name, request)
+        fingerprint = _fingerprint(request)
         while wait := self._crashes.seconds_to_wait(fingerprint, monotonic()):
             if not seconds_left(deadline) or not caller.is_active():
                 raise MissedDeadlineError("this input keeps crashing the model, and had to wait")
@@ -249,9 +243,9 @@ class InferenceRunner:
             peers.add(sequence)
             sequence.workspace, sequence.peers = workspace, peers
 
-    def _new_workspace(self, name: str, interface: Interface, share: Share) -> InferenceWorkspace:
-        prepare, create_pool = partial(self._prepare, name), partial(self._create_pool, share)
-        return InferenceWorkspace(name, interface, prepare, create_pool)
+    def _new_workspace(self, request: InferRequest, share: Share) -> InferenceWorkspace:
+        prepare = partial(self._prepare, request.name)
+        return InferenceWorkspace(request, prepare, partial(self._create_pool, share))
 
     def _create_pool(self, share: Share, size: int) -> Segment:
         with suppress(ResourceExhaustedError):
@@ -309,5 +303,5 @@ def _new_hold(name: str) -> Hold:
     return Hold(_DAEMON, None, name, overlay=Overlay())
 
 
-def _fingerprint(name: str, request: InferRequest) -> Hashable:
-    return hash((name, *request.inputs.items()))
+def _fingerprint(request: InferRequest) -> Hashable:
+    return hash((request.name, *request.inputs.items()))

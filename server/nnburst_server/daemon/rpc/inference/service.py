@@ -109,23 +109,26 @@ class InferenceService:
         entry = self._driver.names.entries.get(name)
         return bool(entry and _is_offered(entry, version))
 
-    def check_served(self, name: str, version: str) -> None:
-        self._entry(name, version)
+    def entry(self, name: str, version: str) -> Entry:
+        if (entry := self._driver.names.entries.get(name)) and _is_offered(entry, version):
+            return entry
+        known = ", ".join(f"{n!r} version {e.version.number}" for n, e in self._offered().items())
+        asked = f"{name!r} of version {version!r}" if version else repr(name)
+        raise _NotFoundError(f"no model {asked} is served (served: {known or 'none'})")
 
     def is_ready(self, name: str | None = None) -> bool:
         """Whether the named model is ready, or without a name, whether all are."""
         entries = self._driver.names.entries.copy()
         states = [_state(entry) for n, entry in entries.items() if name in (None, n)]
-        is_there = (
-            name is None or self.is_served(name)
-        ) and not self._driver.stop_requested.is_set()
+        is_up = not self._driver.stop_requested.is_set()
+        is_there = is_up and (name is None or self.is_served(name))
         return is_there and all(state == "READY" for state in states)
 
     def interface(
         self, name: str, version: str, deadline: int | None, context: Requester
     ) -> Interface:
         with self._driver.models.changed:
-            if known := self._entry(name, version).models[0].interface:
+            if known := self.entry(name, version).models[0].interface:
                 return known
         try:
             return self._runner.interface(name, deadline, context)
@@ -158,7 +161,7 @@ class InferenceService:
         interface = self.interface(request.name, request.version, None, context)
         return pb.ModelMetadataResponse(
             name=request.name,
-            versions=[str(self._entry(request.name, "").version.number)],
+            versions=[str(self.entry(request.name, "").version.number)],
             platform=descriptions.PLATFORM,
             inputs=[messages.describe(spec) for spec in interface.inputs if not spec.optional],
             outputs=[messages.describe(spec) for spec in interface.outputs if not spec.optional],
@@ -168,7 +171,7 @@ class InferenceService:
         self, request: pb.ModelConfigRequest, context: Requester
     ) -> pb.ModelConfigResponse:
         interface = self.interface(request.name, request.version, None, context)
-        key, source = self._entry(request.name, request.version).version.replicas[0]
+        key, source = self.entry(request.name, request.version).version.replicas[0]
         options = describe_options(key, source)
         if not self._is_local:
             options.pop("options", None)  # They may hold paths.
@@ -183,7 +186,7 @@ class InferenceService:
         with self._driver.models.changed:
             every = rows(self._driver)
             for name in [request.name] if request.name else self._offered():
-                version = self._entry(name, request.version).version.number
+                version = self.entry(name, request.version).version.number
                 own = (row.counters for row in every if (row.name, row.version) == (name, version))
                 response.model_stats.append(
                     descriptions.statistics(name, version, sum(own, Counters()))
@@ -259,23 +262,16 @@ class InferenceService:
         name, given = request.model_name, request.parameters
         call = messages.decode_call(request, interface, self._region)
         if not interface.is_stateful:
-            return self._runner.run(name, call, deadline, context, self._share)
+            return self._runner.run(call, deadline, context, self._share)
         if not (sequence := parameter(given, "sequence_id", int, str)):
             raise InvalidArgumentError(f"{name!r} has state, so a request needs a sequence_id")
         ends = (bool(parameter(given, f"sequence_{end}", bool)) for end in ("start", "end"))
         step = SequenceStep(sequence, *ends)
-        return self._runner.run_step(name, call, step, deadline, context, self._share)
+        return self._runner.run_step(call, step, deadline, context, self._share)
 
     def _offered(self) -> dict[str, Entry]:
         entries = self._driver.names.entries.copy()
         return {name: entry for name, entry in entries.items() if _is_offered(entry, "")}
-
-    def _entry(self, name: str, version: str) -> Entry:
-        if (entry := self._driver.names.entries.get(name)) and _is_offered(entry, version):
-            return entry
-        known = ", ".join(f"{n!r} version {e.version.number}" for n, e in self._offered().items())
-        asked = f"{name!r} of version {version!r}" if version else repr(name)
-        raise _NotFoundError(f"no model {asked} is served (served: {known or 'none'})")
 
     def _region(self, name: str) -> RegisteredRegion:
         if not self._is_local:

@@ -41,17 +41,13 @@ Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
 
 class InferenceWorkspace(BaseWorkspace[BurstHandle]):
     def __init__(
-        self,
-        name: str,
-        interface: Interface,
-        prepare: Prepare,
-        create_pool: Callable[[int], Segment],
+        self, first: InferRequest, prepare: Prepare, create_pool: Callable[[int], Segment]
     ) -> None:
         super().__init__()
-        self._name = name
+        self._name = first.name
         self.used_at = monotonic()
         self.has_started_a_run = False
-        self._interface = interface
+        self._interface = first.interface
         self._prepare = prepare
         self._create_pool = create_pool
         self._has_state = False
