@@ -1,4 +1,4 @@
-"""Opens a pickled Model of format 1, which names this module, `_recipe` and `_ray`."""
+"""Kept only because a pickled Model of format 1 names `_unpickle` here."""
 
 from nnburst_shared.contract.types import Interface
 

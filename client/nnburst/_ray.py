@@ -1,5 +1,3 @@
-"""A name that pickles of format 1 use."""
+"""Kept only because a pickled Model of format 1 names `Origin` here."""
 
-from ._calls import ray_transfer
-
-Origin = ray_transfer.Origin
+from ._calls.ray_transfer import Origin  # noqa: F401

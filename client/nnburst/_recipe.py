@@ -1,5 +1,3 @@
-"""A name that pickles of format 1 use."""
+"""Kept only because a pickled Model of format 1 names `Recipe` here."""
 
-from ._calls.load_spec import LoadSpec
-
-Recipe = LoadSpec
+from ._calls.load_spec import LoadSpec as Recipe  # noqa: F401

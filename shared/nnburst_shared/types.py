@@ -1,3 +1,3 @@
-"""The names that pickles of format 1, and backends written for release 0.1, import from here."""
+"""Kept only because a pickled Model of format 1 names these two here."""
 
-from .contract.types import *  # noqa: F403
+from .contract.types import Interface, TensorSpec  # noqa: F401

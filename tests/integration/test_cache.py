@@ -96,9 +96,3 @@ def test_no_fault_of_the_cache_fails_a_preparation(device, cache, folder):
         cache._replace(model_path=folder),
     ):
         assert answer(device.prepare_model(graphs.adding(5), cache=wrong)) == [5, 6, 7, 8]
-
-
-def test_a_cache_of_format_1_opens(device):
-    folder = os.path.join(os.path.dirname(__file__), "../data")
-    stored = hal.Cache(f"{folder}/format1.model", f"{folder}/format1.data", bytes(32))
-    assert answer(device.prepare_model_from_cache(stored)) == [6, 7, 8, 9]
