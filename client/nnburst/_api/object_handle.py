@@ -15,7 +15,7 @@ from nnburst_shared.system import waiting
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import deadline_after
 
-from .._calls.async_limiter import AsyncLimiter
+from .._calls.lender import AsyncLimiter
 from .._calls.load_spec import LoadSpec
 from .._calls.message_workspace import NO_BATCH
 from .._calls.object_caller import ObjectCaller, Reply
@@ -98,11 +98,8 @@ class ObjectHandle:
         if args and (layout := _layout_of_rows(args[0])) and len(args[0]):
             with suppress(Exception):  # The call itself says what cannot be pickled.
                 others = cloudpickle.dumps((name, layout, args[1:], sorted(kwargs.items())))
-                return (
-                    args,
-                    kwargs,
-                    (len(args[0]), hashlib.blake2b(others, digest_size=16).digest()),
-                )
+                digest = hashlib.blake2b(others, digest_size=16).digest()
+                return args, kwargs, (len(args[0]), digest)
         return args, kwargs, NO_BATCH
 
 

@@ -89,9 +89,8 @@ class SharedObject:
             caller.shared.check_open()
             specs.append(vars(caller.shared.spec) | {"source": tuple(caller.shared.spec.source)})
         settings = handle.is_stateful, handle.call_timeout, handle.facts
-        version = (
-            _PICKLE_OF_A_NAME if handle.callers[0].shared.spec.followed else _PICKLE_OF_A_FACTORY
-        )
+        is_name = handle.callers[0].shared.spec.followed
+        version = _PICKLE_OF_A_NAME if is_name else _PICKLE_OF_A_FACTORY
         return SharedObject.__nnburst_unpickle__, (version, specs, *settings)
 
     @staticmethod

@@ -20,7 +20,6 @@ class ModelSignature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required = tuple(spec.name for spec in inputs if not spec.optional)
-        self.only_input = self.required[0] if len(self.required) == 1 else ""
         self.all_outputs = tuple(spec.name for spec in outputs if not spec.optional)
         # NumPy's own instances, which an unpickled dtype is not.
         self.numeric_dtypes = {s.name: np.dtype(s.dtype.type) for s in inputs if s.dtype != object}

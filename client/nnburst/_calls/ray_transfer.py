@@ -76,9 +76,8 @@ def fetch(origin: Origin, timeout: float) -> str | bytes:
         raise kind(f"Ray could not bring the model to this node: {error}") from None
     if len(files) == 1:
         return next(iter(files.values()))
-    folder = _folders[origin.reference] = _folders.get(
-        origin.reference
-    ) or tempfile.TemporaryDirectory(prefix="nnburst-")
+    if not (folder := _folders.get(origin.reference)):
+        folder = _folders[origin.reference] = tempfile.TemporaryDirectory(prefix="nnburst-")
     for name, content in files.items():
         if not (path := Path(folder.name, name)).exists():
             path.parent.mkdir(parents=True, exist_ok=True)

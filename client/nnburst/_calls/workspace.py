@@ -105,9 +105,8 @@ class Workspace(BaseWorkspace[hal.Burst]):
             call.execution = None
 
         reconnect = partial(self._reconnect, call, deadline)
-        self.accept(
-            call, retry.retry(error, attempt=attempt, make_room=make_room, reconnect=reconnect)
-        )
+        result = retry.retry(error, attempt=attempt, make_room=make_room, reconnect=reconnect)
+        self.accept(call, result)
 
     def bind(self, call: PlacedCall, deadline: int | None) -> hal.Execution:
         """Makes the call's reusable execution. It opens the workspace's burst if there is none."""

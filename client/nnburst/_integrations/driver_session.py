@@ -220,9 +220,6 @@ class DriverSession:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_callers": {}, "_options": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
     @cached_property
     def input_specs(self) -> dict[str, TensorSpec]:
         return {spec.name: spec for spec in self._caller(b"").all_inputs}

@@ -5,7 +5,7 @@ import secrets
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import DeviceUnavailableError
@@ -21,22 +21,17 @@ _AZURE = "AzureExecutionProvider"
 _WRITTEN_FILE = "optimized_model_filepath"
 
 
-class LoadedSession(NamedTuple):
-    model: Model
-    providers: dict[str, dict[str, str]]
-
-
 def load_session(
     source: hal.ModelSource, settings: SessionSettings, keywords: Mapping[str, Any]
-) -> LoadedSession:
+) -> tuple[Model, dict[str, dict[str, str]]]:
     """Loads on the first provider that works. Like the engine, it warns of the others.
 
-    `keywords` are `load`'s, and come before `settings`.
+    `keywords` are `load`'s, and come before `settings`. It also returns the providers left.
     """
     options = settings.options | dict(keywords.get("options") or {})
     given = {"threads": settings.threads, **keywords}
     if "device" in keywords:
-        return LoadedSession(_load(source, given, options), {CPU: {}})
+        return _load(source, given, options), {CPU: {}}
     listed = settings.providers | {CPU: settings.providers.get(CPU, {})}
     with hal.connect(keywords.get("address")) as connection:
         for provider in list(listed):
@@ -53,7 +48,7 @@ def load_session(
             given["device"] = device if number == "0" or provider == CPU else f"{device}:{number}"
             try:
                 model = _load(source, given, {k: v for k, v in placed.items() if v} | options)
-                return LoadedSession(model, listed)
+                return model, listed
             except DeviceUnavailableError as error:
                 if provider == CPU:
                     raise
