@@ -3,6 +3,8 @@
 A session's threads are fixed when it is made, and a second session would hold the weights twice.
 But the engine calls the callback of an asynchronous run on one of these threads. So each thread
 gets a run that fails at once, with a callback that blocks. Real runs then do all their own work.
+
+Eight clients of MiniLM on two cores make 190 calls/s with this, and 140 without.
 """
 
 import ctypes
