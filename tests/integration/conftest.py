@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -17,6 +18,7 @@ from tests.support import onnx_models
 from tests.support.drivers import Driver, cli
 from tests.support.objects import Tool
 from tests.support.puppet import Puppet
+from tests.support.waiting import PATIENCE
 
 _numbers = itertools.count()
 
@@ -165,3 +167,13 @@ def share(driver, cleanup):
         return cleanup.enter_context(shared)
 
     return share
+
+
+@pytest.fixture
+def gate(folder, cleanup):
+    """Where `Tool.hold` connects."""
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(str(folder / "gate"))
+    listener.listen()
+    listener.settimeout(PATIENCE)
+    return listener

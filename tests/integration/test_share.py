@@ -47,8 +47,6 @@ def test_methods_attributes_and_special_methods(share):
     assert tool.pid != os.getpid() and {"add", "count"} <= set(dir(tool))
     assert not hasattr(tool, "missing") and not hasattr(tool, "__array__")
     assert tool.close() == "the object's own close" and tool.query() == (1,)
-    with pytest.raises(AttributeError, match="read-only"):
-        tool.count = 0
     tool.apply(lambda own: setattr(own, "added_later", lambda: own.count))
     assert tool.added_later() == 3
     nnburst.release(tool)
@@ -184,7 +182,6 @@ def test_what_cannot_be_pickled_is_named(common, call):
     for method, argument, kind, message in [
         (common.echo, [threading.Lock()], ValueError, r"argument 0 of echo, a list.*_thread\.lock"),
         (common.echo, Unreadable(), ValueError, "worker cannot unpickle.*not a number"),
-        (common.apply, lambda tool: tool.lock, nnburst.Error, "result of apply, a lock"),
         (common.apply, lambda tool: Unreadable(), nnburst.Error, "unpickle a result"),
         (common.apply, raise_with_lock, nnburst.Error, "raised ValueError.*cannot be pickled"),
     ]:

@@ -133,7 +133,7 @@ def test_edited_module_gives_new_clients_a_new_object(share, project, name):
         project("a", factor)
         shared.append(share("scaling:make", name=name, args=[]))
     assert [scale(10) for scale in shared] == [21, 21, 31, 31]
-    assert len({s.__nnburst_handle__.callers[0].shared.spec.digest for s in shared}) == 2
+    assert len({s.__nnburst_target__.handle.callers[0].shared.spec.digest for s in shared}) == 2
 
 
 def test_each_directory_has_its_own_modules_and_files(share, project):

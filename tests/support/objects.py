@@ -108,3 +108,31 @@ class Tool:
 
     def total(self, rows):
         return np.sum(rows)
+
+
+class Talker:
+    """Keeps a stream's context on itself, as llama-cpp-python does."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def talk(self, start):
+        self.context = start
+        yield from self.go_on()
+
+    def talk_locked(self, start):
+        with self.lock:
+            yield from self.talk(start)
+
+    def talk_later(self, start):
+        self.context = start
+        return self.go_on()
+
+    async def talk_async(self, start):
+        for item in self.talk(start):
+            yield await asyncio.sleep(0, item)
+
+    def go_on(self):
+        for _ in range(3):
+            self.context += 1
+            yield self.context

@@ -1,114 +1,185 @@
 """What stands behind a proxy: the object's replicas, and what is known of its members."""
 
-import hashlib
+import weakref
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
-import numpy as np
-
+from nnburst_shared.contract import limits
+from nnburst_shared.contract.errors import InvalidArgumentError, StateLostError
+from nnburst_shared.objects import hosting
 from nnburst_shared.objects.fingerprint import pickle_main_by_value
-from nnburst_shared.objects.tensors import is_tensor
-from nnburst_shared.system import waiting
+from nnburst_shared.objects.messages import CALL
+from nnburst_shared.system import forking, waiting
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import deadline_after
 
-from .._calls.lender import AsyncLimiter
+from .. import hal
+from .._calls.lender import AsyncLimiter, calls_at_once
 from .._calls.load_spec import LoadSpec
-from .._calls.message_workspace import NO_BATCH
-from .._calls.object_caller import ObjectCaller, Reply
+from .._calls.message_workspace import NO_BATCH, Reply
+from .._calls.object_caller import ObjectCaller, Operation
 from .._calls.replica_choice import ReplicaChoice, Replicas
 from .._calls.resilient_object import ResilientObject
+from .batching import as_batched
 
 
 class ObjectHandle:
-    facts: dict[str, Any]
-
     def __init__(
-        self, specs: Sequence[LoadSpec], is_stateful: bool, call_timeout: float | None
+        self, replicas: Sequence[ResilientObject], timeout: float | None, call_timeout: float | None
     ) -> None:
         pickle_main_by_value()
-        self.is_stateful = is_stateful
-        self.call_timeout = call_timeout
-        self.callers = [ObjectCaller(ResilientObject(spec, is_stateful)) for spec in specs]
-        self._replicas = Replicas([caller.shared for caller in self.callers])
-        self._limiter = AsyncLimiter(len(specs) * specs[0].engine["max_batch"] + 1)
+        self.facts: dict[str, Any] = {}
+        """What the worker has told of the object. Empty until that is built."""
+        self.timeout, self.call_timeout = timeout, call_timeout
+        self.callers = list(map(ObjectCaller, replicas))
+        self.only_caller: ObjectCaller | None = None
+        """Set if a call needs no choice and no deadline."""
+        self.for_readers = AsyncLimiter(limits.STREAMS_PER_CLIENT)
+        self._is_named = bool(replicas[0].spec.followed)
+        self._replicas = Replicas(replicas)
+        self._building: BackgroundJob | None
+        self._known: hal.PreparedModel | None = None
+        self._after_fork()
+        forking.watch(self)
 
-    def build(self, deadline: int | None) -> None:
+    @property
+    def label(self) -> str:
+        source = self.callers[0].shared.spec.source
+        assert isinstance(source, hal.PythonObject | hal.FollowedName)
+        return source.label if isinstance(source, hal.PythonObject) else source.name
+
+    def start_building(self) -> None:
+        self._building = BackgroundJob(partial(self._prepare, deadline_after(self.timeout)))
+
+    def build(self) -> None:
         """Builds all replicas side by side, or finds them."""
-        first, *others = self._replicas.objects
+        if hosting.importing == repr(self.label):
+            raise InvalidArgumentError(
+                f"{self.label} is used while its own worker imports its module; use it in a "
+                'function, or under `if __name__ == "__main__":`'
+            )
+        if job := self._building:
+            while not job.wait(None):
+                pass
+            self._building = None  # After a failure, the next use tries again.
+            job.raise_error()
+        self._prepare(deadline_after(self.timeout))
+        self._adapt()
+
+    def use_facts(self, facts: dict[str, Any]) -> None:
+        max_batch, concurrency = facts["max_batch"], facts["concurrency"]
+        self._in_any_order = AsyncLimiter(max(calls_at_once(max_batch), concurrency))
+        self._in_order = AsyncLimiter(1)
+        # Each task that chooses has a descriptor for each replica, so only a few do at once.
+        self._choosers = AsyncLimiter(len(self.callers) * max(max_batch, concurrency) + 1)
+        if len(self.callers) == 1 and self.call_timeout is None and not self._is_named:
+            self.only_caller = self.callers[0]
+        self.facts = facts
+
+    def deadline(self) -> int | None:
+        if self.call_timeout is None and self._is_named:
+            return deadline_after(self.callers[0].shared.named_call_timeout)
+        return deadline_after(self.call_timeout)
+
+    def call(self, operation: Operation, caller: ObjectCaller | None) -> tuple[ObjectCaller, Reply]:
+        """Without a `caller`, any replica will do."""
+        operation, batch, caller = self._route(operation, caller)
+        deadline = self.deadline()
         try:
-            jobs = [BackgroundJob(partial(shared.prepared, deadline)) for shared in others]
-            self.facts = first.prepared(deadline).engine_facts
-            for job in jobs:
-                while not job.wait(None):
-                    pass
-                job.raise_error()
-        except BaseException:
-            self.close()
+            if caller:
+                return caller, caller.call(operation, deadline, batch)
+            callers = self.callers
+            with closing(ReplicaChoice(self._replicas)) as choice:
+                for seconds in choice.pauses(deadline, self._may_wait_in_worker(batch)):
+                    waiting.sleep(seconds)
+                return (caller := callers[choice.index]), caller.call(operation, deadline, batch)
+        except StateLostError:
+            self._replicas.note_all_reported()
             raise
 
-    def call(self, kind: int, name: str, args: Any, kwargs: Any) -> tuple[ObjectCaller, Reply]:
-        deadline, batch = deadline_after(self.call_timeout), NO_BATCH
-        if name in self.facts["first_parameters"]:
-            args, kwargs, batch = self._as_batched(name, args, kwargs)
-        if len(self.callers) == 1:
-            return self.callers[0], self.callers[0].call(kind, name, args, kwargs, deadline, batch)
-        with closing(ReplicaChoice(self._replicas)) as choice:
-            for seconds in choice.pauses(deadline, batch is not NO_BATCH):
-                waiting.sleep(seconds)
-            caller = self.callers[choice.index]
-            return caller, caller.call(kind, name, args, kwargs, deadline, batch)
-
     async def call_async(
-        self, kind: int, name: str, args: Any, kwargs: Any
+        self, operation: Operation, caller: ObjectCaller | None
     ) -> tuple[ObjectCaller, Reply]:
         import asyncio  # Slow to import, and loaded already if this runs.
 
-        deadline, batch = deadline_after(self.call_timeout), NO_BATCH
-        if name in self.facts["first_parameters"]:
-            args, kwargs, batch = self._as_batched(name, args, kwargs)
-        if len(self.callers) == 1:
-            [caller] = self.callers
-            return caller, await caller.call_async(kind, name, args, kwargs, deadline, batch)
-        # Each task that chooses has a descriptor for each replica, so only a few do at once.
-        semaphore = await self._limiter.enter(deadline)
+        operation, batch, caller = self._route(operation, caller)
+        deadline, semaphore = self.deadline(), None
         try:
+            if caller:
+                limiter = self._limiter_for(operation, caller)
+                return caller, await caller.call_async(operation, deadline, limiter, batch)
+            semaphore, callers = await self._choosers.enter(deadline), self.callers
             with closing(ReplicaChoice(self._replicas)) as choice:
-                for seconds in choice.pauses(deadline, batch is not NO_BATCH):
+                for seconds in choice.pauses(deadline, self._may_wait_in_worker(batch)):
                     await asyncio.sleep(seconds)
-                caller = self.callers[choice.index]
-                return caller, await caller.call_async(kind, name, args, kwargs, deadline, batch)
+                caller = callers[choice.index]
+                return caller, await caller.call_async(operation, deadline, self.for_readers, batch)
+        except StateLostError:
+            self._replicas.note_all_reported()
+            raise
         finally:
-            semaphore.release()
+            if semaphore:
+                semaphore.release()
 
     def close(self) -> None:
         for caller in self.callers:
             caller.shared.close()
 
-    def _as_batched(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Any, tuple[int, bytes]]:
-        """Returns the arguments with the rows first, and what the worker needs to find a batch."""
-        if not args and (first := self.facts["first_parameters"][name]) in kwargs:
-            kwargs = dict(kwargs)
-            args = (kwargs.pop(first),)
-        if args and (layout := _layout_of_rows(args[0])) and len(args[0]):
-            with suppress(Exception):  # The call itself says what cannot be pickled.
-                others = cloudpickle.dumps((name, layout, args[1:], sorted(kwargs.items())))
-                digest = hashlib.blake2b(others, digest_size=16).digest()
-                return args, kwargs, (len(args[0]), digest)
-        return args, kwargs, NO_BATCH
+    def _after_fork(self) -> None:
+        self.parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """By the worker's number for each, so that one part has one proxy."""
+        self._building = None
+
+    def _prepare(self, deadline: int | None) -> None:
+        first, *others = self._replicas.objects
+        jobs = [BackgroundJob(partial(shared.prepared, deadline)) for shared in others]
+        first.prepared(deadline)
+        for job in jobs:
+            while not job.wait(None):
+                pass
+            job.raise_error()
+
+    def _adapt(self) -> None:
+        """Follows the object that the first replica is now. A name's may have other settings."""
+        first = self.callers[0].shared
+        if not (prepared := first.current):
+            return
+        if (name := first.spec.followed) and (count := prepared.options_of_name.get("replicas", 1)):
+            specs = [_with_replica(first.spec, name, n) for n in range(len(self.callers), count)]
+            callers = self.callers[:count] + [ObjectCaller(ResilientObject(spec)) for spec in specs]
+            self.callers, self._replicas = callers, Replicas([caller.shared for caller in callers])
+        self.use_facts(prepared.engine_facts)
+        self._known = prepared
+
+    def _route(
+        self, operation: Operation, caller: ObjectCaller | None
+    ) -> tuple[Operation, tuple[int, bytes], ObjectCaller | None]:
+        if self._is_named and self.callers[0].shared.current is not self._known:
+            self._adapt()
+        kind, target, name, args, kwargs = operation
+        batch, first = NO_BATCH, self.facts["first_parameters"].get(name)
+        if first is not None and kind == CALL and not target:
+            args, kwargs, batch = as_batched(self.callers[0].shared, name, first, args, kwargs)
+            operation = kind, target, name, args, kwargs
+        if not caller and len(self.callers) == 1:
+            caller = self.callers[0]
+        # Another replica may be held by a stream too, whose reader waits for this one.
+        return operation, batch, caller or next((c for c in self.callers if c.is_read_here), None)
+
+    def _may_wait_in_worker(self, batch: tuple[int, bytes]) -> bool:
+        return batch is not NO_BATCH or self.facts["concurrency"] > 1
+
+    def _limiter_for(self, operation: Operation, caller: ObjectCaller) -> AsyncLimiter:
+        """A loop's calls that may change the object run in the order in which they were made."""
+        if caller.is_read_here:  # The others may be waiting for its stream to end.
+            return self.for_readers
+        facts = self.facts
+        is_free = facts["stateful"] is False or operation[2] in facts["first_parameters"]
+        return self._in_any_order if is_free or facts["concurrency"] > 1 else self._in_order
 
 
-def _layout_of_rows(rows: Any) -> str:
-    """Equal for values whose rows can be joined. "" for any other value."""
-    if type(rows) is list:
-        return "list"
-    if type(rows) is np.ndarray and rows.ndim:
-        return f"array {rows.dtype!r} {rows.shape[1:]}"
-    if is_tensor(rows) and rows.ndim:
-        return f"tensor {rows.dtype} {rows.shape[1:]} {rows.device} {rows.requires_grad}"
-    return ""
+def _with_replica(spec: LoadSpec, name: hal.FollowedName, number: int) -> LoadSpec:
+    return replace(spec, source=name._replace(replica=number), digest=b"")

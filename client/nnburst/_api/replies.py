@@ -1,29 +1,46 @@
-"""Turns a shared object's reply into a value, a stream or an exception."""
+"""Turns a shared object's reply into a value or an exception."""
 
+import io
 import pickle
-from typing import Any, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from nnburst_shared.contract import errors
 from nnburst_shared.contract.errors import GeneralFailureError
-from nnburst_shared.objects.messages import ENDED, FAILED, RESUME, STREAM, VALUE
-from nnburst_shared.system.clock import deadline_after
-from nnburst_shared.system.finalizers import Finalizer
+from nnburst_shared.objects.messages import FAILED, THE_OBJECT, Description
 
-from .._calls.object_caller import ObjectCaller, Reply
+from .._calls.message_workspace import unpickling_failure
 
 
 class WorkerTraceback(Exception):
     """The cause of an exception that an object has raised, so that its traceback is printed too."""
 
 
-def outcome(caller: ObjectCaller, reply: Reply, timeout: float | None) -> Any:
-    kind, value = reply
-    if kind == VALUE:
-        return value
-    return Stream(caller, value, timeout) if kind == STREAM else _raise(kind, value)
+class _Unpickler(pickle.Unpickler):
+    find: Callable[[int], Any]
+
+    def persistent_load(self, index: int) -> Any:
+        return self.find(index)
 
 
-def _raise(kind: int, value: Any) -> NoReturn:
+def load_with_references(
+    pickled: bytes, buffers: list[Any], refer: Callable[[Description | None], Any]
+) -> Any:
+    """`refer` makes a proxy or a stream. None stands for the object itself."""
+    file = io.BytesIO(pickled)
+    # All of them first, so that the worker is told to drop them even if the rest cannot be read.
+    references = list(map(refer, pickle.load(file)))
+    unpickler = _Unpickler(file, buffers=buffers)
+    unpickler.find = lambda index: refer(None) if index == THE_OBJECT else references[index]
+    try:
+        return unpickler.load()
+    except Exception as error:
+        raise unpickling_failure(error) from error
+    finally:
+        references.clear()  # The unpickler is in a cycle, and would keep them.
+
+
+def raise_failure(kind: int, value: Any) -> NoReturn:
     if kind == FAILED:
         raise getattr(errors, value[0])(value[1])
     pickled, buffers, summary, text = value
@@ -37,85 +54,3 @@ def _raise(kind: int, value: Any) -> NoReturn:
         raise error from WorkerTraceback(f"\n{text}")
     finally:
         del error  # Its traceback has this frame, and the cycle would keep the arguments.
-
-
-class Stream:
-    """A generator in the worker. It runs only when asked for an item, with `for` or `async for`."""
-
-    def __init__(self, caller: ObjectCaller, number: int, timeout: float | None) -> None:
-        self._caller = caller
-        self._number = number
-        self._timeout = timeout
-        self._is_open = [True]
-        self._drop = Finalizer(self, _drop, caller, number, self._is_open)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        return self._resume("__next__")
-
-    def send(self, value: Any) -> Any:
-        return self._resume("send", value)
-
-    def throw(self, error: BaseException) -> Any:
-        return self._resume("throw", error)
-
-    def close(self) -> None:
-        try:
-            self._resume("close")
-        except StopIteration:
-            return
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        return await self._resume_async("__next__")
-
-    async def aclose(self) -> None:
-        try:
-            await self._resume_async("close")
-        except StopAsyncIteration:
-            return
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("cannot pickle a stream of a shared object")
-
-    def _resume(self, *args: Any) -> Any:
-        if not self._drop.is_pending:
-            raise StopIteration
-        try:
-            deadline = deadline_after(self._timeout)
-            return self._item(
-                self._caller.call(RESUME, self._number, args, {}, deadline), StopIteration
-            )
-        except BaseException:
-            self._drop()  # An item may have been lost, so the stream cannot go on.
-            raise
-
-    async def _resume_async(self, *args: Any) -> Any:
-        if not self._drop.is_pending:
-            raise StopAsyncIteration
-        try:
-            deadline = deadline_after(self._timeout)
-            reply = await self._caller.call_async(RESUME, self._number, args, {}, deadline)
-            return self._item(reply, StopAsyncIteration)
-        except BaseException:
-            self._drop()
-            raise
-
-    def _item(self, reply: Reply, end: type[Exception]) -> Any:
-        kind, value = reply
-        if kind == VALUE:
-            return value
-        if kind != FAILED:
-            self._is_open.clear()
-        if kind == ENDED:
-            raise end if value is None else end(value)
-        return _raise(kind, value)
-
-
-def _drop(caller: ObjectCaller, number: int, is_open: list[bool]) -> None:
-    if is_open:
-        caller.drop_stream(number)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
+from nnburst_shared.objects import hosting
 from nnburst_shared.objects.fingerprint import MAIN_NAMES
 from nnburst_shared.objects.plans import plan_object
 from nnburst_shared.objects.recipe import Surroundings
@@ -17,8 +18,9 @@ from nnburst_shared.system.paths import is_installed
 from .. import hal
 from .._calls import copying
 from .._calls.load_spec import LoadSpec
+from .._calls.resilient_object import ResilientObject
 from .object_handle import ObjectHandle
-from .proxy import new_proxy
+from .proxy import Target
 
 
 def share(
@@ -30,8 +32,10 @@ def share(
     batched: Sequence[str] = (),
     max_batch: int | None = None,
     replicas: int = 1,
-    stateful: bool = False,
+    concurrency: int = 1,
+    stateful: bool | None = None,
     threads: int | None = None,
+    wait: bool = True,
     address: Address | None = None,
     timeout: float | None = None,
     call_timeout: float | None = None,
@@ -40,63 +44,48 @@ def share(
 
     `factory` is a callable or "module:name". Equal factories and arguments, or equal names, mean
     one object. `batched` names the methods whose first argument and result are independent rows.
-    A call on a `stateful` object is never repeated. `timeout` is the seconds that building may
-    take, and `call_timeout` those of each call. With only a `name`, it follows the object that the
-    driver's config file has under that name.
+    `concurrency` is how many calls and streams may be under way at once. `stateful=False` says
+    that no call changes the object, and True that even batched calls do. `timeout` is the seconds
+    that building may take, and `call_timeout` those of each call. Without `wait`, the first use
+    waits for the building. With only a `name`, it follows the object that the driver's config file
+    has under that name.
     """
     extensions.warn_once_if_missing(copying.EXTENSION)
-    deadline = deadline_after(timeout)
-    deadline_after(call_timeout)  # Refuses a bad one now.
+    deadline_after(timeout), deadline_after(call_timeout)  # Refuses a bad one now.
+    settings: dict[str, Any] = {"batched": batched, "max_batch": max_batch, "replicas": replicas}
+    settings |= {"concurrency": concurrency, "stateful": stateful, "threads": threads}
+    sources: list[hal.PythonObject] | list[hal.FollowedName]
     if factory is None:
-        is_plain = not (args or kwargs or batched or max_batch or stateful or threads)
-        if not isinstance(name, str) or not is_plain or replicas != 1:
+        is_plain = not (args or kwargs or batched or max_batch or threads) and stateful is None
+        if not isinstance(name, str) or not is_plain or (replicas, concurrency) != (1, 1):
             raise InvalidArgumentError(
                 "share needs a factory, or else only the name of an object in the driver's config"
             )
-        return new_proxy(_follow(name, chosen_path(address), deadline, call_timeout))
-    plan = plan_object(
-        _surroundings,
-        factory,
-        args=args,
-        kwargs=kwargs,
-        name=name,
-        batched=batched,
-        max_batch=max_batch,
-        replicas=replicas,
-        stateful=stateful,
-        threads=threads,
-    )
-    engine = {"threads": threads, "max_batch": plan.max_batch}
-    sources = (
-        hal.PythonObject(identity, plan.label, plan.terms, replicas, plan.content, plan.code)
-        for identity in plan.identities
-    )
-    specs = [
-        LoadSpec(source, chosen_path(address), "cpu", None, "channel", engine) for source in sources
-    ]
-    handle = ObjectHandle(specs, bool(stateful), call_timeout)
-    handle.build(deadline)
-    return new_proxy(handle)
+        sources, engine = [hal.FollowedName(name, replica=0)], {}
+    else:
+        plan = plan_object(_surroundings, factory, args=args, kwargs=kwargs, name=name, **settings)
+        engine = {"threads": threads, "max_batch": plan.max_batch}
+        sources = [
+            hal.PythonObject(identity, plan.label, plan.terms, replicas, plan.content, plan.code)
+            for identity in plan.identities
+        ]
+    path = chosen_path(address)
+    specs = [LoadSpec(source, path, "cpu", None, "channel", engine) for source in sources]
+    handle = ObjectHandle(list(map(ResilientObject, specs)), timeout, call_timeout)
+    if hosting.importing:
+        pass  # The module that shares an object is imported by that object's worker too.
+    elif not wait:
+        handle.start_building()
+    else:
+        try:
+            handle.build()
+        except BaseException:
+            handle.close()
+            raise
+    return Target(handle).proxy
 
 
-def _follow(
-    name: str, address: str | None, deadline: int | None, call_timeout: float | None
-) -> ObjectHandle:
-    with hal.connect(address, deadline=deadline) as connection:
-        first = hal.FollowedName(name, replica=0)
-        options = connection.device().prepare_model(first, deadline=deadline).options_of_name
-    engine = {"max_batch": options.get("max_batch", 1)}
-    specs = [
-        LoadSpec(first._replace(replica=number), address, "cpu", None, "channel", engine)
-        for number in range(options.get("replicas", 1))
-    ]
-    call_timeout = options.get("call_timeout") if call_timeout is None else call_timeout
-    handle = ObjectHandle(specs, "stateful" in options, call_timeout)
-    handle.build(deadline)
-    return handle
-
-
-def _surroundings(batched: list[str], replicas: int) -> Surroundings:
+def _surroundings() -> Surroundings:
     with os_errors("cannot find the working directory", InvalidArgumentError):
         directory = os.getcwd()
     # From their dictionaries, since a lazy module would import itself for an attribute.
@@ -108,4 +97,4 @@ def _surroundings(batched: list[str], replicas: int) -> Surroundings:
         if isinstance(file, str) and name not in MAIN_NAMES and not is_installed(file)
     }
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    return Surroundings(directory, path, own, batched, replicas)
+    return Surroundings(directory, path, own)

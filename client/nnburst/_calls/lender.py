@@ -79,9 +79,11 @@ class Lender(Workspaces[_Workspace]):
             raise
         return workspace
 
-    async def lend_async(self, deadline: int | None) -> tuple[_Workspace, "asyncio.Semaphore"]:
+    async def lend_async(
+        self, deadline: int | None, limiter: AsyncLimiter | None = None
+    ) -> tuple[_Workspace, "asyncio.Semaphore"]:
         """Also returns the task's turn, which goes back with the workspace."""
-        turn = await self._limiter.enter(deadline)
+        turn = await (limiter or self._limiter).enter(deadline)
         workspace = self.take(self.create)
         try:
             await make_ready(workspace, deadline)

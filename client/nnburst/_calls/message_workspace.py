@@ -1,9 +1,9 @@
 """A workspace for a shared object. Its tensors hold messages, and grow as those do."""
 
-import itertools
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+import sys
+import threading
+from collections.abc import Sequence
 from pickle import PickleBuffer, loads
 from typing import Any
 
@@ -15,22 +15,34 @@ from nnburst_shared.contract.errors import (
     DeadObjectError,
     Error,
     GeneralFailureError,
-    InvalidArgumentError,
+    ResourceExhaustedError,
     StateLostError,
 )
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import BODY_AT, INTERFACE, PAGE, POOL_NAMES, Place
-from nnburst_shared.objects.pickling import ValuePickler
-from nnburst_shared.objects.tensors import is_tensor
+from nnburst_shared.objects.messages import (
+    BODY_AT,
+    CHANGED,
+    FLEETING,
+    INTERFACE,
+    PAGE,
+    POOL_NAMES,
+    WITH_REFERENCES,
+    WRITTEN_BACK,
+    Place,
+    Reader,
+)
+from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
 
 from .. import hal
+from .arguments import ArgumentPickler, place_buffers
 from .placed_call import PlacedCall
 from .resilient_object import ResilientObject
 from .result_memory import LARGE_BYTES, ResultMemory
-from .slabs import locate, locate_by_address
 from .workspace import Workspace
 
 NO_BATCH = 0, b""
+Reply = tuple[int, Any]
+"""Its kind and value. With references, the value is still a pickle and its buffers."""
 
 _read_header, _write_header = messages.HEADER.unpack_from, messages.HEADER.pack_into
 _FIRST_BYTES = 4 * PAGE
@@ -38,29 +50,54 @@ _MOST_PAGES = (1 << 30) // PAGE
 _KEPT_RESULTS = 4
 
 
+_process = [0]
+"""Random, since threads of different processes have equal numbers."""
+
+
+def _renumber_process() -> None:
+    _process[0] = int.from_bytes(os.urandom(8))
+
+
+_renumber_process()
+os.register_at_fork(after_in_child=_renumber_process)
+
+
+def current_reader() -> Reader:
+    find_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    loop = find_loop and find_loop()
+    task = loop and sys.modules["asyncio"].current_task(loop)
+    return _process[0] ^ threading.get_ident(), id(task) if task else 0
+
+
+def unpickling_failure(error: Exception) -> Error:
+    return GeneralFailureError(f"this process cannot unpickle a result: {error!r}")
+
+
 class MessageWorkspace(Workspace):
     def __init__(self, shared: ResilientObject) -> None:
         super().__init__(shared, INTERFACE, {})
         self.number = int.from_bytes(os.urandom(7))
-        """Of the latest call. It also names the stream that the call opens."""
+        """Of the latest call."""
+        self.lent: tuple[memoryview, int, list[PickleBuffer], list[Place]] | None = None
+        """The caller's buffers for the call that is under way. Clear it afterwards."""
         self._shared = shared
-        self._pickler = ValuePickler(is_in_worker=False)
+        self._page: StatusPage | None = None
+        """That of the object that its burst leads to."""
+        self._pickler = ArgumentPickler(shared)
         self._results = ResultMemory(_KEPT_RESULTS)
         self._room, self._pages = _FIRST_BYTES, _FIRST_BYTES // PAGE
         self._batch = NO_BATCH
-        self.write_buffers: Callable[[], None] | None = None
-        """For the call that is under way. It holds the caller's arrays, so clear it afterwards."""
 
-    def write(self, kind: int, call: tuple[Any, ...], batch: tuple[int, bytes]) -> PlacedCall:
+    def write(self, kind: int, call: list[Any], batch: tuple[int, bytes]) -> PlacedCall:
         """The workspace must be IDLE."""
         try:
             pickled, buffers = self._pickler.dumps(call)
         except Exception as error:
-            raise self._unpicklable(call, error) from None
+            raise self._pickler.refusal(call[1], call[2], call[3], error) from None
         size = end = BODY_AT + len(pickled)
-        pools: list[hal.Memory] = []
+        pools: Sequence[hal.Memory] = ()
         if buffers:
-            places = [_place(buffer, pools) for buffer in buffers]
+            places, pools = place_buffers(buffers)
             size = messages.message_size(pickled, buffers, places)
         if size > self._room:
             self._resize(pool_size(max(size, min(2 * size, 1 << 20))), self._pages)
@@ -68,48 +105,70 @@ class MessageWorkspace(Workspace):
         placed = self.pools.calls.get(key) or self._place(key, pools)
         memory = placed.inputs["call"].data
         self.number += 1
-        _write_header(memory, 0, self.number, end - BODY_AT, len(buffers), kind)
+        thread, task = current_reader()
+        _write_header(memory, 0, self.number, end - BODY_AT, len(buffers), kind, thread, task)
         if batch is not self._batch:
             messages.BATCH.pack_into(memory, messages.HEADER.size, *batch)
             self._batch = batch
         memory[BODY_AT:end] = pickled
         if buffers:
-            self.write_buffers = partial(messages.write_buffers, memory, end, buffers, places)
-            self.write_buffers()
+            self.lent = memory, end, buffers, places
+            messages.write_buffers(*self.lent)
         return placed
 
-    def read(self, placed: PlacedCall) -> tuple[int, Any]:
-        """The kind and the value of the reply to a call that has run."""
+    def read(self, placed: PlacedCall) -> Reply:
+        """For a call that has run."""
         reply = placed.outputs["reply"]
         memory = reply.data.cast("B")
-        _, length, count, kind = _read_header(memory)
+        _, length, count, kind, _, _ = _read_header(memory)
         end = BODY_AT + length
+        if self.lent and (WRITTEN_BACK, 0) in self.lent[3]:
+            _fetch_changes(*self.lent[:3])
         if self.pools.capacities:  # It did not fit. The next one will.
             self._resize(self._room, min(pool_size(reply.size) // PAGE, _MOST_PAGES))
+        is_read_now = kind < WITH_REFERENCES
         try:
-            if not count:
+            if is_read_now and not count:
                 return kind, loads(memory[BODY_AT:end])
-            table = messages.read_table(memory, end, count)
-            buffers = [self._copy(memory[at : at + size]) for _, at, size in table]
-            return kind, loads(memory[BODY_AT:end], buffers=buffers)
+            buffers = [
+                self._copy(memory[at : at + size], is_read_now and place == FLEETING)
+                for place, at, size in messages.read_table(memory, end, count)
+            ]
+            if is_read_now:
+                return kind, loads(memory[BODY_AT:end], buffers=buffers)
+            return kind, (bytes(memory[BODY_AT:end]), buffers)
         except Exception as error:
-            raise GeneralFailureError(
-                f"this process cannot unpickle a result: {error!r}"
-            ) from error
+            raise unpickling_failure(error) from error
+
+    def connect(self, is_after_crash: bool = False) -> hal.Burst | None:
+        try:
+            return super().connect(is_after_crash)
+        finally:
+            self._page = self._shared.page
 
     def resume(self, call: PlacedCall, deadline: int | None, error: retry.Interruption) -> None:
-        shared = self._shared
-        if shared.is_stateful and isinstance(error, DeadObjectError) and error.was_running:
-            shared.note_reported(self._prepared)
+        try:
+            self._check_repeatable(error)
+            super().resume(call, deadline, error)
+        except (
+            ResourceExhaustedError
+        ):  # One result too large for /dev/shm must not fail all others.
+            self._resize(self._room, _FIRST_BYTES // PAGE)
+            raise
+
+    def _check_repeatable(self, error: retry.Interruption) -> None:
+        """A call that is not pure has marked the page before it began."""
+        was_running = isinstance(error, DeadObjectError) and error.was_running
+        if was_running and (page := self._page) and page.words[HAS_CHANGED]:
+            self._shared.note_reported(page.name)
             raise StateLostError(
-                "the object's worker died during this call; the next call gets a new object"
+                f"{error} during this call; the next call gets a new object"
             ) from None
-        super().resume(call, deadline, error)
 
     def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
         super()._reconnect(call, deadline)
-        if write_buffers := self.write_buffers:  # The object may have changed them in place.
-            write_buffers()
+        if lent := self.lent:  # The object may have changed them in place.
+            messages.write_buffers(*lent)
 
     def _place(self, key: tuple[int, ...], pools: Sequence[hal.Memory]) -> PlacedCall:
         self.check_open()
@@ -131,30 +190,18 @@ class MessageWorkspace(Workspace):
         self.pools.calls.clear()
         self.pools.drop(GROWABLE)
 
-    def _copy(self, content: memoryview) -> Any:
+    def _copy(self, content: memoryview, is_copied_anyway: bool) -> Any:
+        if is_copied_anyway:
+            return content
         if len(content) < LARGE_BYTES:
             return bytearray(content)
         own = self._results.new_array((len(content),), np.dtype(np.uint8))
         messages.copy_bytes(own.data, content)
         return own
 
-    def _unpicklable(self, call: tuple[Any, ...], error: Exception) -> Error:
-        name, args, kwargs, _ = call
-        for label, value in itertools.chain(enumerate(args), kwargs.items()):
-            try:
-                self._pickler.dumps(value)
-            except Exception:
-                what = f"argument {label!r} of {name}, a {type(value).__name__},"
-                return InvalidArgumentError(f"{what} cannot be pickled: {error}")
-        return InvalidArgumentError(f"the arguments of {name} cannot be pickled: {error}")
 
-
-def _place(buffer: PickleBuffer, pools: list[hal.Memory]) -> Place:
-    """Adds the buffer's pool to `pools`, if it lies in one."""
-    array = memoryview(buffer).obj
-    if not isinstance(array, np.ndarray) or array.base is None:
-        return None
-    found = locate_by_address(array) if is_tensor(array.base) else locate(array)
-    if found and found[0] not in pools and len(pools) < len(POOL_NAMES):
-        pools.append(found[0])
-    return (pools.index(found[0]), found[1]) if found and found[0] in pools else None
+def _fetch_changes(memory: memoryview, at: int, buffers: Sequence[PickleBuffer]) -> None:
+    table = messages.read_table(memory, at, len(buffers))
+    for buffer, (place, offset, size) in zip(buffers, table, strict=True):
+        if place == CHANGED:
+            buffer.raw()[:] = memory[offset : offset + size]

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from nnburst_shared.contract.errors import MissedDeadlineError, NameChangedError
-from nnburst_shared.objects.occupancy import ALIVE, CHOSEN, QUEUE, RUNNING, Occupancy
+from nnburst_shared.contract.errors import MissedDeadlineError
+from nnburst_shared.objects.occupancy import ALIVE, QUEUE, RUNNING, STREAMING, Occupancy
+from nnburst_shared.objects.status_page import STALE_BEFORE_NS
 from nnburst_shared.system import forking
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
@@ -15,7 +16,9 @@ from .resilient_object import ResilientObject
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 50e-6, 2e-3
 # A replica that idles for this long was chosen, or is awaited, by a caller that is suspended.
-_UNUSED_SECONDS = 0.1
+_UNUSED_SECONDS = 0.05
+_CHOSEN = 1 << 62
+"""A caller that has chosen a replica locks the byte that lies STALE_BEFORE_NS after this one."""
 _RETRY_SECONDS = 1.0
 
 
@@ -29,14 +32,8 @@ class Replicas:
         """None for one that is not there now. It is then brought back in the background."""
         shared = self.objects[index]
         shared.check_open()
-        if prepared := shared.current:
-            if not prepared.engine_facts["occupancy"]:
-                raise NameChangedError("the object has one replica now; call share again")
-            with suppress(FileNotFoundError):
-                occupancy = Occupancy(prepared.engine_facts["occupancy"])
-                if occupancy.is_taken(ALIVE):
-                    return occupancy
-                occupancy.close()
+        if (prepared := shared.current) and (occupancy := _open_if_alive(shared)):
+            return occupancy
         if index not in self._jobs:
             self._jobs[index] = BackgroundJob(partial(shared.prepared, None, prepared))
         return None
@@ -57,8 +54,25 @@ class Replicas:
         if is_hopeless:
             failed[0].raise_error()
 
+    def note_all_reported(self) -> None:
+        """One error tells of all the replicas that have been lost by now."""
+        for shared in self.objects if len(self.objects) > 1 else ():
+            occupancy = _open_if_alive(shared)
+            shared.note_reported("" if occupancy else shared.changed_page)
+            if occupancy:
+                occupancy.close()
+
     def _after_fork(self) -> None:
         self._jobs = {}
+
+
+def _open_if_alive(shared: ResilientObject) -> Occupancy | None:
+    with suppress(FileNotFoundError):
+        if shared.page:
+            if (occupancy := Occupancy(shared.page.name)).is_taken(ALIVE):
+                return occupancy
+            occupancy.close()
+    return None
 
 
 class ReplicaChoice:
@@ -71,11 +85,13 @@ class ReplicaChoice:
         self._idle_since: dict[int, float] = {}
         self._ticket = QUEUE + time.monotonic_ns()
 
-    def pauses(self, deadline: int | None, joins_a_batch: bool) -> Iterator[float]:
+    def pauses(self, deadline: int | None, may_wait_in_worker: bool) -> Iterator[float]:
         """Yields how long to sleep before it looks again. When it ends, `index` is the choice."""
         began = time.monotonic()
         while not self._choose():
-            if joins_a_batch and self._files:  # Only calls that wait in a worker can run together.
+            # Only calls that wait in a worker can join a batch, or have a stream read ahead.
+            files = self._files.values()
+            if files and (may_wait_in_worker or all(file.is_taken(STREAMING) for file in files)):
                 self.index = list(self._files)[self._ticket // 1000 % len(self._files)]
                 break
             if not seconds_left(deadline):
@@ -108,7 +124,15 @@ class ReplicaChoice:
         if occupancy.is_taken(RUNNING):
             self._idle_since.pop(index, None)
             return False
-        if not occupancy.is_taken(QUEUE, self._ticket - QUEUE) and occupancy.take(CHOSEN):
+        page = self._replicas.objects[index].page
+        assert page
+        stale, now = page.words[STALE_BEFORE_NS], time.monotonic()
+        earlier = self._ticket - QUEUE - stale
+        is_first = earlier <= 0 or not occupancy.is_taken(QUEUE + stale, earlier)
+        if is_first and occupancy.take(_CHOSEN + stale):
             return True
-        now = time.monotonic()
-        return now - self._idle_since.setdefault(index, now) > _UNUSED_SECONDS
+        if now - self._idle_since.setdefault(index, now) > _UNUSED_SECONDS:
+            # From now on all callers pass over the locks that have held this one up.
+            page.words[STALE_BEFORE_NS] = max(stale + 1, self._ticket - QUEUE)
+            del self._idle_since[index]
+        return False

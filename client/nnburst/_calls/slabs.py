@@ -1,5 +1,6 @@
 """The shared memory behind `nnburst.empty`, and finding an array's place in it."""
 
+import bisect
 import os
 import weakref
 from collections import defaultdict
@@ -9,7 +10,6 @@ import numpy as np
 from nnburst_shared.contract.elements import ALIGNMENT
 from nnburst_shared.contract.types import Array
 from nnburst_shared.system.finalizers import Finalizer
-from nnburst_shared.system.weak_bag import WeakBag
 
 from .. import hal
 
@@ -19,7 +19,8 @@ _SMALLEST_SLAB = 64 << 10
 _FEWEST_BLOCKS = 8
 
 
-_all_slabs: WeakBag["_Slab"] = WeakBag()
+_slab_starts: list[int] = []
+_slab_at_start: "weakref.WeakValueDictionary[int, _Slab]" = weakref.WeakValueDictionary()
 
 
 class _Slab:
@@ -29,7 +30,14 @@ class _Slab:
         self.pid = os.getpid()
         # Only pop() and append() touch it, so threads and finalisers need no lock.
         self.free = list(range(0, block_size * count, block_size))
-        _all_slabs.add(self)
+        _slab_at_start[self.address] = self
+        bisect.insort(_slab_starts, self.address)
+        weakref.finalize(self, _slab_starts.remove, self.address).atexit = False
+
+    @property
+    def own_memory(self) -> hal.Memory | None:
+        """None for an inherited pool, whose name goes when the parent is done with it."""
+        return self.memory if self.pid == os.getpid() else None
 
 
 class Block(np.ndarray):
@@ -53,25 +61,26 @@ def allocate(size: int) -> Array:
 
 def locate(array: Array) -> tuple[hal.Memory, int] | None:
     """The pool and offset of an array that can be passed as it lies."""
-    base = array.base
+    slab = slab_of(array)
+    if not (slab and array.flags.c_contiguous and array.size and (memory := slab.own_memory)):
+        return None
+    return memory, array.ctypes.data - slab.address
+
+
+def slab_of(array: Array) -> _Slab | None:
+    base: object = array.base
     while type(base) is not Block:
         if not isinstance(base, np.ndarray):
-            return None
+            # Another library's view hides the block, as a tensor's `numpy()` does.
+            return slab_at(array.ctypes.data) if base is not None and _slab_starts else None
         base = base.base
-    slab = base.slab
-    # An inherited pool's name goes when the parent is done with it.
-    if not array.flags.c_contiguous or not array.size or slab.pid != os.getpid():
-        return None
-    return slab.memory, array.ctypes.data - slab.address
+    return base.slab
 
 
-def locate_by_address(array: Array) -> tuple[hal.Memory, int] | None:
-    """As `locate`, for a contiguous view whose base is another library's tensor."""
-    address, pid = array.ctypes.data, os.getpid()
-    for slab in _all_slabs if array.size else ():
-        if slab.pid == pid and 0 <= address - slab.address <= slab.memory.size - array.nbytes:
-            return slab.memory, address - slab.address
-    return None
+def slab_at(address: int) -> _Slab | None:
+    starts = _slab_starts.copy()  # A finaliser may change it at any moment.
+    slab = _slab_at_start.get(starts[bisect.bisect(starts, address) - 1]) if starts else None
+    return slab if slab and 0 <= address - slab.address < slab.memory.size else None
 
 
 def _take_block(size: int) -> tuple[_Slab, int]:

@@ -66,6 +66,13 @@ class CallEngine(ModelCommand):
 
 
 @dataclass(frozen=True)
+class SetCallTimeout(ModelCommand):
+    """Tells the followers of a Python object's name what the config now says."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
 class DismissIfIdle:
     """Closes the model's bursts if it has had no call since then, and can go without a loss.
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..contract.elements import round_up
 from ..contract.types import UNKNOWN, Interface, TensorSpec
+from .tensors import TensorContent
 
 PAGE = 4096
 POOL_NAMES = tuple(f"pool{number}" for number in range(32))
@@ -26,33 +27,64 @@ INTERFACE = Interface(
     (TensorSpec("reply", _BYTES, (UNKNOWN, PAGE), ("pages", "")),),
 )
 
-CALL, GET, RESUME, NOTHING = range(4)
-"""A call's kinds. Its pickle is (name, args, kwargs, the streams that its caller has dropped).
+CALL, GET, SET, DELETE, NAMES, COPY, RESUME, NOTHING = range(8)
+"""A call's kinds. Its pickle is a list: [target, name, args, kwargs, dropped, modes].
 
-RESUME has a stream's number for a name, and for args a generator's method and its arguments."""
-VALUE, METHOD, STREAM, ENDED, RAISED, FAILED = range(6)
+The target is a part's or a stream's `Address`, or None for the object. `dropped` has the numbers of
+the references that the caller has let go of, and the negated numbers of calls that it has given up.
+"""
+VALUE, METHOD, ENDED, RAISED, FAILED = range(5)
 """A reply's kinds.
 
-RAISED has (pickle, buffers, summary, traceback). FAILED has (an nnburst error's name, its message).
+METHOD has whether it is a coroutine. RAISED has (pickle, buffers, summary, traceback). FAILED has
+(an nnburst error's name, its message).
 """
+WITH_REFERENCES = 8
+"""Added to a kind if a pickled list of `Description`s comes first. The value's persistent ids are
+indexes of that list, or THE_OBJECT."""
+THE_OBJECT = -1
 
-HEADER = struct.Struct("<QQII")
-"""The call's number, the length of the pickle, the number of buffers, and the kind."""
+Address = tuple[int, tuple[str, ...] | None]
+"""A reference's number, and the attributes that lead to it from the object, if any do."""
+Description = tuple[Address, int, str, tuple[str, ...] | None]
+"""Its address, a number that is equal for one part, its type's name, and its special methods.
+
+A stream has None for those."""
+Reader = tuple[int, int]
+"""The thread that makes a call, and its asyncio task or 0."""
+
+HEADER = struct.Struct("<QQIIQQ")
+"""The call's number, the pickle's length, the number of buffers, the kind, and the `Reader`."""
 BATCH = struct.Struct("<Q16s")
 """Follows a call's header: its rows, or 0, and a digest that is equal for calls that can batch."""
 BODY_AT = 64
-IN_MESSAGE = -1
-_PIECE_BYTES = 256 << 10
-_ENTRY = struct.Struct("<qQQ")  # pool, offset, length
+IN_MESSAGE, FLEETING, WRITTEN_BACK, CHANGED = range(-1, -5, -1)
+"""In place of a pool's number, for a buffer that lies in the message.
 
-Place = tuple[int, int] | None
-"""The number of the pool that a buffer lies in, and its offset. None: it goes in the message."""
+Unpickling copies a FLEETING one, so it can be read where it lies. One that is WRITTEN_BACK stands
+for shared memory that could not be lent. If the call writes to it, the worker marks it as CHANGED.
+"""
+_PIECE_BYTES = 256 << 10
+ENTRY = struct.Struct("<qQQ")  # pool, offset, length
+
+Place = tuple[int, int]
+"""The number of the pool that a buffer lies in, and its offset there."""
+
+
+def is_same_reader(holder: Reader, caller: Reader) -> bool:
+    """A stream that a thread reads is also open to the tasks that run in that thread."""
+    return holder[0] == caller[0] and holder[1] in (0, caller[1])
+
+
+def place_in_message(buffer: PickleBuffer) -> Place:
+    owner = getattr(memoryview(buffer).obj, "base", None)
+    return (FLEETING if type(owner) is TensorContent else IN_MESSAGE), 0
 
 
 def message_size(pickled: bytes, buffers: Sequence[PickleBuffer], places: Sequence[Place]) -> int:
-    size = round_up(BODY_AT + len(pickled) + _ENTRY.size * len(buffers))
-    for buffer, place in zip(buffers, places, strict=True):
-        size += 0 if place else round_up(buffer.raw().nbytes)
+    size = round_up(BODY_AT + len(pickled) + ENTRY.size * len(buffers))
+    for buffer, (pool, _) in zip(buffers, places, strict=True):
+        size += round_up(buffer.raw().nbytes) if pool < 0 else 0
     return size
 
 
@@ -66,18 +98,18 @@ def write_buffers(
     memory: memoryview, at: int, buffers: Sequence[PickleBuffer], places: Sequence[Place]
 ) -> None:
     """`at` is where the pickle ends."""
-    offset = round_up(at + _ENTRY.size * len(buffers))
+    offset = round_up(at + ENTRY.size * len(buffers))
     for buffer, place in zip(buffers, places, strict=True):
         length = (content := buffer.raw()).nbytes
-        if place:
-            _ENTRY.pack_into(memory, at, *place, length)
+        if place[0] >= 0:
+            ENTRY.pack_into(memory, at, *place, length)
         else:
-            _ENTRY.pack_into(memory, at, IN_MESSAGE, offset, length)
+            ENTRY.pack_into(memory, at, place[0], offset, length)
             copy_bytes(memory[offset : offset + length], content)
             offset += round_up(length)
-        at += _ENTRY.size
+        at += ENTRY.size
 
 
 def read_table(memory: memoryview, at: int, count: int) -> Iterator[tuple[int, int, int]]:
     """Each buffer's pool, offset and length. `at` is where the pickle ends."""
-    return _ENTRY.iter_unpack(memory[at : at + _ENTRY.size * count])
+    return ENTRY.iter_unpack(memory[at : at + ENTRY.size * count])

@@ -9,8 +9,8 @@ import struct
 
 from ..system.ownership import SHM_DIRECTORY
 
-ALIVE, RUNNING, CHOSEN, QUEUE = range(4)
-"""The worker locks the first two bytes, and a caller the third. Waiting callers lock others."""
+ALIVE, RUNNING, STREAMING, QUEUE = range(4)
+"""The worker locks the first three bytes. Callers lock later ones."""
 
 _GET, _SET = 36, 37  # F_OFD_GETLK and F_OFD_SETLK, whose names some builds of Python lack.
 _LOCK = struct.Struct("hhqqi4x")

@@ -12,7 +12,15 @@ from numpy import ndarray
 
 from ..contract.types import Array
 from .classes import reduce_class
-from .tensors import is_plain_tensor, is_tensor, rebuild_tensor, tensor_bytes
+from .tensors import (
+    copy_tensor,
+    is_plain_tensor,
+    is_tensor,
+    shared_span,
+    span_of,
+    tensor_bytes,
+    view_tensor,
+)
 
 _dump = pickle.Pickler.dump
 _out_of_band: Any = PickleBuffer
@@ -22,10 +30,12 @@ _LARGE_PICKLE_BYTES = 16 << 10
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """For one thread at a time. In a worker it brings tensors to the host, and out of autograd."""
+    """For one thread at a time. The client and the worker each have a subclass."""
 
-    def __init__(self, is_in_worker: bool) -> None:
-        self._is_in_worker = is_in_worker
+    brings_tensors_to_host = False
+    """If so it also takes them out of autograd."""
+
+    def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self._buffers: list[PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._pieces.append), 5, self._buffers.append)
@@ -42,37 +52,60 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.clear_memo()
             pieces.clear()
             buffers.clear()
+            self.globals_ref.clear()  # It is keyed by addresses, which do not last between calls.
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is ndarray:
-            return _reduce_array(value)
-        if value is _array:
-            return NotImplemented
-        if kind is FunctionType:
-            self.globals_ref.clear()  # It is keyed by addresses, which do not last between calls.
-        elif isinstance(value, BaseException):
+        if type(value) is ndarray:
+            return self._reduce_array(value)
+        return NotImplemented if value is _array else self.reduce_object(value)
+
+    def reduce_object(self, value: Any) -> Any:
+        if isinstance(value, BaseException):
             return _reduce_exception(value)
-        elif is_tensor(value):
+        if is_tensor(value):
             return self._reduce_tensor(value)
         reduced = super().reducer_override(value)
         is_by_value = reduced is not NotImplemented and isinstance(value, type)
         return reduce_class(value) if is_by_value and value.__module__ != "builtins" else reduced
 
+    def is_shared(self, address: int) -> bool:
+        """Whether that memory is from `empty`, so that the caller must see what a call writes."""
+        return False
+
+    def _reduce_array(self, array: Array) -> Any:
+        dtype, flags = array.dtype, array.flags
+        name = _DTYPE_NAMES.get(dtype) if dtype.metadata is None else None
+        if name and flags.c_contiguous:
+            # A buffer of its own costs more than copying a small array twice.
+            base: object = array.base
+            is_private = base is None or type(base) is bytearray
+            is_inline = is_private and array.nbytes <= _INLINE_BYTES
+            content = bytearray(array.data) if is_inline else _out_of_band(array)
+            return _array, (array.shape, name, content)
+        if dtype.hasobject:
+            return NotImplemented
+        if not array.nbytes:
+            return ndarray, (array.shape, dtype)
+        if not flags.forc and self.is_shared(address := array.ctypes.data):
+            span, first = span_of(array, address, array.shape, array.strides, array.itemsize)
+            return ndarray, (array.shape, dtype, _out_of_band(span), first, array.strides)
+        order: Any = "F" if flags.f_contiguous else "C"
+        content = _out_of_band(array.ravel(order).view(np.uint8))
+        return ndarray, (array.shape, dtype, content, 0, None, order)
+
     def _reduce_tensor(self, tensor: Any) -> Any:
+        to_host = self.brings_tensors_to_host
         if not is_plain_tensor(tensor):
-            is_moved = self._is_in_worker and tensor.is_cuda
+            is_moved = to_host and tensor.is_cuda
             return tensor.detach().cpu().__reduce_ex__(5) if is_moved else NotImplemented
         # A result's graph stays behind, so `backward` must fail and not train nothing.
-        needs_grad = tensor.requires_grad and (tensor.is_leaf or not self._is_in_worker)
-        return rebuild_tensor, (
-            _out_of_band(tensor_bytes(tensor)),
-            str(tensor.dtype).removeprefix("torch."),
-            tuple(tensor.shape),
-            "cpu" if self._is_in_worker else str(tensor.device),
-            needs_grad,
-            type(tensor).__name__ == "Parameter",
-        )
+        needs_grad = tensor.requires_grad and (tensor.is_leaf or not to_host)
+        dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+        facts = dtype, shape, needs_grad, type(tensor).__name__ == "Parameter"
+        if (span := shared_span(tensor, self.is_shared)) is not None:
+            return view_tensor, (_out_of_band(span), tensor.stride(), *facts)
+        device = "cpu" if to_host else str(tensor.device)
+        return copy_tensor, (_out_of_band(tensor_bytes(tensor)), device, *facts)
 
 
 def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
@@ -81,28 +114,6 @@ def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
 
 # A number is much quicker to look up than a name. This one spells "nnb".
 copyreg.add_extension(__name__, _array.__name__, 0x6E6E62)
-
-
-def _reduce_array(array: Array) -> Any:
-    dtype, flags = array.dtype, array.flags
-    name = _DTYPE_NAMES.get(dtype) if dtype.metadata is None else None
-    if name and flags.c_contiguous:
-        # A buffer of its own costs more than copying a small array twice.
-        base: object = array.base
-        is_private = base is None or type(base) is bytearray
-        is_inline = is_private and array.nbytes <= _INLINE_BYTES
-        return _array, (
-            array.shape,
-            name,
-            bytearray(array.data) if is_inline else _out_of_band(array),
-        )
-    if dtype.hasobject:
-        return NotImplemented
-    if not array.nbytes:
-        return ndarray, (array.shape, dtype)
-    order: Any = "F" if flags.f_contiguous else "C"
-    content = _out_of_band(array.ravel(order).view(np.uint8))
-    return ndarray, (array.shape, dtype, content, 0, None, order)
 
 
 def _reduce_exception(error: BaseException) -> Any:
@@ -114,8 +125,10 @@ def _reduce_exception(error: BaseException) -> Any:
     if has_own_way or not isinstance(kind.__init__, FunctionType):
         return NotImplemented
     reduced: Any = error.__reduce__()
-    _, arguments, *state = reduced
-    return _rebuild_exception, (kind, arguments), *state
+    _, arguments, *own = reduced
+    state: Any = object.__getstate__(error)
+    slots = state[1] if isinstance(state, tuple) else {}  # NumPy's AxisError has nothing else.
+    return _rebuild_exception, (kind, arguments), dict(*own) | slots or None
 
 
 def _rebuild_exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:

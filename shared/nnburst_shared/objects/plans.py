@@ -29,7 +29,7 @@ class ObjectPlan(NamedTuple):
 
 
 def plan_object(
-    surroundings_for: Callable[[list[str], int], Surroundings],
+    find_surroundings: Callable[[], Surroundings],
     factory: str | Callable[..., Any],
     *,
     args: Sequence[Any] = (),
@@ -38,19 +38,24 @@ def plan_object(
     batched: Sequence[str] = (),
     max_batch: int | None = None,
     replicas: int = 1,
-    stateful: bool = False,
+    concurrency: int = 1,
+    stateful: bool | None = None,
     threads: int | None = None,
 ) -> ObjectPlan:
-    """`surroundings_for` is given the batched methods and the number of replicas."""
     factory = _checked_factory(factory)
     batched = sorted({batched} if isinstance(batched, str) else set(batched))
-    _check_settings(args, kwargs, name, batched, max_batch, replicas)
+    _check_settings(args, kwargs, name, batched, max_batch)
+    _check_count("replicas", replicas, limits.REPLICAS)
+    _check_count("concurrency", concurrency, limits.CONCURRENCY)
     args, kwargs = tuple(args), dict(kwargs or {})
     max_batch = max_batch or (_DEFAULT_MAX_BATCH if batched else 1)
-    settings = {"batched": batched, "replicas": replicas, "stateful": bool(stateful)}
-    settings |= {"threads": threads, "max_batch": max_batch}
-    terms = {key: repr(value) for key, value in settings.items()}
-    label, surroundings = _label(factory), surroundings_for(batched, replicas)
+    settings: dict[str, Any] = {"batched": batched, "max_batch": max_batch, "replicas": replicas}
+    settings |= {
+        "concurrency": concurrency,
+        "stateful": None if stateful is None else bool(stateful),
+    }
+    terms = {key: repr(value) for key, value in (settings | {"threads": threads}).items()}
+    label, surroundings = _label(factory), find_surroundings()._replace(**settings)
     pickle_main_by_value()
     try:
         content, code = write_recipe(surroundings, factory, args, kwargs)
@@ -92,18 +97,21 @@ def _checked_factory(factory: object) -> str | Callable[..., Any]:
 
 
 def _check_settings(
-    args: object, kwargs: object, name: object, batched: list[str], max_batch: object, replicas: Any
+    args: object, kwargs: object, name: object, batched: list[str], max_batch: object
 ) -> None:
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
         raise InvalidArgumentError("args is a list and kwargs a dict, as in args=['a name']")
     if name is not None and not (isinstance(name, str) and name):
         raise InvalidArgumentError(f"a name is a string that is not empty, not {name!r}")
-    if type(replicas) is not int or not 1 <= replicas <= limits.REPLICAS:
-        raise InvalidArgumentError(f"replicas must be 1 to {limits.REPLICAS}, not {replicas!r}")
     if max_batch is not None and (type(max_batch) is not int or max_batch < 1):
         raise InvalidArgumentError(f"max_batch must be 1 to {limits.BATCH_ROWS}, not {max_batch!r}")
     if max_batch not in (None, 1) and not batched:
         raise InvalidArgumentError("max_batch needs the methods to batch, as in batched=['encode']")
+
+
+def _check_count(keyword: str, count: object, most: int) -> None:
+    if type(count) is not int or not 1 <= count <= most:
+        raise InvalidArgumentError(f"{keyword} must be 1 to {most}, not {count!r}")
 
 
 def _label(factory: str | Callable[..., Any]) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,8 +25,11 @@ class Surroundings(NamedTuple):
     path: list[str]
     modules: dict[str, str]
     """The files of the caller's own modules, for those that its path does not lead to."""
-    batched: list[str]
-    replicas: int
+    batched: Sequence[str] = ()
+    max_batch: int = 1
+    replicas: int = 1
+    concurrency: int = 1
+    stateful: bool | None = None
     python: str = _PYTHON
 
 

@@ -1,12 +1,28 @@
-"""PyTorch's tensors as plain memory. PyTorch is imported only to rebuild one."""
+"""PyTorch's tensors as plain memory. PyTorch is imported only to rebuild one.
+
+Nothing here calls `Tensor.numpy` on a user's tensor, since that tensor could not be resized again.
+"""
 
 import sys
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ..contract.types import Array
+
+
+class Span:
+    """The base of an array of bytes that lie in `owner`'s memory."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+
+
+class TensorContent(Span):
+    """A tensor's elements in order."""
 
 
 def is_tensor(value: object) -> bool:
@@ -27,20 +43,46 @@ def is_plain_tensor(value: Any) -> bool:
 def tensor_bytes(tensor: Any) -> Array:
     """Its elements in order, on the host. They are a view where that is possible."""
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    flat = plain.as_strided((plain.numel(),), (1,))
-    content: Array = flat.view(sys.modules["torch"].uint8).numpy()
-    return content
+    if not plain.nbytes:
+        return np.empty(0, np.uint8)
+    return np.asarray(TensorContent(plain, plain.data_ptr(), plain.nbytes))
 
 
-def rebuild_tensor(
-    content: Any, dtype: str, shape: tuple[int, ...], device: str, needs_grad: bool, is_weight: bool
+def span_of(
+    owner: object, address: int, shape: Sequence[int], strides: Sequence[int], item_size: int
+) -> tuple[Array, int]:
+    """The bytes from a view's lowest element to its highest, and the first element's offset."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    first = -sum(reach for reach in reaches if reach < 0)
+    return np.asarray(Span(owner, address - first, sum(map(abs, reaches)) + item_size)), first
+
+
+def shared_span(tensor: Any, is_shared: Callable[[int], bool]) -> Array | None:
+    if not (tensor.is_cpu and tensor.numel() and is_shared(address := tensor.data_ptr())):
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    return span_of(tensor, address, tensor.shape, strides, tensor.itemsize)[0]
+
+
+def copy_tensor(content: Any, device: str, dtype: str, shape: Sequence[int], *kind: bool) -> Any:
+    """In memory of PyTorch's own, since no other can be resized."""
+    torch = import_module("torch")
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    tensor_bytes(tensor).data[:] = memoryview(content)
+    return _of_kind(tensor if device == "cpu" else tensor.to(device), *kind)
+
+
+def view_tensor(
+    content: Any, strides: Sequence[int], dtype: str, shape: Sequence[int], *kind: bool
 ) -> Any:
     torch = import_module("torch")
-    if (raw := np.frombuffer(content, np.uint8)).size:
-        tensor = torch.from_numpy(raw).view(getattr(torch, dtype)).view(shape).detach()
-    else:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-    tensor = tensor if device == "cpu" else tensor.to(device)
-    return (
-        torch.nn.Parameter(tensor, needs_grad) if is_weight else tensor.requires_grad_(needs_grad)
-    )
+    flat = torch.from_numpy(np.frombuffer(content, np.uint8)).view(getattr(torch, dtype))
+    return _of_kind(flat.as_strided(shape, strides).detach(), *kind)
+
+
+def _of_kind(tensor: Any, needs_grad: bool, is_weight: bool) -> Any:
+    if is_weight:
+        return sys.modules["torch"].nn.Parameter(tensor, needs_grad)
+    return tensor.requires_grad_(needs_grad)

@@ -314,8 +314,6 @@ class LoadedModel:
             checked_at = monotonic()
 
     def _idle_limit(self) -> float:
-        if self.object_source and self.object_source.is_stateful:
-            return math.inf
         limits = (hold.idle_limit for hold in self.holds)
         drivers = self._drivers_idle_limit()
         return max((drivers if limit is None else limit for limit in limits), default=math.inf)

@@ -264,6 +264,10 @@ class Names:
             departure, is_new = Departure(self._models), not version.has_same_models(entry.version)
             for hold in self._followers(version.name):
                 self._move(hold, version, departure, is_update)
+            for model in entry.models if entry.version.is_object else ():
+                if replica := model.replica:
+                    command = control.SetCallTimeout(replica.number, version.call_timeout)
+                    replica.worker.post(command)
             leaving, old_holds = (entry.models if is_new else []), entry.holds
             entry.version, entry.holds = version, holds
             entry.departing += leaving

@@ -44,10 +44,6 @@ class ObjectSource(Source):
     def paths(self, file: ModelFile) -> list[str]:
         return []
 
-    @property
-    def is_stateful(self) -> bool:
-        return self.terms.get("stateful") == "True"
-
     def check_terms(self, other: "ObjectSource") -> None:
         for name, ours in self.terms.items():
             if (theirs := other.terms.get(name)) != ours:

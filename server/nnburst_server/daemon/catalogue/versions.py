@@ -38,7 +38,7 @@ def describe_options(key: ModelKey, source: Source) -> dict[str, Any]:
     }
     if isinstance(source, ObjectSource):
         described["replicas"] = source.replicas > 1 and source.replicas
-        described["stateful"] = source.is_stateful
+        described["stateful"] = source.terms.get("stateful") == "True"
     return {keyword: value for keyword, value in described.items() if value}
 
 

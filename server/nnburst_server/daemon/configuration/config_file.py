@@ -105,6 +105,7 @@ _OF_AN_OBJECT = _OF_BOTH | {
     "kwargs": _Kind("a table", (dict,)),
     "batched": _Kind('an array such as ["encode"]', (list, str), items=(str,)),
     "replicas": _count(limits.REPLICAS),
+    "concurrency": _count(limits.CONCURRENCY),
     "stateful": _SWITCH,
     "call_timeout": _SECONDS,
 }

@@ -50,6 +50,10 @@ class PostedCall:
             return False
         return self.is_bound and bool(self.request.in_loop)
 
+    @property
+    def is_admitted(self) -> bool:
+        return not self.is_bound or self.burst.handler.admits(self)
+
     def bind(self) -> bool:
         """Finds the call's request. Returns False if it has answered the call instead."""
         burst, channel = self.burst, self.channel

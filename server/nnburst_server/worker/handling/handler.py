@@ -107,6 +107,8 @@ class Handler(ABC, Generic[R]):
     batch_rows = 1
     batches_at_once = 0
     """0 for a model that does not batch."""
+    takes_turns = False
+    """Whether the scheduler must ask `admits` before it starts a call."""
     native_batcher: NativeBatcher | None = None
     """For a model whose batches the C loop may run."""
     is_irreplaceable = False
@@ -122,6 +124,10 @@ class Handler(ABC, Generic[R]):
     @abstractmethod
     def open(self, earlier: ClientState | None) -> ClientState:
         """For a new client, or for one that comes from the version that this one has updated."""
+
+    def admits(self, call: Call[R]) -> bool:
+        """Whether the call may start. It is asked again after each call and job, under a lock."""
+        return True
 
     @abstractmethod
     def batch_key(self, call: Call[R]) -> tuple[Hashable, int] | None:

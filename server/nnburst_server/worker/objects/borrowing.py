@@ -28,20 +28,22 @@ _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_size_t
 _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
 
 
+def can_borrow() -> bool:
+    return len(_kept_mappings) < _MOST_KEPT_MAPPINGS
+
+
 class BorrowedPool:
     def __init__(self, pool: Array) -> None:
         """`pool` starts at a page of a shared mapping."""
         self.has_been_kept = False
-        self._pool = pool
+        self.memory = pool
         self._mapping: mmap.mmap | None = None
         self._lent: list[tuple[weakref.ref[Array], int, int]] = []
 
     def borrow(self, offset: int, length: int) -> Array:
-        if len(_kept_mappings) >= _MOST_KEPT_MAPPINGS:
-            return self._pool[offset : offset + length].copy()
         if self._mapping is None:
-            mapping = mmap.mmap(-1, self._pool.size, _PRIVATE)
-            _move(self._pool.ctypes.data, 0, mapping)  # A size of 0 maps the pages again.
+            mapping = mmap.mmap(-1, self.memory.size, _PRIVATE)
+            _move(self.memory.ctypes.data, 0, mapping)  # A size of 0 maps the pages again.
             self._mapping = mapping
         array = np.frombuffer(self._mapping, np.uint8, length, offset)  # The base of all its views.
         self._lent.append((weakref.ref(array), offset, length))
@@ -59,7 +61,7 @@ class BorrowedPool:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         private = _checked(_libc.mmap(None, len(mapping), access, _PRIVATE, -1, 0))
         for offset, length in kept:
-            ctypes.memmove(private + offset, self._pool.ctypes.data + offset, length)
+            ctypes.memmove(private + offset, self.memory.ctypes.data + offset, length)
         _move(private, len(mapping), mapping)
         _kept_mappings.add(mapping)
         self.has_been_kept = True

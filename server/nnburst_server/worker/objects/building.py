@@ -1,6 +1,7 @@
 """Builds an object from its recipe."""
 
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -8,29 +9,37 @@ from importlib import import_module
 from typing import Any
 
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.objects import hosting
 from nnburst_shared.objects.recipe import read_factory, read_surroundings
 
 from ...backends import ModelFile
-from ...statistics.counters import Counters
+from . import forks
+from .event_loop import EventLoop
 from .hosted import HostedObject
 from .importing import adopt
 
 _LONGEST_TRACEBACK = 7000
 
 
-def build(file: ModelFile, depends_on: Callable[[str], None]) -> HostedObject:
+def build(file: ModelFile, loop: EventLoop, depends_on: Callable[[str], None]) -> HostedObject:
     """`depends_on` is told of each source file before that is read."""
     with open(file.path, "rb") as recipe:
         surroundings = read_surroundings(recipe)
         try:
             note_source = adopt(surroundings, depends_on)
+            hosting.importing = file.label
             factory, args, kwargs = read_factory(recipe)
             factory = _find(factory) if isinstance(factory, str) else factory
+            hosting.importing = ""
             note_source(sys.modules.get(getattr(factory, "__module__", "")))
             built = _call(factory, args, kwargs)
+            if inspect.iscoroutine(built):
+                built = loop.run_until_complete(built)
         except BaseException as error:
+            forks.end_if_child(error)
             raise _build_failure(file, error) from None
-    return HostedObject(built, surroundings, Counters())
+    forks.end_if_child()
+    return HostedObject(built, surroundings)
 
 
 def _find(name: str) -> Any:

@@ -1,6 +1,5 @@
 """Reads the message of a call from a client's pools, and writes the reply there."""
 
-import ctypes
 from collections.abc import Sequence
 from pickle import loads
 from typing import Any
@@ -9,149 +8,114 @@ import numpy as np
 
 from nnburst_shared.contract.types import Array
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import BODY_AT, CALL, FAILED, PAGE
-from nnburst_shared.objects.occupancy import RUNNING
+from nnburst_shared.objects.messages import BODY_AT, CHANGED, ENTRY, FLEETING, IN_MESSAGE, PAGE
 
-from ...native import DECLINED, ENGINE, RAN, NativeCall
-from ..loop.request import NativeRun
-from .borrowing import BorrowedPool
-from .hosted import HostedObject, Outcome, Streams
+from ...statistics.counters import Counters
+from .borrowing import BorrowedPool, can_borrow
+from .packing import Packed
 
-_read_header, _write_header = messages.HEADER.unpack_from, messages.HEADER.pack_into
+read_header, _write_header = messages.HEADER.unpack_from, messages.HEADER.pack_into
 _WORTH_BORROWING_BYTES = 512 << 10
-# The object may start threads at any time, and they must not inherit a pinned core.
-_USES_THREADS = ctypes.c_int64(1)
 
 
 class Exchange:
     def __init__(
-        self,
-        hosted: HostedObject,
-        streams: Streams,
-        call: memoryview,
-        reply: memoryview,
-        pools: Sequence[memoryview],
+        self, counters: Counters, call: memoryview, reply: memoryview, pools: Sequence[memoryview]
     ) -> None:
-        self._hosted, self._streams = hosted, streams
-        self._call, self._reply = call, reply
+        self.call = call
+        self.has_shared_arguments = False
+        self.has_borrowed = False
+        self.answered = -1
+        """The number of the call whose reply it has."""
+        self.overflow: Array | None = None
+        """That reply, if it did not fit."""
+        self._counters = counters
+        self._reply = reply
         self._own_pool, *self._pools = (
             BorrowedPool(np.frombuffer(pool, np.uint8)) for pool in (call, *pools)
         )
-        self._has_borrowed = False
-        self._number = 0
-        """Of the call that is being answered."""
-        self._kind = CALL
-        self._answered = -1
-        self._was_in_place = False
-        self._failure: BaseException | None = None
-        self._overflow: Array | None = None
-        """The latest reply, if it did not fit."""
-
-    def answer(self) -> Sequence[Array] | None:
-        """Returns the reply if it is not in place."""
-        # The C loop, or a batch, may have answered this call already.
-        if _read_header(self._call)[0] != self._answered:
-            self._failure = None
-            self._answer()
-        overflow, self._overflow, self._answered = self._overflow, None, -1
-        if self._failure:
-            raise self._failure
-        self._was_in_place = overflow is None
-        return None if overflow is None else [overflow]
-
-    def native_run(self) -> NativeRun | None:
-        if not self._was_in_place:
-            return None
-        engine = ENGINE(self._answer_in_loop)
-        call = NativeCall(engine, _USES_THREADS, _USES_THREADS, messages.INTERFACE)
-        return NativeRun(call, counts_bytes=False)
+        self._stand_ins: list[tuple[Array, Array, int]] = []
+        """Copies of shared memory, each with its original, and with its entry's place or 0."""
 
     def read_batch_key(self) -> tuple[bytes, int]:
         """The posted call's kind of batch, and its rows, which are 0 if it can be in none."""
-        rows, kind = messages.BATCH.unpack_from(self._call, messages.HEADER.size)
+        rows, kind = messages.BATCH.unpack_from(self.call, messages.HEADER.size)
         return kind, rows
 
-    def read_call(self, may_run_again: bool) -> Any:
-        call = self._call
-        self._number, length, count, self._kind = _read_header(call)
-        end = BODY_AT + length
+    def read_call(
+        self, length: int, count: int, copies_own: bool = False, copies_shared: bool = False
+    ) -> list[Any]:
+        """A call that may run again reads copies, since the object may write to its arguments."""
+        call, end, self.has_shared_arguments = self.call, BODY_AT + length, False
         if not count:
-            return loads(call[BODY_AT:end])
-        buffers = [
-            self._take(*entry, may_run_again) for entry in messages.read_table(call, end, count)
-        ]
-        return loads(call[BODY_AT:end], buffers=buffers)
+            return loads(call[BODY_AT:end])  # type: ignore[no-any-return]
+        self._stand_ins, buffers = [], []
+        for at, (pool, offset, size) in enumerate(messages.read_table(call, end, count)):
+            if pool in (IN_MESSAGE, FLEETING):
+                buffers.append(self._take_own(pool, offset, size, copies_own))
+            else:
+                entry_at = end + at * ENTRY.size
+                buffers.append(self._take_shared(pool, offset, size, copies_shared, entry_at))
+        return loads(call[BODY_AT:end], buffers=buffers)  # type: ignore[no-any-return]
 
-    def write_reply(self, outcome: Outcome, name: object) -> None:
-        (kind, value), hosted, memory = outcome, self._hosted, self._reply
-        try:
-            pickled, buffers = hosted.pickler.dumps(value)
-        except BaseException as error:
-            source = f"the result of {name}" if isinstance(name, str) else "an item of the stream"
-            message = f"{source}, a {type(value).__name__}, cannot be pickled: {error}"
-            return self._fail("GeneralFailureError", message)
+    def write_reply(self, number: int, packed: Packed) -> None:
+        kind, pickled, buffers, _ = packed
         size = end = BODY_AT + len(pickled)
         if buffers:
-            size = messages.message_size(pickled, buffers, places := [None] * len(buffers))
-        self._overflow = self._failure = None
+            places = list(map(messages.place_in_message, buffers))
+            size = messages.message_size(pickled, buffers, places)
+        memory, self.overflow = self._reply, None
         if size > len(memory):
-            self._overflow = np.empty((-(-size // PAGE), PAGE), np.uint8)
-            memory = self._overflow.reshape(-1).data
-        _write_header(memory, 0, self._number, end - BODY_AT, len(buffers), kind)
+            self.overflow = np.empty((-(-size // PAGE), PAGE), np.uint8)
+            memory = self.overflow.reshape(-1).data
+        _write_header(memory, 0, number, end - BODY_AT, len(buffers), kind, 0, 0)
         memory[BODY_AT:end] = pickled
         if buffers:
             messages.write_buffers(memory, end, buffers, places)
-            hosted.counters.bytes_copied += size - end
-        self._answered = self._number
-        return None
+            self._counters.bytes_copied += size - end
+        if self._stand_ins:
+            self._write_back()
+        self.answered = number
 
     def give_back(self) -> None:
-        self._has_borrowed = False
+        """Called when the call has let go of its arguments and its result."""
+        self.has_borrowed, self._stand_ins = False, []
         for pool in self._own_pool, *self._pools:
             pool.give_back()
 
-    def _answer_in_loop(self, request: int, executor: int) -> int:
-        try:
-            self._answer()
-        except BaseException as error:  # The loop would take it for a success.
-            self._answered, self._failure = self._number, error
-            return DECLINED
-        return RAN if self._overflow is None else DECLINED
-
-    def _answer(self) -> None:
-        if occupancy := self._hosted.occupancy:
-            occupancy.take(RUNNING)
-        try:
-            call = self.read_call(False)
-        except BaseException as error:
-            self._fail("InvalidArgumentError", f"the worker cannot unpickle an argument: {error!r}")
-        else:
-            self.write_reply(
-                self._hosted.perform(self._kind, self._number, call, self._streams), call[0]
-            )
-            del call
-        finally:
-            if occupancy:
-                occupancy.drop(RUNNING)
-        if self._has_borrowed:
-            self.give_back()
-
-    def _fail(self, kind: str, message: str) -> None:
-        self._hosted.counters.errors += 1
-        self.write_reply((FAILED, (kind, message)), "")
-
-    def _take(self, number: int, offset: int, length: int, may_run_again: bool) -> Array:
+    def _take_own(self, kind: int, offset: int, size: int, is_copied: bool) -> Any:
         """An argument's buffer, which the object may change and keep."""
-        counters, is_in_message = self._hosted.counters, number == messages.IN_MESSAGE
-        pool = self._own_pool if is_in_message else self._pools[number]
-        is_better_copied = length < _WORTH_BORROWING_BYTES or may_run_again or pool.has_been_kept
-        if is_in_message:
-            counters.bytes_copied += length  # By the client, at least.
-        else:
-            counters.bytes_imported += length
-        if is_in_message and is_better_copied:
-            own = np.empty(length, np.uint8)
-            messages.copy_bytes(own.data, self._call[offset : offset + length])
+        self._counters.bytes_copied += size  # By the client, at least.
+        pool, content = self._own_pool, self.call[offset : offset + size]
+        if kind == FLEETING:
+            return content
+        if is_copied or size < _WORTH_BORROWING_BYTES or pool.has_been_kept or not can_borrow():
+            messages.copy_bytes((own := np.empty(size, np.uint8)).data, content)
             return own
-        self._has_borrowed = True
-        return pool.borrow(offset, length)
+        self.has_borrowed = True
+        return pool.borrow(offset, size)
+
+    def _take_shared(
+        self, number: int, offset: int, size: int, is_copied: bool, entry_at: int
+    ) -> Array:
+        """The buffer of an array from `empty`. The caller sees what the call writes to it."""
+        self.has_borrowed = self.has_shared_arguments = True
+        pool = self._pools[number] if number >= 0 else self._own_pool
+        if number >= 0 and not is_copied and can_borrow():
+            self._counters.bytes_imported += size
+            return pool.borrow(offset, size)
+        self._counters.bytes_copied += size
+        original = pool.memory[offset : offset + size]
+        self._stand_ins.append((copy := original.copy(), original, entry_at if number < 0 else 0))
+        return copy
+
+    def _write_back(self) -> None:
+        # All are compared first, since two arguments may overlap.
+        changes = [(entry, entry[0] != entry[1]) for entry in self._stand_ins]
+        for (copy, original, entry_at), is_changed in changes:
+            if is_changed.any():
+                np.copyto(original, copy, where=is_changed)
+                if entry_at:
+                    _, offset, size = ENTRY.unpack_from(self.call, entry_at)
+                    ENTRY.pack_into(self.call, entry_at, CHANGED, offset, size)
+        self._stand_ins = []

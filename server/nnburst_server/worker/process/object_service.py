@@ -18,8 +18,11 @@ from ... import control
 from ...backends import DeviceInfo, DeviceType
 from ...contexts.cpu import CpuContext
 from ...control.running_calls import CallTable
+from ..objects import forks
 from ..objects.building import build
+from ..objects.event_loop import EventLoop
 from ..objects.handler import ObjectHandler
+from ..objects.lanes import Lanes
 from ..scheduling.demand_table import DemandTable
 from ..scheduling.scheduler import Scheduler
 from .service import Service
@@ -54,8 +57,10 @@ class ObjectService(Service):
     def _open_model(
         self, command: control.LoadModel, threads: int, most_threads: int
     ) -> ObjectHandler:
-        hosted = build(command.file, self._note_source)
-        return ObjectHandler(command, hosted, self._scheduler.run_between_calls)
+        forks.watch()
+        (loop := EventLoop(self._scheduler.run_between_calls)).install()
+        hosted = build(command.file, loop, self._note_source)
+        return ObjectHandler(command, hosted, Lanes(loop, self._scheduler.run_between_calls))
 
     def _note_source(self, path: str) -> None:
         with suppress(OSError):

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 
-from nnburst_shared.channel.mailbox import RUN
+from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
 
 from ..channel.end import Channel
 from ..channel.posted_call import PostedCall
 
 
-def find_batch_kind(call: PostedCall) -> bool:
-    """For a model that batches. Returns False if the call has been answered instead."""
-    if call.mode != RUN:
+def prepare_to_wait(call: PostedCall) -> bool:
+    """Binds a call if the rules need to know more of it. Returns False if that has answered it."""
+    handler = call.burst.handler
+    may_batch = handler.batches_at_once and call.mode == RUN
+    if not (may_batch or (handler.takes_turns and call.mode in (RUN, RUN_ALONE))):
         return True
     if not call.bind():
         return False
     call.channel.mark_waiting()
-    call.batch_kind, call.rows = call.burst.handler.batch_key(call) or (None, 0)
+    if may_batch:
+        call.batch_kind, call.rows = handler.batch_key(call) or (None, 0)
     return True
 
 

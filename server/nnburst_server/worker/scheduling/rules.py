@@ -7,7 +7,8 @@
 3. A call that must run alone starts when nothing else runs. Later calls wait until it has ended.
 4. A model that batches runs a few batches at once. A batch is the call whose turn it is, with the
    waiting calls that fit it. Nothing stands idle to wait for more.
-5. The thread budget is shared equally between the runs that are under way, in all workers.
+5. A call waits while its handler does not admit it, as a shared object does whose turn is taken.
+6. The thread budget is shared equally between the runs that are under way, in all workers.
 
 The C loop answers a call only while rules 2 and 3 cannot apply to it. Its batch.c applies rule 4.
 """
@@ -32,6 +33,7 @@ def next_batch(
     """The calls that a free executor runs now, if any. `is_loop_busy` tells of runs in C."""
     if any(batch[0].mode == RUN_ALONE for batch in running):
         return []
+    waiting = [call for call in waiting if call.is_admitted]
     for oldest in waiting:
         call = _most_urgent(oldest, waiting, running)
         if call.mode == RUN_ALONE:

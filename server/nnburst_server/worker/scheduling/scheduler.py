@@ -26,7 +26,7 @@ from ..channel.burst import Burst
 from ..channel.end import Channel
 from ..channel.posted_call import PostedCall
 from . import rules
-from .dispatch import dispatch, find_batch_kind
+from .dispatch import dispatch, prepare_to_wait
 from .doorbells import Doorbells
 from .queues import ANY_CORE, NO_CHANNEL, RETIRE_SECONDS, RETIRED, NativeQueues, PlainQueues, Queues
 
@@ -171,7 +171,7 @@ class Scheduler:
             self._summon()
 
     def _run_jobs(self, executor: int) -> None:
-        while self._jobs:
+        for _ in range(len(self._jobs)):  # A job that adds another must not keep calls out.
             self._began[executor] = monotonic()  # So that the hang timeout applies.
             with suppress(IndexError):
                 self._jobs.popleft()()
@@ -211,7 +211,8 @@ class Scheduler:
         has_rule = (
             call.mode == RUN_ALONE or channel.has_rivals or channel.burst.handler.batches_at_once
         )
-        return not (has_rule or self._is_quiet or self._arrived or self._watched)
+        needs_attention = self._is_quiet or self._arrived or self._watched
+        return not (has_rule or needs_attention) and call.is_admitted
 
     def _gather(self, executor: int) -> None:
         """Takes all calls that have come, so that the rules can choose among them."""
@@ -255,7 +256,7 @@ class Scheduler:
         while True:
             is_closing, fields = channel.closing, channel.take()
             call = fields and PostedCall(channel, *fields)
-            if call and (not channel.burst.handler.batches_at_once or find_batch_kind(call)):
+            if call and prepare_to_wait(call):
                 with self._lock:
                     return self._waiting.append(call)
             if is_closing:

@@ -1,0 +1,53 @@
+"""A proxy as plain data, for its pickle."""
+
+import json
+from typing import Any
+
+from nnburst_shared.contract.errors import InvalidArgumentError
+
+from .. import hal
+from .._calls.load_spec import LoadSpec
+from .._calls.resilient_object import ResilientObject
+from .object_handle import ObjectHandle
+
+_FORMAT = 3
+
+
+def dump(handle: ObjectHandle) -> tuple[Any, ...]:
+    replicas = []
+    for shared in (caller.shared for caller in handle.callers):
+        shared.check_open()
+        spec = vars(shared.spec) | {"source": tuple(shared.spec.source)}
+        replicas.append((spec, shared.changed_page))
+    is_name = bool(handle.callers[0].shared.spec.followed)
+    return _FORMAT, is_name, replicas, handle.timeout, handle.call_timeout, handle.facts
+
+
+def load(version: int, *state: Any) -> ObjectHandle:
+    if version > _FORMAT:
+        raise InvalidArgumentError("a later release of nnburst pickled this object; upgrade")
+    is_name, replicas, timeout, call_timeout, facts = (
+        state if version == _FORMAT else _from_earlier_format(version, *state)
+    )
+    kind = hal.FollowedName if is_name else hal.PythonObject
+    objects = [
+        ResilientObject(LoadSpec(**spec | {"source": kind(*spec["source"])}), changed)
+        for spec, changed in replicas
+    ]
+    handle = ObjectHandle(objects, timeout, call_timeout)
+    if facts:
+        handle.use_facts(facts)
+    return handle
+
+
+def _from_earlier_format(
+    version: int, specs: list[Any], is_stateful: bool, call_timeout: float | None, _: object
+) -> tuple[Any, ...]:
+    """Format 1 is of a factory, and 2 of a name. Their recipes do not say `stateful`."""
+    for spec in specs if version == 1 and is_stateful else ():
+        *head, content, code = spec["source"]
+        settings, pickles = content.split(b"\n", 1)
+        settings = json.dumps(json.loads(settings) | {"stateful": True}).encode()
+        spec["source"] = *head, b"\n".join((settings, pickles)), code
+    changed = "an object of an earlier release" if is_stateful else ""
+    return version == 2, [(spec, changed) for spec in specs], None, call_timeout, {}

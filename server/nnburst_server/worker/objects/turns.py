@@ -1,0 +1,82 @@
+"""Who may have the object now. A call has a turn until it returns, and a stream until it ends.
+
+While callers wait, the streams are read ahead, so that they end as soon as they can.
+"""
+
+from nnburst_shared.objects.messages import NOTHING, RESUME, Reader, is_same_reader
+from nnburst_shared.objects.occupancy import ALIVE, RUNNING, STREAMING, Occupancy
+
+from .lanes import Lanes, drive
+from .streams import Stream
+
+STALL_SECONDS = 5.0
+_TICK_SECONDS = 0.05
+
+
+class Turns:
+    def __init__(self, most: int, lanes: Lanes, status_page: str, has_replicas: bool) -> None:
+        self.calls = 0
+        self.streams: set[Stream] = set()
+        self.waiting: set[object] = set()
+        self._most = most
+        self._lanes = lanes
+        self._is_reading_ahead = self._is_ticking = False
+        self._locks = Occupancy(status_page)
+        self._locks.take(ALIVE)
+        self._is_watched = has_replicas
+
+    def is_free_for(self, kind: int, reader: Reader) -> bool:
+        return (
+            kind in (RESUME, NOTHING)
+            or self.calls + len(self.streams) < self._most
+            or any(is_same_reader(stream.reader, reader) for stream in self.streams)
+        )
+
+    def note_waiting(self, call: object) -> None:
+        """The scheduler asks about the call again after every job, so each job is one step."""
+        self.waiting.add(call)
+        if not self._is_reading_ahead and any(stream.can_read_ahead for stream in self.streams):
+            self._is_reading_ahead = True
+            self._lanes.run_between_calls(self._read_ahead)
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._lanes.loop.call_later(_TICK_SECONDS, self._lanes.run_between_calls, self._tick)
+
+    def count_call(self, change: int) -> None:
+        self.calls += change
+        if self._is_watched:
+            self._show()
+
+    def add_stream(self, stream: Stream) -> None:
+        self.streams.add(stream)
+        self.count_call(0)
+
+    def end_stream(self, stream: Stream) -> None:
+        self.streams.discard(stream)
+        self.count_call(0)
+
+    def _show(self) -> None:
+        """For the callers that choose among replicas."""
+        is_full = self.calls + len(self.streams) >= self._most
+        for byte, is_taken in (RUNNING, is_full), (STREAMING, len(self.streams) >= self._most):
+            self._locks.take(byte) if is_taken else self._locks.drop(byte)
+
+    def _read_ahead(self) -> None:
+        self._is_reading_ahead = False
+        for stream in list(self.streams):
+            if self.waiting and stream.can_read_ahead:
+                drive(stream.read_ahead())
+
+    def _tick(self) -> None:
+        """It counts ticks and not the clock, since a long call keeps a reader from reading."""
+        self._is_ticking = False
+        for stream in list(self.streams) if self.waiting else ():
+            if not (stream.can_read_ahead or stream.is_running):
+                stream.stalled_seconds += _TICK_SECONDS
+            if stream.stalled_seconds > STALL_SECONDS:
+                stream.stalled_seconds = 0.0
+                reason = (
+                    f"the stream was closed, since it was not read for {STALL_SECONDS:g} s while "
+                    "other callers waited; read it sooner, or share the object with `concurrency`"
+                )
+                drive(stream.close(reason))
