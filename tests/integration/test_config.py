@@ -1,7 +1,10 @@
 """`serve` with names, options and a config file."""
 
 import pickle
+import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,8 +12,8 @@ import pytest
 import nnburst
 from tests.support import onnx_models as models
 from tests.support import sequence_models
-from tests.support.drivers import Driver, cli, kill
-from tests.support.waiting import eventually
+from tests.support.drivers import ROOT, Driver, cli, kill
+from tests.support.waiting import eventually, in_thread
 
 GREETER = """
 import os
@@ -174,6 +177,30 @@ def test_an_object_is_built_again_only_if_its_table_changes(configured, hang_up,
         with pytest.raises(nnburst.StateLostError):
             greeter.greet(["a"])
         assert (greeter.greet(["a"]), greeter.count) == (["Bye a."], 1)
+
+
+def test_a_proxy_follows_the_settings_of_its_name(configured, hang_up, cleanup, folder):
+    shutil.copy(ROOT / "tests/support/objects.py", folder)
+    table = '[models.t]\nfactory = "objects:Tool"\n'
+    own = configured(table + "replicas = 2\nstateful = false")
+    tool = cleanup.enter_context(nnburst.share(name="t", address=own.address))
+
+    def pids():
+        with ThreadPoolExecutor(4) as threads:
+            return set(threads.map(tool.apply, [lambda t: time.sleep(0.02) or t.pid] * 12))
+
+    for replicas in 1, 3, 2, 1:
+        hang_up(own, f"{table}replicas = {replicas}\nstateful = false")
+        eventually(lambda replicas=replicas: len(pids()) == replicas)
+    hang_up(own, table)
+    assert tool.add() == 1
+    kill(own.worker("t"))
+    with pytest.raises(nnburst.StateLostError):
+        tool.add()
+    hang_up(own, table + "call_timeout = 0.2")
+    eventually(lambda: in_thread(tool.apply, lambda _: time.sleep(0.4)).exception())
+    hang_up(own, table)
+    eventually(lambda: not in_thread(tool.apply, lambda _: time.sleep(0.4)).exception())
 
 
 def test_a_model_that_loads_too_slowly_is_not_served(configured, puppet):

@@ -279,3 +279,14 @@ def test_an_exception_with_slots(share):
     with pytest.raises(np.exceptions.AxisError, match="axis 3 is out of bounds") as caught:
         share().apply(lambda _: np.ones(2).sum(3))
     assert (caught.value.axis, caught.value.ndim) == (3, 1)
+
+
+class Frozen(list):
+    def extend(self, items):
+        raise NotImplementedError(self.why)
+
+
+def test_a_frozen_list_crosses_as_it_is(share):
+    (names := Frozen("ab")).why = "frozen"
+    found = share().echo(names)
+    assert (type(found), found, found.why) == (Frozen, ["a", "b"], "frozen")

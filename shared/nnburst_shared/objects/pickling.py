@@ -64,6 +64,9 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_exception(value)
         if is_tensor(value):
             return self._reduce_tensor(value)
+        if isinstance(value, list | dict) and _guards_its_items(type(value)):
+            base = list if isinstance(value, list) else dict
+            return _filled, (type(value), base, base.copy(value)), value.__getstate__()
         reduced = super().reducer_override(value)
         is_by_value = reduced is not NotImplemented and isinstance(value, type)
         return reduce_class(value) if is_by_value and value.__module__ != "builtins" else reduced
@@ -114,6 +117,19 @@ def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
 
 # A number is much quicker to look up than a name. This one spells "nnb".
 copyreg.add_extension(__name__, _array.__name__, 0x6E6E62)
+
+
+def _guards_its_items(kind: Any) -> bool:
+    """Pickle fills a list or a dict through its own methods, which a frozen one refuses."""
+    is_default = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    methods = (getattr(kind, name, None) for name in ("extend", "__setitem__"))
+    has_own_way = not is_default or kind in copyreg.dispatch_table
+    return not has_own_way and any(isinstance(method, FunctionType) for method in methods)
+
+
+def _filled(kind: type, base: Any, items: object) -> object:
+    base.__init__(container := base.__new__(kind), items)
+    return container
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -28,6 +28,8 @@ _WRAPPERS = types.FunctionType, types.CellType, types.MethodType, functools.part
 _RUNNING = types.FrameType, types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType
 _STREAM_METHODS = {"send", "throw", "close", "asend", "athrow", "aclose"}
 
+_PLAIN_CONSTRUCTORS = object.__new__, list.__new__, dict.__new__, set.__new__
+
 PLAIN, CONTAINER, OTHER = range(3)
 
 
@@ -117,7 +119,7 @@ class Survey:
             return False
         kind: Any = type(value)
         # A property of an extension type often makes a new wrapper for a part that it keeps.
-        if is_attribute and (is_shared or kind.__new__ is not object.__new__):
+        if is_attribute and (is_shared or kind.__new__ not in _PLAIN_CONSTRUCTORS):
             return True
         is_iterator = _is_iterator(kind) and not issubclass(kind, io.IOBase)
         if is_iterator or issubclass(kind, _METHODS) or self.is_live(value, is_shared):
