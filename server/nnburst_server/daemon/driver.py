@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from nnburst_shared.contract import defaults
 from nnburst_shared.system import ownership
 
 from .address_claim import AddressClaim
@@ -14,6 +15,7 @@ from .clients.fences import Fences
 from .clients.lifelines import Lifelines
 from .clients.sessions import Sessions
 from .supervision.devices import Devices
+from .supervision.hangs import HangLimit
 from .supervision.launcher import Launcher
 from .supervision.workers import Workers
 
@@ -23,14 +25,14 @@ class Driver:
         self,
         address: AddressClaim,
         feature_level: int,
-        hang_timeout: float,
+        hang_timeout: float | None,
         threads: int,
         launcher: Launcher,
     ) -> None:
         self.address = address
         self.lowered_limits: dict[int, int] = {}
         self.feature_level = feature_level
-        self.hang_timeout = hang_timeout
+        self.given_hang_timeout = hang_timeout
         self.log_path = self.listen_address = self.http_address = self.metrics_address = ""
         self.stop_requested = threading.Event()
         self._changed = threading.Condition()
@@ -45,10 +47,18 @@ class Driver:
         self.names = Names(self.models)
         scratch_files.sweep()
 
+    @property
+    def hang_timeout(self) -> float:
+        return self.given_hang_timeout or defaults.HANG_SECONDS
+
+    @property
+    def hang_limit(self) -> HangLimit:
+        return HangLimit(self.hang_timeout, is_hard=self.given_hang_timeout is not None)
+
     def chores(self, interval: float) -> list[Callable[[], None]]:
         """What is to be done every `interval` seconds."""
         return [
-            lambda: self.workers.tick(interval, self.hang_timeout, self.models.has_unloaded()),
+            lambda: self.workers.tick(interval, self.hang_limit, self.models.has_unloaded()),
             self.sessions.expire,
             self.models.tick,
             self.names.retry_mended_files,

@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from functools import partial
+from time import monotonic
 
 from nnburst_shared.contract import handshake
 from nnburst_shared.contract.errors import Error, os_errors
@@ -84,7 +85,7 @@ def _serve(
         cleanup.callback(lambda: remove(driver.log_path) if claim.is_held else None)
         _tell_starter(handshake.READY)
 
-    interval = min(_LONGEST_TICK_SECONDS, arguments.hang_timeout / 4)
+    interval = min(_LONGEST_TICK_SECONDS, driver.hang_timeout / 4)
     restore_address = partial(claim.restore, driver.private_socket)
     chores = Chores(
         signals.obey,
@@ -107,7 +108,8 @@ def _serve(
     driver.stop_requested.set()
     driver.models.refuse_new()
     driver.fences.abandon_all()
-    servers.refuse_new_calls(arguments.hang_timeout)
+    servers.refuse_new_calls(driver.hang_timeout)
+    give_up_at = monotonic() + driver.hang_timeout
     claim.remove_socket()
     chores = Chores(signals.obey, *driver.chores(interval))
     while not servers.join(interval):
@@ -115,6 +117,9 @@ def _serve(
     driver.workers.drain()
     while not driver.workers.join(interval):
         chores.do()
+        # Without a hard limit, a caller that waits for ever would keep the driver from stopping.
+        if not driver.hang_limit.is_hard and monotonic() > give_up_at:
+            driver.workers.kill_all()
 
 
 def _restore_log(driver: Driver) -> None:

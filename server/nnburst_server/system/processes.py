@@ -1,6 +1,7 @@
 """What Linux lets a process say about itself. This imports nothing slow."""
 
 import ctypes
+import fcntl
 import os
 import signal
 from contextlib import suppress
@@ -16,6 +17,17 @@ def die_with_parent(parent: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
+
+
+def tie_group_to_pipe(group: int, pipe: tuple[int, int]) -> None:
+    """Has the kernel kill a process group when the pipe closes, as it does when this process dies.
+
+    Whichever end closes first signals the other's owner, so the group need hold neither.
+    """
+    for end in pipe:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def adopt_orphans() -> bool:

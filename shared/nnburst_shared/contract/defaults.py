@@ -14,3 +14,5 @@ class _DefaultNumber(int):
 
 DEVICE: str = _DefaultText("cpu")
 MAX_BATCH: int = _DefaultNumber(1)
+HANG_SECONDS = 120.0
+"""Without `--hang-timeout`, how long work may take that nobody waits for."""

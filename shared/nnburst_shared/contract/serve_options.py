@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import NamedTuple
 
-from . import limits
+from . import defaults, limits
 from .handshake import ON_DEMAND
 from .types import FEATURE_LEVELS
 
@@ -73,9 +73,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hang-timeout",
         type=seconds,
-        default=120.0,
         metavar="SECONDS",
-        help="replace a worker that is stuck for this long (default: %(default)g)",
+        help="replace a worker whose call takes this long, even if its caller still waits "
+        f"(default: {defaults.HANG_SECONDS:g}, and only once nobody waits)",
     )
     parser.add_argument(
         "--threads",

@@ -65,7 +65,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_tensor(value):
             return self._reduce_tensor(value)
         if isinstance(value, list | dict) and _guards_its_items(type(value)):
-            base = list if isinstance(value, list) else dict
+            base: Any = list if isinstance(value, list) else dict
             return _filled, (type(value), base, base.copy(value)), value.__getstate__()
         reduced = super().reducer_override(value)
         is_by_value = reduced is not NotImplemented and isinstance(value, type)

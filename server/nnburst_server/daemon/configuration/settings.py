@@ -78,5 +78,5 @@ class Settings:
             elif value != getattr(self.arguments, flag):
                 _log.warning("%s has changed, which needs a restart of the driver", flag)
         start_logging(arguments.log_level)
-        driver.hang_timeout = arguments.hang_timeout
+        driver.given_hang_timeout = arguments.hang_timeout
         driver.models.set_idle_limit(arguments.idle_unload)

@@ -5,11 +5,11 @@ import logging
 import os
 import queue
 import signal
+import struct
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -24,6 +24,8 @@ from nnburst_shared.system.lockfile import remove
 
 from ... import control
 from ...control import running_calls
+from ...system import processes
+from .hangs import HangJudge, HangLimit, Signs
 from .launcher import Child, Launcher
 from .process_memory import OutOfMemoryKills
 
@@ -64,24 +66,34 @@ class WorkerProcess:
         self.last_calls: list[running_calls.RunningCall] = []
         """Those that were running when it died."""
         self.loads_under_way = 0
+        self.awaited: set[object] = set()
+        """The slow commands for which somebody waits. A load is known by its model's number."""
         self.has_served = False
         self._memory_kills = memory_kills
         self._call_table = -1
         self._threads = threads
         self._demand_table = demand_table
         self._on_exit = on_exit
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finaliser may post at any moment.
         self._numbers = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
         self._outbox: queue.SimpleQueue[tuple[int, control.Command] | None] = queue.SimpleQueue()
         self._ping: Future[control.Report] | None = None
         self._pinged_at = 0.0
         self._is_busy = False
-        self._silent_seconds = 0.0
-        self._cpu_seconds = 0.0
+        self._judge: HangJudge | None = None
+        self._cancelled: dict[bytes, int] = {}
+        """For each open burst, its latest call that was cancelled."""
+        self._group_pipe: tuple[int, int] | None = None
         threading.Thread(target=self._supervise, name="worker", daemon=True).start()
 
     def post(self, command: control.Command) -> None:
+        with self._lock:
+            match command:
+                case control.Cancel(ticket, sequence) if ticket in self._cancelled:
+                    self._cancelled[ticket] = sequence
+                case control.CloseBurst(ticket):
+                    self._cancelled.pop(ticket, None)
         self._outbox.put((0, command))
 
     def submit(self, command: control.Command) -> Future[Any]:
@@ -92,11 +104,23 @@ class WorkerProcess:
             else:
                 number = next(self._numbers)
                 self._pending[number] = future
+                match command:
+                    case control.OpenBurst(ticket):
+                        self._cancelled[ticket] = -1
+                    case control.LoadModel(model):
+                        self.awaited.add(model)
+                        future.add_done_callback(lambda _: self.awaited.discard(model))
                 self._outbox.put((number, command))
         return future
 
     def call(self, command: control.Command, deadline: int | None) -> Any:
-        return await_answer(self.submit(command), deadline)
+        answer = self.submit(command)
+        if isinstance(command, control.ModelCommand | control.NeededLevels):
+            self.awaited.add(answer)
+        try:
+            return await_answer(answer, deadline)
+        finally:
+            self.awaited.discard(answer)
 
     def kill(self, exit_reason: str) -> None:
         with self._lock:
@@ -105,24 +129,20 @@ class WorkerProcess:
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
 
-    def check_health(self, elapsed: float, hang_timeout: float) -> None:
-        """Kills a stuck worker. Counts `elapsed`, not the clock, as the daemon may have paused."""
-        if not self.pid:  # The launcher has its own limit.
+    def check_health(self, elapsed: float, limit: HangLimit) -> None:
+        """Kills a stuck worker."""
+        if not self._judge:  # The launcher has its own limit.
             return
-        responsive = self._ping is None or self._ping.done()
-        is_loading = self.loads_under_way or not self.started.done()
-        self._silent_seconds = (
-            0 if responsive and not is_loading else self._silent_seconds + elapsed
+        is_starting = not self.started.done()
+        signs = Signs(
+            is_responsive=self._ping is None or self._ping.done(),
+            is_loading=is_starting or self.loads_under_way > 0,
+            has_awaited_command=is_starting or bool(self.awaited),
+            longest_run_seconds=self.report.longest_run_seconds,
         )
-        stuck = self.report.longest_run_seconds > hang_timeout
-        if self._silent_seconds > hang_timeout:
-            # Loading may take any time, and hold the GIL, for as long as it does some work.
-            before, self._cpu_seconds = self._cpu_seconds, self._read_cpu_seconds()
-            stuck |= not is_loading or self._cpu_seconds - before < hang_timeout / 100
-            self._silent_seconds = 0
-        if stuck:
-            self.kill(f"the worker was stuck for {hang_timeout:g} s (--hang-timeout)")
-        elif responsive and self._is_ping_due(hang_timeout):
+        if reason := self._judge.verdict(elapsed, limit, signs):
+            self.kill(reason)
+        elif signs.is_responsive and self._is_ping_due(limit.seconds):
             self._ping, self._pinged_at = self.submit(control.Ping()), monotonic()
 
     def _is_ping_due(self, hang_timeout: float) -> bool:
@@ -130,12 +150,12 @@ class WorkerProcess:
         pause = min(_IDLE_PING_SECONDS, hang_timeout / 8)
         return self._is_busy or monotonic() - self._pinged_at > pause
 
-    def _read_cpu_seconds(self) -> float:
-        try:
-            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
-        except OSError:
-            return 0.0
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    def _read_open_calls(self) -> list[running_calls.OpenCall]:
+        if self.exit_reason:  # Its table may be closed.
+            return []
+        with suppress(OSError, ValueError, struct.error):  # It has died just now.
+            return running_calls.read_open(self._call_table, self.pid, self._cancelled)
+        return []
 
     def _supervise(self) -> None:
         try:
@@ -172,10 +192,14 @@ class WorkerProcess:
         arguments = self.socket_path, os.getpid(), self._threads, _log.getEffectiveLevel()
         tables = self._demand_table, self._call_table
         if self.is_for_object:
+            self._group_pipe = os.pipe()
             process = self._launcher.start_object_worker(arguments, tables, self._environment)
+            # The worker dies with the daemon anyway, but the object's children would not.
+            processes.tie_group_to_pipe(process.pid, self._group_pipe)
         else:
             process = self._launcher.start_model_worker(arguments, tables, self._is_one_of_several)
         self.pid = process.pid
+        self._judge = HangJudge(process.pid, self._read_open_calls)
         if self.exit_reason:
             self.kill(self.exit_reason)
         return process
@@ -215,6 +239,8 @@ class WorkerProcess:
         remove(self.socket_path)
         if self._call_table >= 0:
             os.close(self._call_table)
+        for end in self._group_pipe or ():
+            os.close(end)
         with self._lock:
             was_killed, self.exit_reason = bool(self.exit_reason), self.exit_reason or exit_reason
             waiting = [*self._pending.values(), self.started]

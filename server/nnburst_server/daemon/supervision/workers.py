@@ -19,6 +19,7 @@ from ... import control
 from ...backends import DeviceInfo
 from ...contexts import Capabilities
 from ...statistics.counters import Counters
+from .hangs import HangLimit
 from .launcher import Launcher
 from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess
@@ -104,6 +105,7 @@ class Workers:
     def release(self, worker: WorkerProcess, model: int, may_reuse: bool = True) -> Counters | None:
         """Unloads a model. A worker that is left empty becomes a spare if it is healthy."""
         is_healthy, counters = False, None
+        worker.awaited.discard(model)
         if not worker.loads_under_way or self._models[worker] > 1:
             try:
                 counters = worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
@@ -118,14 +120,16 @@ class Workers:
                 worker.kill(_NOT_NEEDED)
         return counters
 
-    def tick(self, elapsed: float, hang_timeout: float, expects_a_load: bool) -> None:
+    def tick(self, elapsed: float, limit: HangLimit, expects_a_load: bool) -> None:
         """`expects_a_load` means that a call may need an unloaded model at any time."""
         self._memory_kills.look()
         self._launcher.collect_orphans()
         with self._lock:
             self._all = [worker for worker in self._all if not worker.exited.is_set()]
             for worker in self._all:
-                worker.check_health(elapsed, hang_timeout)
+                # Nobody ever gives a probe up, so one that only waits would never end.
+                is_hard = limit.is_hard or worker is self._prober
+                worker.check_health(elapsed, limit._replace(is_hard=is_hard))
             self._adjust_spares(needs_one=expects_a_load or self._starts_are_slow)
 
     def refresh_reports(self) -> None:

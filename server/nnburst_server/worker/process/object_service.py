@@ -60,7 +60,9 @@ class ObjectService(Service):
         forks.watch()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
         hosted = build(command.file, loop, self._note_source)
-        return ObjectHandler(command, hosted, Lanes(loop, self._scheduler.run_between_calls))
+        handler = ObjectHandler(command, hosted, Lanes(loop, self._scheduler.run_between_calls))
+        forks.withhold_locks(hosted.page.name)
+        return handler
 
     def _note_source(self, path: str) -> None:
         with suppress(OSError):

@@ -17,7 +17,8 @@ from typing import Any
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.contract import errors, limits
 from nnburst_shared.contract.types import Interface
-from nnburst_shared.system import capacity, sockets
+from nnburst_shared.system import capacity, forking, sockets
+from nnburst_shared.system.weak_bag import WeakBag
 
 from ... import control
 from ...backends import DeviceInfo
@@ -74,6 +75,8 @@ class Service(ABC):
         self._channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
         self._mappings: weakref.WeakValueDictionary[int, ClientMappings]
         self._mappings = weakref.WeakValueDictionary()
+        self._peers: WeakBag[socket.socket] = WeakBag()
+        forking.watch(self)
 
     def run(self) -> None:
         """Returns when the daemon has gone."""
@@ -104,6 +107,13 @@ class Service(ABC):
             handler = self._open_model(command, threads, budget if is_automatic else 0)
         self._models.add(handler, threads, is_automatic)
         return handler.interface
+
+    def _after_fork(self) -> None:
+        """A child that kept the sockets would hide the worker's death from clients and daemon."""
+        self._send_lock = threading.Lock()
+        self._daemon.close()
+        for inherited in self._listener, *self._peers:
+            inherited.close()
 
     def _notify(self, event: control.Event) -> None:
         self._send(0, event)
@@ -217,6 +227,7 @@ class Service(ABC):
 
     def _accept(self) -> None:
         if peer := sockets.accept(self._listener):
+            self._peers.add(peer)
             self._selector.register(peer, selectors.EVENT_READ, lambda: self._greet(peer))
 
     def _greet(self, peer: socket.socket) -> None:

@@ -83,6 +83,7 @@ class Scheduler:
             record = self._calls.record_of(number)
             channel = Channel(peer, descriptor, version, number, burst, record)
             self.channels[number] = channel
+            self._calls.set_place(number, burst.settings.ticket, channel.mailbox_address)
             self._queues.open(channel, partial(self._recall, weakref.ref(channel)))
             self._find_rivals(channel)
             answer, descriptors = bytes((version,)), [descriptor]
@@ -268,6 +269,7 @@ class Scheduler:
         channel.burst.add_native_counts(is_closing=True)
         with self._lock:
             self._queues.close(channel.number)
+            self._calls.set_place(channel.number)
             del self.channels[channel.number]
         channel.close()
 
