@@ -9,7 +9,7 @@ from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.fingerprint import MAIN_NAMES
 from nnburst_shared.objects.plans import plan_object
-from nnburst_shared.objects.recipe import Surroundings
+from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after
@@ -65,10 +65,10 @@ def share(
     else:
         plan = plan_object(_surroundings, factory, args=args, kwargs=kwargs, name=name, **settings)
         engine = {"threads": threads, "max_batch": plan.max_batch}
-        sources = [
-            hal.PythonObject(identity, plan.label, plan.terms, replicas, plan.content, plan.code)
-            for identity in plan.identities
-        ]
+        # During a worker's import, reading them all would make them part of that object's identity.
+        variables = None if hosting.importing else dict(os.environb)
+        common = plan.label, plan.terms, replicas, plan.content, plan.code, variables
+        sources = [hal.PythonObject(identity, *common) for identity in plan.identities]
     path = chosen_path(address)
     specs = [LoadSpec(source, path, "cpu", None, "channel", engine) for source in sources]
     handle = ObjectHandle(list(map(ResilientObject, specs)), timeout, call_timeout)

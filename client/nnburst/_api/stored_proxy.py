@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.system.paths import is_installed
 
 from .. import hal
 from .._calls.load_spec import LoadSpec
-from .._calls.resilient_object import ResilientObject
+from .._calls.resilient_object import Ingredients, ResilientObject
 from .object_handle import ObjectHandle
 
 _FORMAT = 3
@@ -17,8 +18,11 @@ def dump(handle: ObjectHandle) -> tuple[Any, ...]:
     replicas = []
     for shared in (caller.shared for caller in handle.callers):
         shared.check_open()
-        spec = vars(shared.spec) | {"source": tuple(shared.spec.source)}
-        replicas.append((spec, shared.changed_page))
+        source, (files, checksums) = tuple(shared.spec.source), shared.ingredients
+        # A pickle holds no variable, since some are secrets. And it must outlast an upgrade.
+        spec = vars(shared.spec) | {"source": source if shared.spec.followed else source[:-1]}
+        own_files = [file for file in files if not is_installed(file[0])]
+        replicas.append((spec, shared.changed_page, own_files, checksums))
     is_name = bool(handle.callers[0].shared.spec.followed)
     return _FORMAT, is_name, replicas, handle.timeout, handle.call_timeout, handle.facts
 
@@ -31,8 +35,10 @@ def load(version: int, *state: Any) -> ObjectHandle:
     )
     kind = hal.FollowedName if is_name else hal.PythonObject
     objects = [
-        ResilientObject(LoadSpec(**spec | {"source": kind(*spec["source"])}), changed)
-        for spec, changed in replicas
+        ResilientObject(
+            LoadSpec(**spec | {"source": kind(*spec["source"])}), changed, Ingredients(*read)
+        )
+        for spec, changed, *read in replicas
     ]
     handle = ObjectHandle(objects, timeout, call_timeout)
     if facts:
@@ -44,10 +50,13 @@ def _from_earlier_format(
     version: int, specs: list[Any], is_stateful: bool, call_timeout: float | None, _: object
 ) -> tuple[Any, ...]:
     """Format 1 is of a factory, and 2 of a name. Their recipes do not say `stateful`."""
-    for spec in specs if version == 1 and is_stateful else ():
-        *head, content, code = spec["source"]
+    for spec in specs if version == 1 else ():
+        identity, label, terms, count, content, _ = spec["source"]
         settings, pickles = content.split(b"\n", 1)
-        settings = json.dumps(json.loads(settings) | {"stateful": True}).encode()
-        spec["source"] = *head, b"\n".join((settings, pickles)), code
+        settings = json.dumps(json.loads(settings) | {"stateful": is_stateful or None}).encode()
+        # The arguments were summed up in another way, and so was the code.
+        terms = terms | {"stateful": repr(is_stateful or None)}
+        terms.pop("the arguments" if "'<" in terms.get("the arguments", "") else "", None)
+        spec["source"] = identity, label, terms, count, b"\n".join((settings, pickles)), {}
     changed = "an object of an earlier release" if is_stateful else ""
-    return version == 2, [(spec, changed) for spec in specs], None, call_timeout, {}
+    return version == 2, [(spec, changed, [], {}) for spec in specs], None, call_timeout, {}

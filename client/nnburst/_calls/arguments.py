@@ -17,6 +17,8 @@ from .resilient_object import ResilientObject
 
 
 class ArgumentPickler(ValuePickler):
+    is_for_worker = True
+
     def __init__(self, shared: ResilientObject) -> None:
         super().__init__()
         self._shared = shared

@@ -1,6 +1,7 @@
 """All that it takes to load the same model again, in any process."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -61,7 +62,9 @@ class LoadSpec:
             return self
         return replace(self, address=chosen_path(None), origin=self.origin._replace(node=node))
 
-    def prepare(self, device: hal.Device, deadline: int | None) -> hal.PreparedModel:
+    def prepare(
+        self, device: hal.Device, deadline: int | None, before_sending: Callable[[], None]
+    ) -> hal.PreparedModel:
         # The followers of an object have its `max_batch` only to size their own queues.
         engine = {} if isinstance(self.source, hal.FollowedName) else self.engine
 
@@ -80,6 +83,7 @@ class LoadSpec:
         if self.digest and (self.origin or not is_path):
             with suppress(InvalidArgumentError):  # Spares sending the content again.
                 return attempt(_ALREADY_LOADED)
+        before_sending()
         if not (self.origin and self.origin.reference):
             return attempt(self.source)
         if not followed and (not is_path or os.path.exists(str(self.source))):

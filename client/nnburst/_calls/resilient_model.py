@@ -117,6 +117,9 @@ class ResilientPreparedModel:
         self._preparing, self._lost_states, self.has_run = {}, [], False
         self._connection = self._device = self._prepared = None
 
+    def _check_ingredients(self) -> None:
+        """Raises if the source would now give another model. For a file, the driver checks that."""
+
     def _has_lost_state(self, new: hal.PreparedModel) -> bool:
         return (self._prepared or new).is_stateful and self.has_run
 
@@ -134,7 +137,7 @@ class ResilientPreparedModel:
                 )
                 self._device = device = connection.device(spec.device or "cpu", deadline=deadline)
             # The dead one is kept until now, so that the driver goes on reloading the model.
-            prepared = spec.prepare(device, deadline)
+            prepared = spec.prepare(device, deadline, self._check_ingredients)
             if self._has_lost_state(prepared):
                 self._lost_states = [None]
             self.has_run = False

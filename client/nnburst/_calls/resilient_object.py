@@ -1,15 +1,30 @@
 """A shared object that is built again when its worker or its daemon dies."""
 
+import os
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.objects import hosting
+from nnburst_shared.objects.reads import FileRead, Reads, describe_change
 from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, HAS_CHANGED, StatusPage
 
 from .. import hal
 from .load_spec import LoadSpec
 from .resilient_model import ResilientPreparedModel
+
+
+class Ingredients(NamedTuple):
+    """What an object was built from, in plain data."""
+
+    files: Sequence[tuple[str, str, str]]
+    checksums: Mapping[str, int]
+    """Of the variables that the user's own code read."""
+
+
+_UNKNOWN = Ingredients((), {})
 
 
 class ResilientObject(ResilientPreparedModel):
@@ -18,12 +33,15 @@ class ResilientObject(ResilientPreparedModel):
     _closed_reason = "the object has been released"
     _loss = "the object has been built anew, and has lost what earlier calls changed"
 
-    def __init__(self, spec: LoadSpec, changed: str = "") -> None:
-        """`changed` is from `changed_page`, in the process that pickled it."""
+    def __init__(
+        self, spec: LoadSpec, changed: str = "", ingredients: Ingredients = _UNKNOWN
+    ) -> None:
+        """The last two are its `changed_page` and `ingredients`, in the process that pickled it."""
         super().__init__(spec)
         self.page: StatusPage | None = None
         """That of the latest object that this client has had."""
         self._changed_elsewhere = changed
+        self._ingredients_elsewhere = ingredients
         self._reported = ""
 
     @property
@@ -32,6 +50,16 @@ class ResilientObject(ResilientPreparedModel):
         if page := self.page:
             return page.name if page.words[HAS_CHANGED] else ""
         return self._changed_elsewhere
+
+    @property
+    def ingredients(self) -> Ingredients:
+        if not self.page or self.spec.followed:
+            return self._ingredients_elsewhere
+        reads = Reads.from_journal(self.page.journal)
+        names = (name for name, read in reads.variables.items() if read.is_by_own_code)
+        checksums = {name: self._checksum(name) for name in names}
+        files = [(path, stamp, digest) for path, stamp, digest in reads.files.values()]
+        return Ingredients(files, {**checksums, **self._ingredients_elsewhere.checksums})
 
     @property
     def named_call_timeout(self) -> float | None:
@@ -50,15 +78,34 @@ class ResilientObject(ResilientPreparedModel):
         """For a loss that has reached only a background thread."""
         self._lost_states = [None]
 
+    def _check_ingredients(self) -> None:
+        files, checksums = self.ingredients
+        changes = [
+            f"the variable {n!r}" for n, was in checksums.items() if self._checksum(n) != was
+        ]
+        changes += (repr(file[0]) for file in files if FileRead(*file).differs_from(file[0]))
+        if changes and isinstance(source := self.spec.source, hal.PythonObject):
+            raise InvalidArgumentError(describe_change(repr(source.label), changes[0]))
+
+    def _checksum(self, variable: str) -> int:
+        """Too short to give a secret away."""
+        variables = getattr(self.spec.source, "environment", None) or os.environb
+        return zlib.crc32(repr(variables.get(os.fsencode(variable))).encode()) & 0xFFFF
+
     def _has_lost_state(self, new: hal.PreparedModel) -> bool:
         name, lost = new.engine_facts["status_page"], self.changed_page
-        if name == hosting.status_page:
-            new.close()
-            raise InvalidArgumentError(
-                "the object has used a proxy of itself, and would wait for itself; use `self`"
-            )
         try:
-            self.page = StatusPage.attach(name)
+            if name == hosting.status_page:
+                raise InvalidArgumentError(
+                    "the object has used a proxy of itself, and would wait for itself; use `self`"
+                )
+            if new.digest != self.spec.digest:
+                self._check_ingredients()  # One may have changed during the building.
+        except InvalidArgumentError:
+            new.close()
+            raise
+        try:
+            self.page = StatusPage.attach(name, new.engine_facts["status_page_bytes"])
         except InvalidArgumentError:
             raise DeadObjectError("the object's worker has died") from None
         self.spec = replace(self.spec, digest=new.digest)

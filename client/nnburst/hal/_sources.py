@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.paths import portable_model
+from nnburst_shared.system.paths import is_standard, portable_model
 
 from ._memory import Memory
 
@@ -27,6 +28,8 @@ class PythonObject(NamedTuple):
     replicas: int
     content: bytes
     code: dict[str, bytes]
+    environment: Mapping[bytes, bytes] | None = None
+    """The default is this process's, when it prepares."""
 
 
 class ServedName(str):
@@ -73,11 +76,14 @@ def described(model: AnySource) -> Iterator[pb.Model]:
     """Yields the model as a message. The shared memory that it names lasts for the block."""
     if isinstance(model, PythonObject):
         with _in_shared_memory(model.content) as content:
-            # This process's own, so that a pickled proxy holds none of its secrets.
-            variables = [b"=".join(entry) for entry in os.environb.items()]
+            variables = os.environb if model.environment is None else model.environment
+            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
             fields: dict[str, Any] = model._asdict() | {
                 "content": content,
-                "environment": variables,
+                "environment": map(b"=".join, variables.items()),
+                "interpreter": os.fsencode(_interpreter()),
+                # A file of the user's must not take the place of a module that the worker needs.
+                "search_path": map(os.fsencode, sorted(path, key=is_standard, reverse=True)),
             }
             yield pb.Model(python_object=pb.PythonObject(**fields))
     elif isinstance(model, FollowedName):
@@ -95,6 +101,12 @@ def described(model: AnySource) -> Iterator[pb.Model]:
     else:
         with _in_shared_memory(source) as content:
             yield pb.Model(file=pb.ModelFile(content=content))
+
+
+def _interpreter() -> str:
+    """A program that embeds Python, such as uWSGI, gives itself as `sys.executable`."""
+    is_python = os.path.basename(sys.executable or "").startswith("python")
+    return sys.executable if is_python else os.path.join(sys.exec_prefix, "bin", "python3")
 
 
 @contextmanager

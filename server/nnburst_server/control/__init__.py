@@ -4,13 +4,12 @@ The daemon sends `(number, command)`, and the worker answers `(number, result or
 the number is 0. The worker sends `(0, event)` of its own accord.
 """
 
-import hashlib
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
+from nnburst_shared.objects.reads import Record
 
 from ..backends import DeviceInfo, ModelFile
 from ..statistics.counters import Counters
@@ -19,6 +18,8 @@ from ..tensors.weights import WeightFile
 
 DEMAND_TABLE_BYTES = 16 << 10
 """Of the memory in which the workers of a driver tell one another their load."""
+CALLERS_PYTHONPATH = "_NNBURST_PYTHONPATH"
+"""An object's worker starts with a PYTHONPATH of the daemon's making, and then takes this one."""
 WARMING_SECONDS = 10.0
 """The longest that a new version's first run is waited for."""
 
@@ -264,32 +265,7 @@ class RunningAlone:
     is_running: bool
 
 
-@dataclass(frozen=True)
-class SourceRead:
-    """A Python object's worker has read this file."""
-
-    path: str
-    stamp: tuple[int, int]
-    digest: bytes
-
-    @classmethod
-    def of(cls, path: str) -> "SourceRead":
-        with open(path, "rb") as file:
-            found = os.fstat(file.fileno())
-            # Reading a large library would take long, and nobody touches one without changing it.
-            content = file.read() if path.endswith(".py") else b"%d" % found.st_mtime_ns
-        return cls(path, (found.st_size, found.st_ctime_ns), hashlib.sha256(content).digest())
-
-    def has_changed(self) -> bool:
-        try:
-            found = os.stat(self.path)
-            is_touched = (found.st_size, found.st_ctime_ns) != self.stamp
-            return is_touched and self.of(self.path).digest != self.digest
-        except OSError:
-            return True
-
-
-Event = FirstAnswer | RunningAlone | SourceRead
+Event = FirstAnswer | RunningAlone | Record
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def _serve(
         chores.do()
         # A driver that has lost its address can get no further clients.
         longest_idle = 0 if arguments.on_demand and not claim.is_held else arguments.idle_exit
-        if longest_idle and driver.names.has_published:
+        if longest_idle and (driver.names.has_published or driver.models.awaits_a_retry()):
             continue
         if min(driver.sessions.idle_seconds, runner.idle_seconds) > longest_idle:
             break

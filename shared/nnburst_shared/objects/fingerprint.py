@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -17,6 +17,7 @@ import cloudpickle
 from .tensors import is_plain_tensor, tensor_bytes
 
 MAIN_NAMES = "__main__", "__mp_main__"
+_INCIDENTAL = {"__slotnames__", "__annotations_cache__", "__firstlineno__", "_abc_impl"}
 _MODULE_FACTS = {"__file__", "__name__", "__package__", "__path__"}
 
 
@@ -31,6 +32,20 @@ def fingerprint(value: object, modules: Iterable[str] = ()) -> bytes:
     return digest.digest()
 
 
+def shallow_fingerprint(value: object) -> bytes:
+    """It is the same in another script: it has only the names of classes and of functions."""
+    digest = hashlib.sha256()
+    pickler = _Shallow(SimpleNamespace(write=digest.update), protocol=pickle.HIGHEST_PROTOCOL)
+    pickler.modules = set()
+    pickler.dump(value)
+    return digest.digest()
+
+
+def members_of(kind: type) -> dict[str, Any]:
+    """Without those that Python adds as the class is used, or that tell where it was written."""
+    return {name: member for name, member in vars(kind).items() if name not in _INCIDENTAL}
+
+
 def pickle_main_by_value() -> None:
     """A spawned process has its script as `__mp_main__`, which no other process can import."""
     if module := sys.modules.get("__mp_main__"):
@@ -39,6 +54,13 @@ def pickle_main_by_value() -> None:
 
 class _Canonical(cloudpickle.Pickler):  # type: ignore[misc]
     modules: set[str]
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            for name in _INCIDENTAL:
+                reduced[2][0].pop(name, None)
+        return reduced
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -60,6 +82,15 @@ class _Canonical(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is FunctionType or isinstance(value, type):
             self.modules.add(value.__module__ or "")
         return None
+
+
+class _Shallow(_Canonical):
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return [value.co_code, value.co_names, value.co_varnames, value.co_consts]
+        if type(value) is FunctionType or isinstance(value, type):
+            return [value.__module__, value.__qualname__]
+        return super().persistent_id(value)
 
 
 def _origin(package: str) -> object:

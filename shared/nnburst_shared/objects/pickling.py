@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from ..contract.types import Array
 from .classes import reduce_class
+from .scripts import make_function, name_in_main
 from .tensors import (
     copy_tensor,
     is_plain_tensor,
@@ -34,6 +35,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     brings_tensors_to_host = False
     """If so it also takes them out of autograd."""
+    is_for_worker = False
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -68,8 +70,13 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             base: Any = list if isinstance(value, list) else dict
             return _filled, (type(value), base, base.copy(value)), value.__getstate__()
         reduced = super().reducer_override(value)
-        is_by_value = reduced is not NotImplemented and isinstance(value, type)
-        return reduce_class(value) if is_by_value and value.__module__ != "builtins" else reduced
+        if reduced is NotImplemented or value.__module__ == "builtins":
+            return reduced
+        if isinstance(value, type):
+            return reduce_class(value, reduced, self.is_for_worker)
+        if self.is_for_worker and (name := name_in_main(value)):
+            return make_function, (name, *reduced[:2]), *reduced[2:]
+        return reduced
 
     def is_shared(self, address: int) -> bool:
         """Whether that memory is from `empty`, so that the caller must see what a call writes."""

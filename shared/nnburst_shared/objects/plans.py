@@ -5,14 +5,24 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..contract import limits, wire
 from ..contract.errors import InvalidArgumentError
-from .fingerprint import MAIN_NAMES, fingerprint, pickle_main_by_value
-from .recipe import Surroundings, write_recipe
+from .fingerprint import (
+    MAIN_NAMES,
+    fingerprint,
+    members_of,
+    pickle_main_by_value,
+    shallow_fingerprint,
+)
+from .functions import globals_of, is_generated, only_returns_a_variable
+from .recipe import write_recipe
+from .surroundings import Surroundings
 
 _DEFAULT_MAX_BATCH = 32
+_NOT_CLASS_DATA = "__dict__", "__weakref__", "__doc__"
 _IMPORT_NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
 
@@ -58,13 +68,15 @@ def plan_object(
     label, surroundings = _label(factory), find_surroundings()._replace(**settings)
     pickle_main_by_value()
     try:
-        content, code = write_recipe(surroundings, factory, args, kwargs)
+        content, definitions = write_recipe(surroundings, factory, args, kwargs)
         arguments = args, sorted(kwargs.items())
         if name is None:
             modules = [factory.partition(":")[0]] if isinstance(factory, str) else []
             identity = fingerprint((factory, arguments, terms, surroundings.directory), modules)
+            code = {}
         else:
             identity = name.encode(errors="surrogatepass")
+            code = _digests(label, definitions)
             terms |= {
                 "the factory": re.split("[:.]", label)[-1],
                 "the arguments": _summary(arguments),
@@ -122,8 +134,27 @@ def _label(factory: str | Callable[..., Any]) -> str:
     return f"{module}:{named.__qualname__}"
 
 
+def _digests(label: str, definitions: Sequence[type | FunctionType]) -> dict[str, bytes]:
+    """Of each thing whose edit makes a named object another. The data in a closure is not one."""
+    parts: dict[str, list[object]] = {}
+    if (module := label.partition(":")[0]) != "__main__":
+        parts["the module"] = [module]
+    for found in definitions:
+        if isinstance(found, type):
+            data = {n: m for n, m in members_of(found).items() if n not in _NOT_CLASS_DATA}
+            parts.setdefault(ascii(found.__qualname__), []).append((found.__bases__, data))
+        elif only_returns_a_variable(found) and label.endswith(found.__qualname__):
+            parts.pop("the module", None)  # Each caller has made its own object to start from.
+        else:
+            code = found.__code__, found.__defaults__, found.__kwdefaults__
+            parts.setdefault(ascii(found.__qualname__), []).append(code)
+            used = {} if is_generated(found) else globals_of(found)
+            parts |= {f"global {name!a}": [value] for name, value in used.items()}
+    return {name: shallow_fingerprint(part) for name, part in parts.items()}
+
+
 def _summary(arguments: object) -> str:
-    """Equal for equal arguments. Of one that has no sure equality, it tells only the type."""
+    """Equal for equal arguments, and short enough for a message."""
 
     def plain(value: object) -> object:
         if isinstance(value, list | tuple):
@@ -133,7 +164,11 @@ def _summary(arguments: object) -> str:
         if isinstance(value, PurePath):
             return str(value)
         is_plain = isinstance(value, str | bytes | int | float | None)
-        return value if is_plain else f"<{type(value).__name__}>"
+        return (
+            value
+            if is_plain
+            else f"<{type(value).__name__} {shallow_fingerprint(value).hex()[:16]}>"
+        )
 
     text = ascii(plain(arguments))
     return (

@@ -1882,19 +1882,23 @@ class PythonObject(google.protobuf.message.Message):
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     CODE_FIELD_NUMBER: builtins.int
+    INTERPRETER_FIELD_NUMBER: builtins.int
+    SEARCH_PATH_FIELD_NUMBER: builtins.int
     identity: builtins.bytes
-    """Preparations with equal identities get one object, until its code changes."""
+    """Preparations with equal identities get one object, if what its building read is equal too."""
     label: builtins.str
     """For `status` and the log."""
     replicas: builtins.int
     """How many objects share the cores, this one included."""
+    interpreter: builtins.bytes
+    """The Python that runs the worker, and the folders from which it imports as it starts."""
     @property
     def terms(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What those preparations must agree on, by name. One that differs is refused."""
 
     @property
     def environment(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Entries NAME=VALUE, which the worker gets on top of the driver's own."""
+        """The worker's variables, as NAME=VALUE."""
 
     @property
     def content(self) -> global___Memory:
@@ -1902,8 +1906,10 @@ class PythonObject(google.protobuf.message.Message):
 
     @property
     def code(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
-        """A digest of each function that `content` holds by value. One that differs means a new object."""
+        """A digest of each definition that `content` holds by value. One that differs means a new object."""
 
+    @property
+    def search_path(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -1914,9 +1920,11 @@ class PythonObject(google.protobuf.message.Message):
         environment: collections.abc.Iterable[builtins.bytes] | None = ...,
         content: global___Memory | None = ...,
         code: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        interpreter: builtins.bytes = ...,
+        search_path: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["content", b"content"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "content", b"content", "environment", b"environment", "identity", b"identity", "label", b"label", "replicas", b"replicas", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "content", b"content", "environment", b"environment", "identity", b"identity", "interpreter", b"interpreter", "label", b"label", "replicas", b"replicas", "search_path", b"search_path", "terms", b"terms"]) -> None: ...
 
 global___PythonObject = PythonObject
 

@@ -47,6 +47,11 @@ def is_installed(path: str) -> bool:
     return is_package or path.startswith(_STANDARD_LIBRARY)
 
 
+def is_standard(folder: str) -> bool:
+    """Whether an entry of `sys.path` is part of the standard library."""
+    return os.path.join(folder, "") == _STANDARD_LIBRARY or folder.endswith("/lib-dynload")
+
+
 def portable_model(given: str | os.PathLike[str]) -> str | bytes:
     """A model's portable path, or else its content: a pipe or a deleted file has no such path."""
     path = portable_path(given)

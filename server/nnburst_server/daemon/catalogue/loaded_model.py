@@ -127,6 +127,8 @@ class LoadedModel:
         self.restarts = 0
         self.retry_at = 0.0
         """When a FAILED model is next loaded."""
+        self.kept_until = 0.0
+        """It stays until then though nobody holds it."""
         self.past_counters = Counters()
         self._sources = [source]
         self._workers = workers
@@ -209,7 +211,8 @@ class LoadedModel:
         if not source:
             beside = predecessor.replica.worker if predecessor and predecessor.is_update else None
             return workers.acquire(self.key.device, beside)
-        return workers.start_for_object(source.environment(self.key.options.threads, workers.cores))
+        source.expect(self.key.digest)
+        return workers.start_for_object(source.host(self.key.options.threads, workers.cores))
 
     def _wait_until_due(self) -> bool:
         """Returns False if the model is retired before it is due to be loaded."""
@@ -286,6 +289,8 @@ class LoadedModel:
                 worker.pid,
             )
             self.life.move(LOADED)
+            if self.object_source:
+                self.object_source.is_built = True
             self.replica, self.interface = replica, replica.interface
             self._used_at = checked_at = monotonic()
             self._changed.notify_all()

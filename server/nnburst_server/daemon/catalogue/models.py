@@ -4,13 +4,13 @@ import copy
 import gc
 import math
 import threading
-import weakref
 from collections.abc import Callable
 from time import monotonic
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import (
     DeadObjectError,
+    Error,
     InvalidArgumentError,
     MissedDeadlineError,
     past_limit,
@@ -19,8 +19,9 @@ from nnburst_shared.system.clock import seconds_left
 
 from ..supervision.workers import Workers
 from . import backoff
+from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
-from .model_states import FAILED, READY, RETIRE, UNLOADED
+from .model_states import FAILED, LOADING, READY, RETIRE, UNLOADED
 from .object_sources import ObjectSource
 from .sources import Source
 from .versions import ModelKey
@@ -29,6 +30,9 @@ from .versions import ModelKey
 _LONGEST_WAIT_SECONDS = 1.0
 _CALLER_CHECK_SECONDS = 0.1
 _TICKS_TO_UNLOAD = 3
+_SECONDS_FOR_A_RETRY = 60.0
+# The end of a call reaches the daemon a little before the caller's deadline.
+_NEAR_DEADLINE_SECONDS = 0.1
 
 
 class Catalogue:
@@ -38,8 +42,7 @@ class Catalogue:
         self.idle_limit = math.inf
         """The driver's `--idle-unload`."""
         self._workers = workers
-        self._objects: weakref.WeakValueDictionary[bytes, ObjectSource]
-        self._objects = weakref.WeakValueDictionary()
+        self._finding = KeyedLocks()
         self._closed = False
         self._collections_due = 0
 
@@ -52,24 +55,55 @@ class Catalogue:
                     return model.replica.source
         raise InvalidArgumentError("the driver holds no model with that digest")
 
-    def current_object(self, wanted: ObjectSource) -> ObjectSource:
-        """The object that has this identity, unless its code has changed. Else `wanted` itself."""
-        with self.changed:
-            known = self._objects.setdefault(wanted.identity, wanted)
-            holders = (model for model in self.loaded.values() if model.object_source is known)
-            worker = next((model.worker for model in holders), None)
-            known.check_terms(wanted)
-        files = worker.sources.copy().values() if worker else ()
-        is_stale = known.has_other_code(wanted) or any(file.has_changed() for file in files)
-        with self.changed:
-            if is_stale and self._objects.get(wanted.identity) is known:
-                del self._objects[wanted.identity]
-            return self._objects.setdefault(wanted.identity, wanted)
+    def await_object(
+        self,
+        hold: Hold,
+        key: ModelKey,
+        wanted: ObjectSource,
+        deadline: int | None,
+        is_wanted: Callable[[], bool],
+    ) -> Replica:
+        """`attach` and `await_ready` for an object that is as `wanted` would be built.
 
-    def replace_object(self, source: ObjectSource) -> None:
-        """From now on, this is the object that `share` finds under its identity."""
+        A building shows only as it goes what it reads. So a caller that has joined one may have to
+        leave it again.
+        """
+        failed: set[ObjectSource] = set()
+
+        def may_suit() -> bool:
+            return is_wanted() and not found.differing_variable(wanted)
+
+        try:
+            while True:
+                with self._finding[wanted.identity]:
+                    found_key, found = self._find_object(wanted, failed) or (key, wanted)
+                    was_built = found.is_built
+                    self.attach(hold, found_key, found)
+                if found is wanted or was_built:
+                    return self.await_ready(hold, deadline, is_wanted)
+                try:
+                    self.await_ready(hold, deadline, may_suit)
+                except Error:
+                    if not (seconds_left(deadline) and is_wanted()) or found.suits(wanted):
+                        raise
+                    failed.add(found)
+        except BaseException:
+            self.release(hold)
+            raise
+
+    def _find_object(
+        self, wanted: ObjectSource, failed: set[ObjectSource]
+    ) -> tuple[ModelKey, ObjectSource] | None:
         with self.changed:
-            self._objects[source.identity] = source
+            newest_first = [
+                (model.key, source, bool(model.holds))
+                for model in reversed(self.loaded.values())
+                if (source := model.object_source) and source.identity == wanted.identity
+            ]
+        for source in [source for _, source, is_held in newest_first if is_held][:1]:
+            source.refuse_conflict(wanted)
+        usable = ((key, source) for key, source, _ in newest_first if source not in failed)
+        return next((pair for pair in usable if pair[1].suits(wanted)), None)
 
     def set_idle_limit(self, seconds: float) -> None:
         with self.changed:
@@ -89,8 +123,6 @@ class Catalogue:
                 )
             if (model := self.loaded[key]) is not hold.model:
                 self.release(hold)
-            if model.object_source:  # It may have been retired since `current_object`.
-                self._objects.setdefault(model.object_source.identity, model.object_source)
             hold.model = model
             model.holds.add(hold)
             model.add_source(source)
@@ -106,9 +138,13 @@ class Catalogue:
                 while not (replica := self._await_ready(hold, deadline, is_wanted)):
                     pass  # Its name has a new version.
             except BaseException:
+                model, left = hold.model, seconds_left(deadline, 1.0)
+                is_building = model and model.object_source and model.life.state is LOADING
+                if model and is_building and not hold.name and left < _NEAR_DEADLINE_SECONDS:
+                    model.kept_until = monotonic() + _SECONDS_FOR_A_RETRY
                 self.release(hold)
                 raise
-            hold.replica = replica
+            hold.replica, replica.model.kept_until = replica, 0.0
             return replica
 
     def release(self, hold: Hold) -> None:
@@ -119,9 +155,15 @@ class Catalogue:
             model.holds.remove(hold)
             # A crashed model stays a while, or every new load would start its backoff anew.
             is_backing_off = model.life.state is FAILED and isinstance(model.error, DeadObjectError)
-            if not model.holds and (hold.name or not is_backing_off):
+            is_kept = is_backing_off or model.kept_until > monotonic()
+            if not model.holds and (hold.name or not is_kept):
                 self._retire(model)
             self.changed.notify_all()
+
+    def awaits_a_retry(self) -> bool:
+        with self.changed:
+            models = self.loaded.values()
+            return any(m.kept_until > monotonic() and m.life.state is not FAILED for m in models)
 
     def has_unloaded(self) -> bool:
         with self.changed:
@@ -131,7 +173,7 @@ class Catalogue:
         with self.changed:
             for model in list(self.loaded.values()):
                 forgotten_at = model.retry_at + backoff.LONGEST_SECONDS
-                if not model.holds and monotonic() > forgotten_at:
+                if not model.holds and monotonic() > max(forgotten_at, model.kept_until):
                     self._retire(model)
         if self._collections_due:
             self._collections_due -= 1
@@ -175,6 +217,4 @@ class Catalogue:
         model.life.move(RETIRE)
         del self.loaded[model.key]
         self._collections_due = _TICKS_TO_UNLOAD
-        if (source := model.object_source) and self._objects.get(source.identity) is source:
-            del self._objects[source.identity]
         self.changed.notify_all()

@@ -28,7 +28,6 @@ from .departures import Departure
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .models import Catalogue
-from .object_sources import ObjectSource
 from .snapshots import snapshot
 from .sources import Source
 from .versions import ModelSpec, Overlay, Version
@@ -259,8 +258,6 @@ class Names:
             holds = [Hold(name=version.name) for _ in version.replicas]
             for hold, overlay in zip(holds, version.own_overlays, strict=True):
                 self._attach(hold, version, overlay)
-                if isinstance(source := version.spec_for(overlay).source, ObjectSource):
-                    self._models.replace_object(source)
             departure, is_new = Departure(self._models), not version.has_same_models(entry.version)
             for hold in self._followers(version.name):
                 self._move(hold, version, departure, is_update)

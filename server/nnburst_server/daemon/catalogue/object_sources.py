@@ -1,20 +1,34 @@
-"""A Python object's recipe. The daemon stores it, and never reads it."""
+"""A Python object's recipe, and whether the object suits another caller."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.objects.reads import Reads, describe_change
+from nnburst_shared.objects.surroundings import Surroundings
+from nnburst_shared.system.paths import is_installed
 
 from ...backends import ModelFile
+from ...control import CALLERS_PYTHONPATH
+from ..supervision.launcher import ObjectHost
+from .object_variables import differing_variable
 from .sources import Content, Source, StoredBytes
 
-_THREAD_VARIABLES = b"OMP_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS"
-# They choose the worker's own code, or how it talks to the daemon.
-_DRIVERS_VARIABLES = b"PYTHONHOME", b"PYTHONPATH", b"NNBURST_POLLING", b"_NNBURST_LOG_LEVEL"
+_THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
+_POLLING = "NNBURST_POLLING"
+
+
+class Caller(NamedTuple):
+    """The process whose Python and variables the worker gets."""
+
+    interpreter: str
+    search_path: Sequence[str]
+    variables: Mapping[str, str]
 
 
 class ObjectSource(Source):
-    """Its digest stands for this one object. Its identity is shared by later versions."""
+    """Its digest stands for this one object. Others may have the same identity."""
 
     is_kept = True
 
@@ -26,40 +40,96 @@ class ObjectSource(Source):
         terms: Mapping[str, str],
         code: Mapping[str, bytes],
         replicas: int,
-        environment: Mapping[bytes, bytes],
+        caller: Caller,
     ) -> None:
         super().__init__(stored.path)
         self.name, self.label = label, repr(label)
         self.identity = identity
-        self._stored = stored
         self.terms = terms
-        self._code = code
         self.replicas = replicas
-        self._environment = environment
+        self.reads = Reads()
+        self.is_built = False
+        """From then on it is built only from the same files."""
+        self._stored = stored
+        self._code = code
+        self._caller = caller
         self._digest = os.urandom(32)
+        self._is_named = "the factory" in terms
+        replaced = _THREAD_VARIABLES if terms.get("threads", "None") != "None" else ()
+        self._variables = {n: v for n, v in caller.variables.items() if n not in replaced}
+        with open(stored.path, "rb") as recipe:
+            self._surroundings = Surroundings.read(recipe)
 
     def identify(self) -> Content:
         return Content(ModelFile(self.path, self.label), self._digest)
 
+    def expect(self, digest: bytes) -> Content:
+        if self.is_built and (path := self.reads.changed_file()):
+            raise InvalidArgumentError(describe_change(self.label, repr(path)))
+        return super().expect(digest)
+
     def paths(self, file: ModelFile) -> list[str]:
         return []
 
-    def check_terms(self, other: "ObjectSource") -> None:
-        for name, ours in self.terms.items():
-            if (theirs := other.terms.get(name)) != ours:
-                raise InvalidArgumentError(
-                    f"{self.label} is shared with {name} {ours}, and not {theirs}; "
-                    "give the same, or choose another name"
-                )
+    def differing_term(self, other: "ObjectSource") -> str:
+        return next(
+            (name for name, ours in self.terms.items() if other.terms.get(name, ours) != ours), ""
+        )
 
-    def has_other_code(self, other: "ObjectSource") -> bool:
-        return any(other._code.get(name, ours) != ours for name, ours in self._code.items())
+    def differing_variable(self, other: "ObjectSource") -> str:
+        return differing_variable(self._variables, other._variables, self.reads)
 
-    def environment(self, threads: int, cores: int) -> dict[bytes, bytes]:
-        """The variables for its worker. The libraries choose their threads if nothing else does."""
-        own = {n: value for n, value in self._environment.items() if n not in _DRIVERS_VARIABLES}
-        count = str(min(threads, cores) or max(1, cores // self.replicas)).encode()
-        chosen = dict.fromkeys(_THREAD_VARIABLES, count)
-        if threads:
-            return own | chosen
-        return chosen | own if self.replicas > 1 else own
+    def suits(self, other: "ObjectSource") -> bool:
+        """Whether `other` would be built as this one was, as far as its building has got."""
+        differs = self.differing_term(other) or self.differing_variable(other)
+        return not differs and self._has_same_code_and_files(other)
+
+    def refuse_conflict(self, other: "ObjectSource") -> None:
+        """A name has one object at a time, except that an edit brings a new one."""
+        if term := self.differing_term(other):
+            conflict = f"{term} {self.terms[term]}, and not {other.terms[term]}"
+        elif self._is_named and (variable := self.differing_variable(other)):
+            conflict = f"another value of the environment variable {variable!r}"
+        else:
+            return
+        raise InvalidArgumentError(
+            f"{self.label} is shared with {conflict}; give the same, or choose another name"
+        )
+
+    def host(self, threads: int, cores: int) -> ObjectHost:
+        """For its next worker. The libraries choose their threads if nothing else does."""
+        if not self.is_built:
+            self.reads = Reads()
+        variables = {"PYTHONUNBUFFERED": "1"}
+        if threads or self.replicas > 1:
+            count = min(threads, cores) or max(1, cores // self.replicas)
+            variables |= dict.fromkeys(_THREAD_VARIABLES, str(count))
+        variables |= self._variables
+        variables[CALLERS_PYTHONPATH] = variables.get("PYTHONPATH", "")
+        usable = (folder for folder in self._caller.search_path if os.pathsep not in folder)
+        variables["PYTHONPATH"] = os.pathsep.join(usable)
+        variables.pop(_POLLING, None)  # How a worker waits is for the driver to say.
+        variables |= {name: value for name, value in os.environ.items() if name == _POLLING}
+        encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        return ObjectHost(self._caller.interpreter, encoded, self.reads.add)
+
+    def _has_same_code_and_files(self, other: "ObjectSource") -> bool:
+        if any(other._code.get(name, ours) != ours for name, ours in self._code.items()):
+            return False
+        names, ours, on_path = self.reads.modules
+        theirs = other._surroundings.locate(names)
+        moved = [name for name, file in theirs.items() if file != ours.get(name)]
+        if self.reads.changed_file() or (not self._is_named and (moved or on_path - theirs.keys())):
+            return False
+        # The callers of a name may have the same files in other places, or none at all.
+        moves = {self._surroundings.directory: other._surroundings.directory}
+        for name in moved:
+            if name not in ours or is_installed(ours[name]):
+                return False
+            moves[os.path.dirname(ours[name])] = os.path.dirname(theirs[name])
+        return not any(
+            os.path.exists(twin := new + path.removeprefix(old)) and read.differs_from(twin)
+            for old, new in moves.items()
+            for path, read in (self.reads.files.copy().items() if old != new else ())
+            if path.startswith(old + os.sep) and not is_installed(path)
+        )

@@ -18,12 +18,13 @@ from nnburst_shared.contract.errors import Error, InvalidArgumentError, MissedDe
 from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import PrepareOptions
 from nnburst_shared.contract.validation import check_feature_level
+from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.paths import portable_model
 
 from ..catalogue.loaded_model import Hold
 from ..catalogue.names import Patience, kept_if_possible
-from ..catalogue.object_sources import ObjectSource
+from ..catalogue.object_sources import Caller, ObjectSource
 from ..catalogue.sources import Source, WeightOptions, store, upload
 from ..catalogue.versions import ModelKey, ModelSpec, Version
 from ..driver import Driver
@@ -40,7 +41,10 @@ class _Wish(NamedTuple):
     sources: list[Source]
 
     def is_same(self, other: "_Wish") -> bool:
-        return self.has_keywords(other.keywords) and self.digest == other.digest
+        is_equal = self.has_keywords(other.keywords) and self.digest == other.digest
+        sources = *self.sources, *other.sources
+        objects = (source for source in sources if isinstance(source, ObjectSource))
+        return is_equal and not any(source.reads.changed_file() for source in objects)
 
     def has_keywords(self, keywords: Mapping[str, Any]) -> bool:
         return _canonical(self.keywords) == _canonical(keywords)
@@ -86,7 +90,8 @@ class ServedModels:
                 deadline = deadline_after(wish.keywords.get("timeout"))
                 version = self._next_version(driver, name, wish)
                 driver.names.publish(version, patience._replace(deadline=deadline), by_client=False)
-                self._applied[name] = wish
+                in_use = [spec.source for spec in version.replicas]
+                self._applied[name] = wish._replace(sources=in_use) if version.is_object else wish
             except Error as error:
                 _log.error("%r is not changed: %r", name, str(error))
 
@@ -164,7 +169,6 @@ def _canonical(keywords: Mapping[str, Any]) -> str:
 
 def _object_sources(name: str, keywords: Mapping[str, Any], config: Config) -> list[Source]:
     from nnburst_shared.objects.plans import plan_object  # Slow to import.
-    from nnburst_shared.objects.recipe import Surroundings
 
     if keywords["factory"].startswith("__main__:"):
         raise InvalidArgumentError("the driver has no __main__ of yours; name the factory's module")
@@ -172,8 +176,9 @@ def _object_sources(name: str, keywords: Mapping[str, Any], config: Config) -> l
     path = [config.folder, *map(os.path.abspath, sys.path)]
     plan = plan_object(partial(Surroundings, config.folder, path, {}), name=name, **own)
     stored, count = store(plan.content, (), is_model=False), len(plan.identities)
+    caller = Caller(sys.executable, path[1:], dict(os.environ))
     return [
-        ObjectSource(stored, identity, plan.label, plan.terms, plan.code, count, {})
+        ObjectSource(stored, identity, plan.label, plan.terms, plan.code, count, caller)
         for identity in plan.identities
     ]
 

@@ -24,6 +24,7 @@ from ...backends import DeviceInfo
 from ..catalogue import cache
 from ..catalogue.keyed_locks import KeyedLocks
 from ..catalogue.loaded_model import Hold, Replica
+from ..catalogue.object_sources import ObjectSource
 from ..catalogue.sources import Source, upload
 from ..catalogue.versions import ModelKey, describe_options
 from ..clients.buffers import BufferHandle
@@ -202,8 +203,12 @@ class DeviceService:
         )
         device = driver.devices.named(request.device.name)
         key = ModelKey(digest, device, options, store_option_data(request.model.options))
-        driver.models.attach(hold := _new_hold(session, request.model), key, source)
-        replica = driver.models.await_ready(hold, deadline_of(config), context.is_active)
+        hold, patience = _new_hold(session, request.model), (deadline_of(config), context.is_active)
+        if isinstance(source, ObjectSource) and request.model.HasField("python_object"):
+            replica = driver.models.await_object(hold, key, source, *patience)
+        else:
+            driver.models.attach(hold, key, source)
+            replica = driver.models.await_ready(hold, *patience)
         self._adopt(session, request.id, hold, replica, scheduling)
         return replica
 

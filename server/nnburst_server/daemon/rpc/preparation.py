@@ -13,7 +13,7 @@ from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.paths import is_process_relative
 
 from ...backends import DeviceInfo
-from ..catalogue.object_sources import ObjectSource
+from ..catalogue.object_sources import Caller, ObjectSource
 from ..catalogue.sources import Source, StoredBytes, WeightOptions, store, upload
 from ..catalogue.versions import Overlay
 from ..clients.prepared_model import SchedulingHints
@@ -29,8 +29,8 @@ def decode_source(model: pb.Model, driver: Driver) -> tuple[Source, bytes]:
     file, weights = model.file, WeightOptions.read(_engine_options(model.options))
     match file.WhichOneof("source") or model.WhichOneof("kind"):
         case "python_object":
-            current = models.current_object(_decode_object(model.python_object))
-            return current, current.identify().digest
+            wanted = _decode_object(model.python_object)
+            return wanted, wanted.identify().digest
         case "served_name" if model.digest and not file.served_name:
             return models.find_loaded(model.digest), model.digest
         case "served_name":
@@ -54,9 +54,16 @@ def decode_source(model: pb.Model, driver: Driver) -> tuple[Source, bytes]:
 def _decode_object(given: pb.PythonObject) -> ObjectSource:
     if not 1 <= given.replicas <= limits.REPLICAS:
         raise InvalidArgumentError(f"replicas must be 1 to {limits.REPLICAS}, not {given.replicas}")
-    entries = [entry.partition(b"=") for entry in given.environment]
-    if any(b"\0" in entry for entry in given.environment) or not all(name for name, *_ in entries):
+    entries = [os.fsdecode(entry).partition("=") for entry in given.environment]
+    texts = *given.environment, *given.search_path, given.interpreter
+    if any(b"\0" in text for text in texts) or not all(name for name, *_ in entries):
         raise InvalidArgumentError("an environment's entries are NAME=VALUE, without null bytes")
+    if not os.access(interpreter := os.fsdecode(given.interpreter), os.X_OK):
+        raise InvalidArgumentError(
+            f"the driver cannot run the caller's Python, {interpreter!r}; give both the same "
+            "files, or put the object in the driver's config and share it by name"
+        )
+    search_path = list(map(os.fsdecode, given.search_path))
     if given.content.size > limits.MODEL_FILE_BYTES:
         raise past_limit("bytes of a factory", given.content.size, limits.MODEL_FILE_BYTES)
     check_pool(pool := Pool(given.content.name, given.content.size))
@@ -67,7 +74,7 @@ def _decode_object(given: pb.PythonObject) -> ObjectSource:
         dict(given.terms),
         dict(given.code),
         given.replicas,
-        {name: value for name, _, value in entries},
+        Caller(interpreter, search_path, {name: value for name, _, value in entries}),
     )
 
 

@@ -16,6 +16,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from nnburst_shared.objects.reads import Record
+
 from ...system import processes
 
 _FORK_SECONDS = 5.0
@@ -28,6 +30,15 @@ class Child(NamedTuple):
     connection: "Connection[Any, Any]"
     wait: Callable[[], int]
     """Returns the exit status, or the negated number of the signal."""
+
+
+class ObjectHost(NamedTuple):
+    """How to start a shared object's worker."""
+
+    interpreter: str
+    environment: Mapping[bytes, bytes]
+    note: Callable[[Record], None]
+    """Gets what the worker has read."""
 
 
 class Template(NamedTuple):
@@ -58,18 +69,15 @@ class Launcher:
                 if self._may_fork
                 else None
             )
-            return forked or self._execute(["model", *arguments], tables, _ONE_BLAS_THREAD, {})
+            environment = {**_ONE_BLAS_THREAD, **os.environb}
+            return forked or self._execute(["model", *arguments], tables, environment)
 
     def start_object_worker(
-        self,
-        arguments: Sequence[str | int],
-        tables: Sequence[int],
-        environment: Mapping[bytes, bytes],
+        self, arguments: Sequence[str | int], tables: Sequence[int], host: ObjectHost
     ) -> Child:
         """It is always executed, since libraries read the environment as they are imported."""
         with self._lock:
-            defaults = {b"PYTHONUNBUFFERED": b"1"}
-            return self._execute(["object", *arguments], tables, defaults, environment)
+            return self._execute(["object", *arguments], tables, host.environment, host.interpreter)
 
     def collect_orphans(self) -> None:
         """The daemon also adopts the processes that its workers leave behind."""
@@ -107,14 +115,14 @@ class Launcher:
         self,
         arguments: Sequence[str | int],
         tables: Sequence[int],
-        defaults: Mapping[bytes, bytes],
-        overrides: Mapping[bytes, bytes],
+        environment: Mapping[bytes, bytes],
+        python: str = sys.executable,
     ) -> Child:
         near, far = Pipe()
         with far:
             descriptors = far.fileno(), *tables
-            environment = {**defaults, **os.environb, **overrides}
-            process = _run_worker_module([*arguments, *descriptors], descriptors, environment)
+            arguments = *arguments, *descriptors
+            process = _run_worker_module(arguments, descriptors, environment, python)
         self._awaited.add(process.pid)
         return Child(process.pid, near, partial(self._collect, process.pid, process.wait))
 
@@ -167,10 +175,13 @@ class Launcher:
 
 
 def _run_worker_module(
-    arguments: Sequence[str | int], descriptors: Sequence[int], environment: Mapping[bytes, bytes]
+    arguments: Sequence[str | int],
+    descriptors: Sequence[int],
+    environment: Mapping[bytes, bytes],
+    python: str = sys.executable,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "nnburst_server.worker", *map(str, arguments)],
+        [python, "-P", "-m", "nnburst_server.worker", *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         pass_fds=descriptors,
         # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new

@@ -7,7 +7,7 @@ import queue
 import signal
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
@@ -19,6 +19,7 @@ from nnburst_shared.contract.errors import (
     MissedDeadlineError,
     from_exception,
 )
+from nnburst_shared.objects.reads import Record
 from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.lockfile import remove
 
@@ -26,7 +27,7 @@ from ... import control
 from ...control import running_calls
 from ...system import processes
 from .hangs import HangJudge, HangLimit, Signs
-from .launcher import Child, Launcher
+from .launcher import Child, Launcher, ObjectHost
 from .process_memory import OutOfMemoryKills
 
 _IDLE_PING_SECONDS = 5.0
@@ -45,12 +46,11 @@ class WorkerProcess:
         memory_kills: OutOfMemoryKills,
         launcher: Launcher,
         is_one_of_several: bool,
-        object_environment: Mapping[bytes, bytes] | None = None,
+        host: ObjectHost | None = None,
     ) -> None:
-        """With `object_environment` it is for one Python object, and never for another model."""
-        self.is_for_object = object_environment is not None
-        self.sources: dict[str, control.SourceRead] = {}
-        self._environment = object_environment or {}
+        """With a `host` it is for one Python object, and never for another model."""
+        self.is_for_object = host is not None
+        self._host = host
         self.socket_path = socket_path
         self._launcher = launcher
         self._is_one_of_several = is_one_of_several
@@ -191,9 +191,9 @@ class WorkerProcess:
         self._call_table = running_calls.create_table()
         arguments = self.socket_path, os.getpid(), self._threads, _log.getEffectiveLevel()
         tables = self._demand_table, self._call_table
-        if self.is_for_object:
+        if self._host:
             self._group_pipe = os.pipe()
-            process = self._launcher.start_object_worker(arguments, tables, self._environment)
+            process = self._launcher.start_object_worker(arguments, tables, self._host)
             # The worker dies with the daemon anyway, but the object's children would not.
             processes.tie_group_to_pipe(process.pid, self._group_pipe)
         else:
@@ -223,10 +223,10 @@ class WorkerProcess:
                 self.answered.add(model)
             case control.RunningAlone():
                 self.running_alone = message if message.is_running else None
-            case control.SourceRead(path):
-                self.sources.setdefault(path, message)
             case control.Report():
                 self._is_busy, self.report = message != self.report, message
+            case _ if self._host and isinstance(message, Record):
+                self._host.note(message)
         if number:
             with self._lock:
                 future = self._pending.pop(number)

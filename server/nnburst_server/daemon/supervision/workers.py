@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from time import monotonic
@@ -20,7 +20,7 @@ from ...backends import DeviceInfo
 from ...contexts import Capabilities
 from ...statistics.counters import Counters
 from .hangs import HangLimit
-from .launcher import Launcher
+from .launcher import Launcher, ObjectHost
 from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess
 
@@ -86,12 +86,12 @@ class Workers:
                     self._start()
             return worker
 
-    def start_for_object(self, environment: Mapping[bytes, bytes]) -> WorkerProcess:
+    def start_for_object(self, host: ObjectHost) -> WorkerProcess:
         """A new worker, since an object needs its own variables and leaves its imports behind."""
         with self._lock:
             if self.closed:
                 raise DeadObjectError("the driver is stopping")
-            self._models[worker := self._start(object_environment=environment)] += 1
+            self._models[worker := self._start(host)] += 1
             return worker
 
     def consult(self, device: DeviceInfo, command: control.Command, deadline: int | None) -> Any:
@@ -177,12 +177,10 @@ class Workers:
         free = [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
         return sorted(free, key=lambda worker: (not worker.has_served, not worker.started.done()))
 
-    def _start(self, object_environment: Mapping[bytes, bytes] | None = None) -> WorkerProcess:
+    def _start(self, host: ObjectHost | None = None) -> WorkerProcess:
         given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
         has_company = any(not (w.is_for_object or w.exit_reason) for w in self._models)
-        worker = WorkerProcess(
-            *given, self._memory_kills, self._launcher, has_company, object_environment
-        )
+        worker = WorkerProcess(*given, self._memory_kills, self._launcher, has_company, host)
         if not worker.is_for_object:
             worker.started.add_done_callback(self._note_start)
         self._all.append(worker)

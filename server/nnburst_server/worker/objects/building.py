@@ -2,44 +2,61 @@
 
 import functools
 import inspect
-import sys
+import os
 import traceback
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
 from nnburst_shared.objects import hosting
-from nnburst_shared.objects.recipe import read_factory, read_surroundings
+from nnburst_shared.objects.recipe import read_factory
+from nnburst_shared.objects.surroundings import PYTHON, Surroundings
 
 from ...backends import ModelFile
 from . import forks
 from .event_loop import EventLoop
 from .hosted import HostedObject
-from .importing import adopt
+from .importing import adopt, modules_found
+from .watching.files import FileWatch
+from .watching.journal import Journal
+from .watching.variables import watch_variables
 
 _LONGEST_TRACEBACK = 7000
 
 
-def build(file: ModelFile, loop: EventLoop, depends_on: Callable[[str], None]) -> HostedObject:
-    """`depends_on` is told of each source file before that is read."""
+def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
     with open(file.path, "rb") as recipe:
-        surroundings = read_surroundings(recipe)
+        surroundings = Surroundings.read(recipe)
+        if surroundings.python != PYTHON:
+            raise InvalidArgumentError(
+                f"{file.label} was shared from Python {surroundings.python}, whose code does not "
+                f"run in {PYTHON}; share it again"
+            )
+        with os_errors(
+            f"cannot build {file.label} in {surroundings.directory!r}", InvalidArgumentError
+        ):
+            os.chdir(surroundings.directory)
+        files = FileWatch(journal.add)
+        sought = adopt(surroundings, files.note_module)
         try:
-            note_source = adopt(surroundings, depends_on)
-            hosting.importing = file.label
-            factory, args, kwargs = read_factory(recipe)
-            factory = _find(factory) if isinstance(factory, str) else factory
-            hosting.importing = ""
-            note_source(sys.modules.get(getattr(factory, "__module__", "")))
-            built = _call(factory, args, kwargs)
-            if inspect.iscoroutine(built):
-                built = loop.run_until_complete(built)
+            with files.building(), watch_variables(journal.add, files.native.mention):
+                hosting.importing = file.label
+                factory, args, kwargs = read_factory(recipe)
+                recipe.close()
+                files.native.mention((args, kwargs))
+                factory = _find(factory) if isinstance(factory, str) else factory
+                hosting.importing = ""
+                files.native.mention(factory)
+                built = _call(factory, args, kwargs)
+                if inspect.iscoroutine(built):
+                    built = loop.run_until_complete(built)
+                forks.end_if_child()
         except BaseException as error:
             forks.end_if_child(error)
             raise _build_failure(file, error) from None
-    forks.end_if_child()
-    return HostedObject(built, surroundings)
+        finally:
+            journal.add(modules_found(surroundings, sought))
+    return HostedObject(built, surroundings, journal.create_page())
 
 
 def _find(name: str) -> Any:

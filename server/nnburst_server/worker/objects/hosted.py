@@ -9,8 +9,8 @@ from typing import Any
 from nnburst_shared.contract.errors import InvalidArgumentError, StateLostError
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.messages import CALL, COPY, DELETE, GET, NAMES, SET, Address
-from nnburst_shared.objects.recipe import Surroundings
 from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
+from nnburst_shared.objects.surroundings import Surroundings
 
 from .holdings import Holdings
 from .members import describe
@@ -30,14 +30,15 @@ _CHANGES_OF_A_MODULE = {
 
 
 class HostedObject:
-    def __init__(self, built: Any, settings: Surroundings) -> None:
+    def __init__(self, built: Any, settings: Surroundings, page: StatusPage) -> None:
         self.built = built
         self.settings = settings
         self.holdings = Holdings()
-        self.page = StatusPage.create()
+        self.page = page
         self.page.words[HAS_CHANGED] = self.has_changed = settings.stateful is True
         self.facts: dict[str, Any] = describe(built, settings.batched) | {
-            "status_page": self.page.name,
+            "status_page": page.name,
+            "status_page_bytes": page.size,
             "concurrency": settings.concurrency,
             "stateful": settings.stateful,
             "max_batch": settings.max_batch,

@@ -7,61 +7,84 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import cache_from_source, spec_from_file_location
 from types import ModuleType
 
-from nnburst_shared.objects.recipe import Surroundings
+import numpy
+
+from nnburst_shared.objects import scripts
+from nnburst_shared.objects.reads import ModulesFound
+from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.paths import is_installed
 
-_worker_main: list[ModuleType] = []
+from ...control import CALLERS_PYTHONPATH
+
+_THIS_PRODUCT = "nnburst", "nnburst_server", "nnburst_shared"
 
 
-def adopt(
-    surroundings: Surroundings, depends_on: Callable[[str], None]
-) -> Callable[[ModuleType | None], None]:
-    """Returns a function that notes one more module."""
-    os.chdir(surroundings.directory)
+def adopt(surroundings: Surroundings, depends_on: Callable[[str], None]) -> set[str]:
+    """`depends_on` is told of each file before it is read. Returns the names that are sought."""
     sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
     sys.argv[1:] = []
-    # The object's own child processes must not run the worker's script again.
-    _worker_main.append(sys.modules["__main__"])
-    sys.modules["__main__"] = ModuleType("__main__")
-    sys.meta_path.insert(0, _Finder(surroundings.modules, depends_on))
+    if given := os.environ.pop(CALLERS_PYTHONPATH, ""):
+        os.environ["PYTHONPATH"] = given
+    else:
+        os.environ.pop("PYTHONPATH", None)
+    scripts.stand_in_for_main()
+    for name, file in surroundings.modules.items():
+        # The worker may have imported the standard library's module of that name.
+        if (
+            name in sys.stdlib_module_names
+            and getattr(sys.modules.get(name), "__file__", 0) != file
+        ):
+            sys.modules.pop(name, None)
+    depends_on(numpy.__file__)
+    sys.meta_path.insert(0, finder := _Finder(surroundings.modules, depends_on))
+    return finder.sought
 
-    def note(module: ModuleType | None) -> None:
-        if path := getattr(module, "__file__", None):
-            depends_on(path)
 
-    return note
+def modules_found(surroundings: Surroundings, sought: set[str]) -> ModulesFound:
+    names = frozenset(name for name in (*sought, *sys.modules) if "." not in name)
+    # From their dictionaries, since a lazy module would import itself for an attribute.
+    loaded = {
+        name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names
+    }
+    on_path = surroundings._replace(modules={}).locate(names)
+    files = {name: file for name, file in loaded.items() if isinstance(file, str)}
+    return ModulesFound(names, files | surroundings.locate(names), frozenset(on_path))
 
 
 class _Finder:
     def __init__(self, own_modules: Mapping[str, str], depends_on: Callable[[str], None]) -> None:
+        self.sought: set[str] = set()
         self._own_modules = own_modules
         self._depends_on = depends_on
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        self.sought.add(name)
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (
             finder.find_spec(name, path, target)
             for finder in others
             if hasattr(finder, "find_spec")
         )
-        spec = next(filter(None, specs), None) or self._as_the_caller_has_it(name)
-        if spec and spec.has_location and spec.origin:
+        spec = self._as_the_caller_has_it(name, next(filter(None, specs), None))
+        package = name.partition(".")[0]
+        if spec and spec.has_location and spec.origin and package not in _THIS_PRODUCT:
             is_own = not is_installed(spec.origin)
-            if is_own or "." not in name:  # An upgrade replaces a package's first file too.
+            # An upgrade replaces a package's first file too.
+            if is_own or (name == package and name not in sys.stdlib_module_names):
                 self._depends_on(spec.origin)
             if is_own and type(spec.loader) is SourceFileLoader:
                 spec.loader = _FreshLoader(name, spec.origin)
         return spec
 
-    def _as_the_caller_has_it(self, name: str) -> ModuleSpec | None:
-        if file := self._own_modules.get(name):
-            return spec_from_file_location(name, file)
-        return ModuleSpec(name, None, is_package=True) if self._is_parent(name) else None
-
-    def _is_parent(self, name: str) -> bool:
-        return any(module.startswith(f"{name}.") for module in self._own_modules)
+    def _as_the_caller_has_it(self, name: str, found: ModuleSpec | None) -> ModuleSpec | None:
+        file = self._own_modules.get(name)
+        if file and not (found and found.origin == file):
+            return spec_from_file_location(name, file) or found
+        if found or not any(module.startswith(f"{name}.") for module in self._own_modules):
+            return found
+        return ModuleSpec(name, None, is_package=True)
 
 
 class _FreshLoader(SourceFileLoader):

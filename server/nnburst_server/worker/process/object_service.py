@@ -11,7 +11,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from ... import control
@@ -23,6 +22,7 @@ from ..objects.building import build
 from ..objects.event_loop import EventLoop
 from ..objects.handler import ObjectHandler
 from ..objects.lanes import Lanes
+from ..objects.watching.journal import Journal
 from ..scheduling.demand_table import DemandTable
 from ..scheduling.scheduler import Scheduler
 from .service import Service
@@ -59,14 +59,10 @@ class ObjectService(Service):
     ) -> ObjectHandler:
         forks.watch()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
-        hosted = build(command.file, loop, self._note_source)
+        hosted = build(command.file, loop, Journal(self._notify))
         handler = ObjectHandler(command, hosted, Lanes(loop, self._scheduler.run_between_calls))
         forks.withhold_locks(hosted.page.name)
         return handler
-
-    def _note_source(self, path: str) -> None:
-        with suppress(OSError):
-            self._notify(control.SourceRead.of(path))
 
     def _obey_until_the_end(self) -> None:
         super().run()

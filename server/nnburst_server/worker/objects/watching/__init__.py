@@ -1,0 +1,1 @@
+"""Sees what a building reads, since that belongs to the object's identity."""

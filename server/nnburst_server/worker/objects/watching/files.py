@@ -1,0 +1,159 @@
+"""Sees which files Python code reads while the object is built, and which it ever writes."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import PurePath
+from types import CodeType
+from typing import Any
+
+from nnburst_shared.objects.reads import FileRead, FileWritten, Record
+from nnburst_shared.system.ownership import SHM_DIRECTORY
+from nnburst_shared.system.paths import is_installed
+
+from .native_reads import NativeReads, held_files
+from .readers import find_reader, is_own
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_NOT_DATA = "/proc/", "/sys/", "/usr/lib/", f"{SHM_DIRECTORY}/nnburst-"
+# They read source for a traceback, or search the path for packages.
+_BYSTANDERS = {"linecache", "zipimport", "importlib.metadata"}
+_IMPORTER = {"importlib._bootstrap_external", "_frozen_importlib_external"}
+
+
+class FileWatch:
+    def __init__(self, tell: Callable[[Record], None]) -> None:
+        self.native = NativeReads()
+        self._tell = tell
+        self._noted: dict[str, FileRead] = {}
+        self._written: set[str] = set()
+        self._logs: set[str] = set()
+        """Files that the object adds to. They do not count even if it reads them afterwards."""
+        self._busy = threading.local()
+        self._on_writes: dict[str, Callable[..., None]] = {
+            "open": self._on_open_for_writing,
+            "os.rename": self._on_rename,
+            "os.remove": lambda path, _: self._forget(path),
+            "sqlite3.connect": lambda path: self._forget(path, is_log=True),
+        }
+        self._on_events = self._on_writes.copy()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        on_events, handle, plain_stat = self._on_events, self._handle, os.stat
+        on_events |= {"open": self._on_open, "exec": self._on_exec}
+        on_events |= dict.fromkeys(("os.listdir", "os.scandir"), self._on_listing)
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in on_events:
+                handle(on_events.get(event), *arguments)
+
+        @functools.wraps(plain_stat)
+        def stat(path: Any, **keywords: Any) -> os.stat_result:
+            if os.stat is stat and keywords.get("dir_fd") is None:
+                handle(self._on_look, path)
+            return plain_stat(path, **keywords)
+
+        for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
+            able.add(stat)
+        sys.addaudithook(audit)
+        os.stat = stat
+        try:
+            yield
+        finally:
+            os.stat = plain_stat
+            on_events.clear()
+            on_events |= self._on_writes
+        self._settle()
+
+    def note_module(self, path: str) -> None:
+        self._handle(self._note, path)
+
+    def _handle(self, handler: Callable[..., None] | None, *arguments: Any) -> None:
+        """The watch itself opens files. A bad path is for the function that got it to refuse."""
+        if handler and not getattr(self._busy, "is_set", False):
+            self._busy.is_set = True
+            try:
+                with suppress(OSError, TypeError, ValueError):
+                    handler(*arguments)
+            finally:
+                self._busy.is_set = False
+
+    def _on_open(self, given: Any, mode: object, flags: int) -> None:
+        if flags & _WRITING:
+            self._on_open_for_writing(given, mode, flags)
+        elif _is_data(path := _absolute(given)):
+            reader = find_reader()
+            # A library looks for many files in vain, such as caches that others fill later.
+            is_used = os.path.isfile(path) or (reader.is_own and not os.path.exists(path))
+            if is_used and not reader.through & _BYSTANDERS:
+                self._note(path)
+
+    def _on_open_for_writing(self, given: Any, _: object, flags: int) -> None:
+        if flags & _WRITING:
+            self._forget(given, is_log=bool(flags & os.O_APPEND))
+
+    def _on_rename(self, old: Any, new: Any, *_: object) -> None:
+        self._forget(old)
+        self._forget(new)
+
+    def _on_exec(self, code: object) -> None:
+        if isinstance(code, CodeType) and is_own(file := code.co_filename) and os.path.isfile(file):
+            self._note(path := _absolute(file))
+            self.native.see_module(path, code)
+
+    def _on_listing(self, given: Any) -> None:
+        if _is_data(path := _absolute(given or ".")) and _is_for_own_code():
+            self._note(path)
+
+    def _on_look(self, given: Any) -> None:
+        if not _is_data(path := _absolute(given)):
+            return
+        if os.path.isfile(path):
+            self.native.see_file(path)
+        elif not os.path.exists(path) and _is_for_own_code():
+            self._note(path)
+
+    def _note(self, path: str) -> None:
+        if path not in self._logs and not ((known := self._noted.get(path)) and known.stamp):
+            self._noted[path] = read = FileRead.of(path)
+            if read != known:
+                self._tell(read)
+
+    def _forget(self, given: Any, is_log: bool = False) -> None:
+        path = _absolute(given)
+        if "exec" in self._on_events:  # It is still building.
+            self._written.add(path)
+            if is_log:
+                self._logs.add(path)
+        for changed in path, *map(str, PurePath(path).parents):
+            if self._noted.pop(changed, None):
+                self._tell(FileWritten(changed))
+
+    def _settle(self) -> None:
+        read_only, writable = held_files()
+        for path in (self.native.finish() | read_only) - self._written:
+            if _is_data(path) and os.path.isfile(path) and not path.endswith(".py"):
+                self._note(path)
+        for path, read in self._noted.copy().items():
+            # The building has made or removed it, or a database keeps it open.
+            if bool(read.stamp) != os.path.exists(path) or os.path.realpath(path) in writable:
+                del self._noted[path]
+                self._tell(FileWritten(path))
+
+
+def _absolute(given: Any) -> str:
+    return os.path.abspath(os.fsdecode(given))
+
+
+def _is_data(path: str) -> bool:
+    """An installed package's first file stands for all of it."""
+    return not (is_installed(path) or path.startswith(_NOT_DATA) or path.endswith(".pyc"))
+
+
+def _is_for_own_code() -> bool:
+    reader = find_reader()
+    return reader.is_own and not reader.through & (_BYSTANDERS | _IMPORTER)
