@@ -24,55 +24,22 @@ class RequestSender:
     ) -> None:
         invocation = pb.Invocation.FromString(encoded)
         self.session = session
-        self._model = model
-        self._request = invocation.request
-        self._config = invocation.config
         self._has_config = level >= CONFIG_LEVEL
+        self._suffix = "WithConfig" if self._has_config else ""
+        self._fields = wire.config_fields(invocation.config, self._has_config)
+        self._fields |= {"prepared_model": model, "request": invocation.request}
 
     def run(self, deadline: int | None) -> pb.ExecutionReply:
-        call = self.session.rpc.call
-        if self._has_config:
-            with_config = pb.ExecuteWithConfigRequest(
-                prepared_model=self._model,
-                request=self._request,
-                config=self._config,
-                deadline_ns=deadline,
-            )
-            return call(
-                "IPreparedModel/executeSynchronouslyWithConfig",
-                with_config,
-                pb.ExecutionReply,
-                deadline,
-            )
-        plain = pb.ExecuteRequest(
-            prepared_model=self._model,
-            request=self._request,
-            measure_timing=self._config.measure_timing,
-            deadline_ns=deadline,
-            loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
-        )
-        return call("IPreparedModel/executeSynchronously", plain, pb.ExecutionReply, deadline)
+        kind = pb.ExecuteWithConfigRequest if self._has_config else pb.ExecuteRequest
+        request = kind(deadline_ns=deadline, **self._fields)
+        method = f"IPreparedModel/executeSynchronously{self._suffix}"
+        return self.session.rpc.call(method, request, pb.ExecutionReply, deadline)
 
     def launch(self, terms: pb.Fencing) -> pb.FenceReply:
-        call, deadline = self.session.rpc.call, terms.deadline_ns or None
-        if self._has_config:
-            with_config = pb.ExecuteFencedWithConfigRequest(
-                prepared_model=self._model,
-                request=self._request,
-                fencing=terms,
-                config=self._config,
-            )
-            return call(
-                "IPreparedModel/executeFencedWithConfig", with_config, pb.FenceReply, deadline
-            )
-        plain = pb.ExecuteFencedRequest(
-            prepared_model=self._model,
-            request=self._request,
-            fencing=terms,
-            measure_timing=self._config.measure_timing,
-            loop_timeout_duration_ns=wire.loop_timeout_of(self._config),
-        )
-        return call("IPreparedModel/executeFenced", plain, pb.FenceReply, deadline)
+        kind = pb.ExecuteFencedWithConfigRequest if self._has_config else pb.ExecuteFencedRequest
+        request = kind(fencing=terms, **self._fields)
+        method = f"IPreparedModel/executeFenced{self._suffix}"
+        return self.session.rpc.call(method, request, pb.FenceReply, terms.deadline_ns or None)
 
     def close(self) -> None:
         pass
@@ -86,12 +53,7 @@ class StoredRequestSender(RequestSender):
     ) -> None:
         super().__init__(session, model, level, encoded)
         with session.creating("execution") as self._stored:
-            request = pb.CreateExecutionRequest(
-                prepared_model=model,
-                id=self._stored.reference.id,
-                request=self._request,
-                config=self._config,
-            )
+            request = pb.CreateExecutionRequest(id=self._stored.reference.id, **self._fields)
             session.rpc.call(
                 "IPreparedModel/createReusableExecution", request, pb.StatusReply, None
             )

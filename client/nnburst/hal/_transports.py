@@ -133,17 +133,10 @@ class _GrpcTransport:
         pass
 
     def _as_request(self, invocation: pb.Invocation) -> _BurstRequest:
-        if self._has_config:
-            return pb.BurstExecuteWithConfigRequest(
-                burst=self._burst,
-                request=invocation.request,
-                memory_identifier_tokens=invocation.memory_identifier_tokens,
-                config=invocation.config,
-            )
-        return pb.BurstExecuteRequest(
+        kind = pb.BurstExecuteWithConfigRequest if self._has_config else pb.BurstExecuteRequest
+        return kind(
             burst=self._burst,
             request=invocation.request,
             memory_identifier_tokens=invocation.memory_identifier_tokens,
-            measure_timing=invocation.config.measure_timing,
-            loop_timeout_duration_ns=wire.loop_timeout_of(invocation.config),
+            **wire.config_fields(invocation.config, self._has_config),
         )

@@ -1,6 +1,7 @@
 """Conversion between wire messages and canonical types."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -147,6 +148,14 @@ def decode_invocation(encoded: bytes) -> Invocation:
         request.growable_outputs,
         request.reshapable_inputs,
     )
+
+
+def config_fields(config: pb.ExecutionConfig, has_config: bool) -> dict[str, Any]:
+    """What stands for a config in a request: itself, or else the fields of a PlainRequest."""
+    if has_config:
+        return {"config": config}
+    timeout = loop_timeout_of(config)
+    return {"measure_timing": config.measure_timing, "loop_timeout_duration_ns": timeout}
 
 
 def loop_timeout_of(message: pb.ExecutionConfig | PlainRequest) -> int:

@@ -14,14 +14,25 @@ from .object_service import ExecutingService
 
 class BurstService(ExecutingService):
     def executeSynchronously(
-        self, request: pb.BurstExecuteRequest, context: ServicerContext
+        self,
+        request: pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest,
+        context: ServicerContext,
     ) -> pb.ExecutionReply:
-        return self._execute(request, config_of(request))
+        if request.mode not in pb.ExecutionMode.values():
+            raise InvalidArgumentError(f"{request.mode} is no ExecutionMode")
+        invocation = pb.Invocation(
+            request=request.request,
+            memory_identifier_tokens=request.memory_identifier_tokens,
+            config=config_of(request),
+        ).SerializeToString()
+        with self._driver.sessions.get(request.burst.session) as session:
+            burst = session.get(request.burst.id, BurstHandle)
+            if request.cancel_first:
+                burst.give_up(request.cancel_first)
+            result = burst.execute(invocation, deadline_of(request), request.sequence, request.mode)
+        return wire.encode_result(result, burst.version)
 
-    def executeSynchronouslyWithConfig(
-        self, request: pb.BurstExecuteWithConfigRequest, context: ServicerContext
-    ) -> pb.ExecutionReply:
-        return self._execute(request, request.config)
+    executeSynchronouslyWithConfig = executeSynchronously
 
     def releaseMemoryResource(
         self, request: pb.ReleaseMemoryRequest, context: ServicerContext
@@ -38,22 +49,3 @@ class BurstService(ExecutingService):
             burst.give_up(request.sequence)
             burst.wait_until_released(deadline_of(request))
         return pb.StatusReply()
-
-    def _execute(
-        self,
-        request: pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest,
-        config: pb.ExecutionConfig,
-    ) -> pb.ExecutionReply:
-        if request.mode not in pb.ExecutionMode.values():
-            raise InvalidArgumentError(f"{request.mode} is no ExecutionMode")
-        invocation = pb.Invocation(
-            request=request.request,
-            memory_identifier_tokens=request.memory_identifier_tokens,
-            config=config,
-        ).SerializeToString()
-        with self._driver.sessions.get(request.burst.session) as session:
-            burst = session.get(request.burst.id, BurstHandle)
-            if request.cancel_first:
-                burst.give_up(request.cancel_first)
-            result = burst.execute(invocation, deadline_of(request), request.sequence, request.mode)
-        return wire.encode_result(result, burst.version)

@@ -1,6 +1,6 @@
 """Reads the fields that several services' messages share."""
 
-from typing import Any
+from typing import Any, cast
 
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import InvalidArgumentError
@@ -19,8 +19,10 @@ def duration_of(message: Any) -> int | None:
     return None if duration == -1 else duration
 
 
-def config_of(request: wire.PlainRequest) -> pb.ExecutionConfig:
-    """For a method that takes no ExecutionConfig."""
+def config_of(request: Any) -> pb.ExecutionConfig:
+    """Of a request to a method, or to its twin WithConfig."""
+    if not isinstance(request, wire.PlainRequest):
+        return cast(pb.ExecutionConfig, request.config)
     return pb.ExecutionConfig(
         measure_timing=request.measure_timing,
         loop_timeout_duration_ns=wire.loop_timeout_of(request),

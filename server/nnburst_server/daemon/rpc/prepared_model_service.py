@@ -22,24 +22,39 @@ from .object_service import ExecutingService
 
 class PreparedModelService(ExecutingService):
     def executeSynchronously(
-        self, request: pb.ExecuteRequest, context: ServicerContext
+        self, request: pb.ExecuteRequest | pb.ExecuteWithConfigRequest, context: ServicerContext
     ) -> pb.ExecutionReply:
-        return self._execute(request, config_of(request), context)
-
-    def executeSynchronouslyWithConfig(
-        self, request: pb.ExecuteWithConfigRequest, context: ServicerContext
-    ) -> pb.ExecutionReply:
-        return self._execute(request, request.config, context)
+        """Runs the request through a burst of its own, so that workers know only bursts."""
+        invocation = pb.Invocation(
+            request=request.request,
+            memory_identifier_tokens=[NO_TOKEN] * len(request.request.pools),
+            config=config_of(request),
+        )
+        burst_id, deadline = secrets.randbits(64), deadline_of(request)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            session.add(burst_id, burst)
+            # Also when the caller gives up, which cancels the execution.
+            if not context.add_callback(lambda: session.release(burst_id)):
+                session.release(burst_id)
+            result = burst.execute(invocation.SerializeToString(), deadline)
+            return wire.encode_result(result, burst.version)
 
     def executeFenced(
-        self, request: pb.ExecuteFencedRequest, context: ServicerContext
+        self,
+        request: pb.ExecuteFencedRequest | pb.ExecuteFencedWithConfigRequest,
+        context: ServicerContext,
     ) -> pb.FenceReply:
-        return self._execute_fenced(request, config_of(request))
+        config, deadline = config_of(request), deadline_of(request.fencing)
+        with self._driver.sessions.get(request.prepared_model.session) as session:
+            if repeated := session.find(request.fencing.id, FenceState):
+                return pb.FenceReply(name=repeated.name)
+            burst = self._open_burst(session, request.prepared_model, deadline)
+            with closing(StoredExecution(burst, request.request, config, deadline)) as execution:
+                return self._run_fenced(session, execution, request.fencing)
 
-    def executeFencedWithConfig(
-        self, request: pb.ExecuteFencedWithConfigRequest, context: ServicerContext
-    ) -> pb.FenceReply:
-        return self._execute_fenced(request, request.config)
+    executeSynchronouslyWithConfig = executeSynchronously
+    executeFencedWithConfig = executeFenced
 
     def createReusableExecution(
         self, request: pb.CreateExecutionRequest, context: ServicerContext
@@ -77,46 +92,9 @@ class PreparedModelService(ExecutingService):
             state, reason = replica.worker.call(control.Inspect(replica.number), None)
         return pb.InspectReply(state=state, unbatched_reason=wire.encode_text(reason))
 
-    def _execute(
-        self,
-        request: pb.ExecuteRequest | pb.ExecuteWithConfigRequest,
-        config: pb.ExecutionConfig,
-        context: ServicerContext,
-    ) -> pb.ExecutionReply:
-        """Runs the request through a burst of its own, so that workers know only bursts."""
-        invocation = pb.Invocation(
-            request=request.request,
-            memory_identifier_tokens=[NO_TOKEN] * len(request.request.pools),
-            config=config,
-        )
-        burst_id, deadline = secrets.randbits(64), deadline_of(request)
-        with self._driver.sessions.get(request.prepared_model.session) as session:
-            burst = self._open_burst(session, request.prepared_model, deadline)
-            session.add(burst_id, burst)
-            # Also when the caller gives up, which cancels the execution.
-            if not context.add_callback(lambda: session.release(burst_id)):
-                session.release(burst_id)
-            result = burst.execute(invocation.SerializeToString(), deadline)
-            return wire.encode_result(result, burst.version)
-
-    def _execute_fenced(
-        self,
-        request: pb.ExecuteFencedRequest | pb.ExecuteFencedWithConfigRequest,
-        config: pb.ExecutionConfig,
-    ) -> pb.FenceReply:
-        deadline = deadline_of(request.fencing)
-        with self._driver.sessions.get(request.prepared_model.session) as session:
-            if repeated := session.find(request.fencing.id, FenceState):
-                return pb.FenceReply(name=repeated.name)
-            burst = self._open_burst(session, request.prepared_model, deadline)
-            with closing(StoredExecution(burst, request.request, config, deadline)) as execution:
-                return self._run_fenced(session, execution, request.fencing)
-
     def _open_burst(
         self, session: Session, model: pb.ObjectRef, deadline: int | None, relay: bool = True
     ) -> BurstHandle:
-        prepared, takes_hints = (
-            session.get(model.id, PreparedModelHandle),
-            self._driver.feature_level >= CONFIG_LEVEL,
-        )
+        prepared = session.get(model.id, PreparedModelHandle)
+        takes_hints = self._driver.feature_level >= CONFIG_LEVEL
         return BurstHandle.open(prepared, takes_hints, relay, deadline)
