@@ -24,23 +24,21 @@ class Buffer(Closing):
 
     def copy_from(self, memory: Memory, dimensions: Sequence[int] | None = None) -> None:
         """Copies `memory`, which has exactly the buffer's size, into the buffer."""
-        request = self._copy_request(memory, dimensions)
-        self._session.rpc.call("IBuffer/copyFrom", request, pb.StatusReply, None)
+        self._copy("IBuffer/copyFrom", memory, dimensions)
 
     def copy_to(self, memory: Memory) -> None:
-        self._session.rpc.call(
-            "IBuffer/copyTo", self._copy_request(memory, None), pb.StatusReply, None
-        )
+        self._copy("IBuffer/copyTo", memory, None)
 
     def close(self) -> None:
         self._remote.release()
 
-    def _copy_request(self, memory: Memory, dimensions: Sequence[int] | None) -> pb.CopyRequest:
+    def _copy(self, method: str, memory: Memory, dimensions: Sequence[int] | None) -> None:
         try:
-            return pb.CopyRequest(
+            request = pb.CopyRequest(
                 buffer=self._remote.reference,
                 memory=pb.Memory(name=memory.name, size=memory.size),
                 dimensions=None if dimensions is None else pb.Shape(extents=dimensions),
             )
         except (AttributeError, TypeError) as error:
             raise InvalidArgumentError(f"expected a hal.Memory, and ints: {error}") from None
+        self._session.rpc.call(method, request, pb.StatusReply, None)

@@ -16,7 +16,6 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.contract.types import ExecutionResult, Interface
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking
-from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.closing import Closing
 
 from ._memory import Hold, Memory, MemoryCache
@@ -91,10 +90,7 @@ class Burst(Closing):
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model to the first state."""
-        request = pb.ResetRequest(
-            object=self._remote.reference, deadline_ns=check_deadline(deadline)
-        )
-        self._session.rpc.call("IBurst/reset", request, pb.StatusReply, request.deadline_ns or None)
+        self._session.reset("IBurst", self._remote.reference, deadline)
 
     def cancel(self) -> None:
         """Cancels the execution that is running or started. Any thread may call this."""

@@ -1,10 +1,11 @@
 """IDevice."""
 
+import builtins
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
@@ -34,6 +35,8 @@ from ._model_sender import ModelSender, NeedsContentError
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
 from ._sources import AnySource, FollowedName, ModelSource, described
+
+_Reply = TypeVar("_Reply", bound=Message)
 
 
 class Cache(NamedTuple):
@@ -65,9 +68,7 @@ class Device:
         self._session = session
         self._uses_channel = uses_channel
         self._reference = pb.DeviceRef(session=session.secret, name=wire.encode_text(name))
-        reply = session.rpc.call(
-            "IDevice/getInterfaceVersion", self._reference, pb.InterfaceVersionReply, deadline
-        )
+        reply = self._ask("getInterfaceVersion", pb.InterfaceVersionReply, deadline)
         self.interface_version = min(reply.version, max(LEVEL_OF_VERSION))
         if self.interface_version not in LEVEL_OF_VERSION:
             raise GeneralFailureError(f"the driver has the unknown version {reply.version}")
@@ -75,22 +76,15 @@ class Device:
 
     @cached_property
     def version_string(self) -> str:
-        rpc = self._session.rpc
-        return rpc.call(
-            "IDevice/getVersionString", self._reference, pb.VersionStringReply, None
-        ).version
+        return self._ask("getVersionString", pb.VersionStringReply).version
 
     @cached_property
     def type(self) -> DeviceType:
-        rpc = self._session.rpc
-        return DeviceType(rpc.call("IDevice/getType", self._reference, pb.TypeReply, None).type)
+        return DeviceType(self._ask("getType", pb.TypeReply).type)
 
     @cached_property
     def capabilities(self) -> Capabilities:
-        rpc = self._session.rpc
-        found = rpc.call(
-            "IDevice/getCapabilities", self._reference, pb.CapabilitiesReply, None
-        ).capabilities
+        found = self._ask("getCapabilities", pb.CapabilitiesReply).capabilities
 
         def info(message: pb.PerformanceInfo) -> PerformanceInfo:
             return PerformanceInfo(message.exec_time, message.power_usage)
@@ -105,20 +99,12 @@ class Device:
 
     @cached_property
     def extensions(self) -> tuple[str, ...]:
-        rpc = self._session.rpc
-        return tuple(
-            rpc.call(
-                "IDevice/getSupportedExtensions", self._reference, pb.ExtensionsReply, None
-            ).names
-        )
+        return tuple(self._ask("getSupportedExtensions", pb.ExtensionsReply).names)
 
     @cached_property
     def cache_files_needed(self) -> tuple[int, int]:
         """The number of model files, and of data files."""
-        rpc = self._session.rpc
-        reply = rpc.call(
-            "IDevice/getNumberOfCacheFilesNeeded", self._reference, pb.CacheFileCountReply, None
-        )
+        reply = self._ask("getNumberOfCacheFilesNeeded", pb.CacheFileCountReply)
         return reply.num_model_cache, reply.num_data_cache
 
     def get_supported_operations(self, model: Model) -> list[bool]:
@@ -265,6 +251,9 @@ class Device:
             return self._session.rpc.call("IDevice/allocate", request, pb.AllocateReply, None)
 
         return Buffer(self._session, allocate)
+
+    def _ask(self, method: str, kind: builtins.type[_Reply], deadline: int | None = None) -> _Reply:
+        return self._session.rpc.call(f"IDevice/{method}", self._reference, kind, deadline)
 
     def _prepared(self, prepare: Callable[[int], pb.PrepareModelReply]) -> PreparedModel:
         return PreparedModel(self._session, self.feature_level, self._uses_channel, prepare)

@@ -31,9 +31,7 @@ class Fence(Closing):
     @property
     def is_pending(self) -> bool:
         try:
-            self._rpc.call(
-                "IFence/getExecutionInfo", pb.FenceRef(name=self._name), pb.FenceStateReply, None
-            )
+            self._ask("getExecutionInfo")
         except ClosedError:
             raise
         except GeneralFailureError:
@@ -49,16 +47,11 @@ class Fence(Closing):
 
     def wait(self, deadline: int | None = None) -> None:
         """Returns once it has signalled, and raises its error if it has one."""
-        request = pb.FenceRef(name=self._name, deadline_ns=(deadline := check_deadline(deadline)))
-        wire.raise_for_status(
-            self._rpc.call("IFence/wait", request, pb.FenceStateReply, deadline).outcome
-        )
+        wire.raise_for_status(self._ask("wait", check_deadline(deadline)).outcome)
 
     def execution_info(self) -> tuple[Timing, Timing]:
         """A finished execution's timing: from its launch, and from the last fence it awaited."""
-        reply = self._rpc.call(
-            "IFence/getExecutionInfo", pb.FenceRef(name=self._name), pb.FenceStateReply, None
-        )
+        reply = self._ask("getExecutionInfo")
         wire.raise_for_status(reply.outcome)
         return wire.decode_timing(reply.timing_launched), wire.decode_timing(reply.timing_fenced)
 
@@ -66,6 +59,10 @@ class Fence(Closing):
         """Closing the fence of an execution does not stop the execution."""
         if self._remote:
             self._remote.release()
+
+    def _ask(self, method: str, deadline: int | None = None) -> pb.FenceStateReply:
+        request = pb.FenceRef(name=self._name, deadline_ns=deadline)
+        return self._rpc.call(f"IFence/{method}", request, pb.FenceStateReply, deadline)
 
     @property
     def _rpc(self) -> Rpc:

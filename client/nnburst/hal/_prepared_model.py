@@ -3,8 +3,10 @@
 import json
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult, Interface
 from nnburst_shared.contract.validation import check_feature_level
@@ -18,7 +20,7 @@ from ._fence import Fence
 from ._memory import Memory
 from ._request import Request, SharedRequest, execution_config
 from ._session import ClientSession
-from ._transports import open_transport
+from ._transports import GrpcTransport, Transport
 
 
 class PreparedModel(Closing):
@@ -100,29 +102,12 @@ class PreparedModel(Closing):
         )
 
     def configure_execution_burst(self, *, deadline: int | None = None) -> Burst:
-        deadline = check_deadline(deadline)
-        return Burst(
-            self._session,
-            self._interface,
-            self.feature_level,
-            lambda burst: open_transport(
-                self._session,
-                self._remote.reference,
-                burst,
-                self.feature_level,
-                self._uses_channel,
-                deadline,
-            ),
-        )
+        transport = partial(self._open_transport, check_deadline(deadline))
+        return Burst(self._session, self._interface, self.feature_level, transport)
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model, and so its bursts, to the first state."""
-        request = pb.ResetRequest(
-            object=self._remote.reference, deadline_ns=check_deadline(deadline)
-        )
-        self._session.rpc.call(
-            "IPreparedModel/reset", request, pb.StatusReply, request.deadline_ns or None
-        )
+        self._session.reset("IPreparedModel", self._remote.reference, deadline)
 
     def call_engine(self, function: str, *, deadline: int | None = None) -> Any:
         """Calls a function of the engine that is no execution, such as "end_profiling"."""
@@ -143,6 +128,18 @@ class PreparedModel(Closing):
     def close(self) -> None:
         """Bursts that were made from it go on working."""
         self._remote.release()
+
+    def _open_transport(self, deadline: int | None, burst: pb.ObjectRef) -> Transport:
+        session, model = self._session, self._remote.reference
+        request = pb.ConfigureBurstRequest(
+            prepared_model=model, id=burst.id, channel=self._uses_channel, deadline_ns=deadline
+        )
+        method = "IPreparedModel/configureExecutionBurst"
+        reply = session.rpc.call(method, request, pb.ConfigureBurstReply, deadline)
+        if not self._uses_channel:
+            return GrpcTransport(session, burst, self.feature_level)
+        cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
+        return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline)
 
     def _execution(
         self,

@@ -12,6 +12,7 @@ from nnburst_shared.contract.errors import (
 )
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import forking
+from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.finalizers import Finalizer
 
 from ._lifeline import Lifeline
@@ -85,6 +86,10 @@ class ClientSession:
                 if version := receipt.withdraw():
                     return pb.PublishReply(version=version)
                 raise
+
+    def reset(self, service: str, reference: pb.ObjectRef, deadline: int | None) -> None:
+        request = pb.ResetRequest(object=reference, deadline_ns=check_deadline(deadline))
+        self.rpc.call(f"{service}/reset", request, pb.StatusReply, request.deadline_ns or None)
 
     def close(self) -> None:
         self.rpc.close()

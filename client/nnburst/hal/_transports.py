@@ -1,9 +1,7 @@
 """The two ways in which a burst reaches its worker: its channel, and gRPC."""
 
-from functools import partial
 from typing import NoReturn, Protocol
 
-from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import Error
 from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
@@ -35,25 +33,6 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def open_transport(
-    session: ClientSession,
-    prepared_model: pb.ObjectRef,
-    burst: pb.ObjectRef,
-    feature_level: int,
-    uses_channel: bool,
-    deadline: int | None,
-) -> Transport:
-    request = pb.ConfigureBurstRequest(
-        prepared_model=prepared_model, id=burst.id, channel=uses_channel, deadline_ns=deadline
-    )
-    method = "IPreparedModel/configureExecutionBurst"
-    reply = session.rpc.call(method, request, pb.ConfigureBurstReply, deadline)
-    if not uses_channel:
-        return _GrpcTransport(session, burst, feature_level)
-    cancel = partial(session.lifeline.notify, pb.Notice.CANCEL, burst.id)
-    return Caller.connect(reply.channel_socket, reply.channel_ticket, cancel, deadline)
-
-
 class EndedTransport:
     is_released = True
     model_version = 0
@@ -81,7 +60,7 @@ class EndedTransport:
         pass
 
 
-class _GrpcTransport:
+class GrpcTransport:
     def __init__(self, session: ClientSession, burst: pb.ObjectRef, feature_level: int) -> None:
         self.is_released = True
         self.model_version = 0
