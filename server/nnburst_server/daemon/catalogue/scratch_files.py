@@ -10,20 +10,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from shutil import copyfile, rmtree
 
-from nnburst_shared.system import memfd
-
 _FOLDER_PREFIX = "nnburst-version-"
 
 
 class ScratchFile:
     """It has no name, so it goes with this object or this process. Workers open it by `path`."""
 
-    def __init__(self, is_in_memory: bool = False) -> None:
-        if is_in_memory:
-            self.descriptor = memfd.create("nnburst-model")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+    def __init__(self) -> None:
+        with tempfile.TemporaryFile() as file:
+            self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from nnburst_shared.contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors
 
 from ...backends import ModelFile
+from ...system.memory_file import MemoryFile
 from .scratch_files import ScratchFile, ScratchFolder
 from .sources import Content, Source, WeightOptions
 
@@ -42,7 +43,7 @@ def snapshot(source: Source) -> Source:
         return source
     file = source.identify().file
     with storing(source):
-        storage: ScratchFile | ScratchFolder
+        storage: ScratchFile | MemoryFile | ScratchFolder
         if file.external_files:
             storage = ScratchFolder()
             for name in file.external_files:
@@ -50,7 +51,7 @@ def snapshot(source: Source) -> Source:
             path, folder = shutil.copyfile(file.path, storage.place(MODEL_NAME)), storage.path
             storage.keep([MODEL_NAME, *file.external_files])
         else:
-            storage = scratch_copy(lambda scratch: shutil.copyfile(file.path, scratch.path))
+            storage = scratch_copy(lambda path: shutil.copyfile(file.path, path))
             path, folder = storage.path, ""
     # Weights that the options supply have no file, here as in the original.
     weights = WeightOptions(folder or os.devnull, are_supplied=True)
@@ -60,13 +61,14 @@ def snapshot(source: Source) -> Source:
     return Snapshot(source, Content(replace(file, path=path, folder=folder), digest), [storage])
 
 
-def scratch_copy(write: Callable[[ScratchFile], object]) -> ScratchFile:
+def scratch_copy(write: Callable[[str], object]) -> ScratchFile | MemoryFile:
     """In memory, if the machine has no folder for temporary files, or no room in it."""
     try:
-        write(file := ScratchFile())
+        write((on_disk := ScratchFile()).path)
+        return on_disk
     except OSError:
-        write(file := ScratchFile(is_in_memory=True))
-    return file
+        write((in_memory := MemoryFile()).path)
+        return in_memory
 
 
 def storing(source: Source) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from ...backends import ModelFile
 from ...onnx_outline import splicing
 from ...onnx_outline.splicing import Extract, Piece, StoredTensor
 from ...tensors.weights import Weight, WeightFile, check_weight
-from .scratch_files import ScratchFile, ScratchFolder
+from .scratch_files import ScratchFolder
 from .snapshots import MODEL_NAME, Snapshot, scratch_copy, storing
 from .sources import Content, Source
 
@@ -41,7 +41,7 @@ def with_weights(source: Source, weights: Mapping[str, Weight], data: _Data) -> 
             with suppress(OSError):  # There is no folder for temporary files, or no room in it.
                 return _spliced_in_folder(source, model, values)
         contents = {tensor.field: splicing.inline_tensor(tensor, new) for tensor, new in values}
-        copy = scratch_copy(partial(_write_scratch, splicing.splice(model, contents)))
+        copy = scratch_copy(partial(_write, splicing.splice(model, contents)))
     return Snapshot(source, Content(ModelFile(copy.path, file.label), _new_digest()), [copy])
 
 
@@ -107,7 +107,7 @@ def _overlaid(source: Source, weights: Mapping[str, Weight], data: _Data) -> Sna
             values = Extract(data.get(name, earlier_data), weight.offset, weight.size)
             pieces += (bytes(round_up(end) - end), values)
             end = round_up(end) + weight.size
-        copy = scratch_copy(partial(_write_scratch, pieces))
+        copy = scratch_copy(partial(_write, pieces))
     # Only the first version owns the model's file. The weights of the others go with them.
     first = source.storage[0] if earlier and isinstance(source, Snapshot) else source
     content = Content(file, _new_digest(), WeightFile(copy.path, placed))
@@ -131,10 +131,6 @@ def _adopt(values: Extract, path: str) -> None:
             # Only with a folder's descriptor does Python follow the link.
             return os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
     return None if os.path.exists(path) else _write([values], path)
-
-
-def _write_scratch(pieces: Iterable[Piece], file: ScratchFile) -> None:
-    _write(pieces, file.path)
 
 
 def _write(pieces: Iterable[Piece], path: str) -> None:
