@@ -41,12 +41,17 @@ def accept(listener: socket.socket) -> socket.socket | None:
     except OSError:  # Descriptors have run out. The listener stays readable, so a loop would spin.
         waiting.sleep(RETRY_ACCEPT_SECONDS)
         return None
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+    if credentials(peer)[1] != os.geteuid():
         peer.close()
         return None
     peer.setblocking(False)
     return peer
+
+
+def credentials(peer: socket.socket) -> tuple[int, ...]:
+    """Its pid, user and group. The pid is 0 in a container whose ids this one cannot see."""
+    found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(found)
 
 
 @contextmanager

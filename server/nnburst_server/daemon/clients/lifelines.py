@@ -3,7 +3,6 @@
 import logging
 import selectors
 import socket
-import struct
 import threading
 
 from google.protobuf.message import DecodeError
@@ -16,7 +15,6 @@ from .burst import BurstHandle
 from .sessions import Session, Sessions
 
 _PACKET_BYTES = 64
-_CREDENTIALS = struct.Struct("iII")
 _log = logging.getLogger(__name__)
 
 
@@ -49,7 +47,7 @@ class Lifelines:
                 else:
                     self._session_of[peer] = self._sessions.get(packet)
                     self._session_of[peer].lifeline_connected.set()
-                    self._session_of[peer].client.pid = _pid_of(peer)
+                    self._session_of[peer].client.pid = sockets.credentials(peer)[0]
             if packet is None:
                 return
         except (DecodeError, DeadObjectError):
@@ -58,14 +56,6 @@ class Lifelines:
         peer.close()
         if session := self._session_of.pop(peer, None):
             self._sessions.close(session)
-
-
-def _pid_of(peer: socket.socket) -> int:
-    """0 for a process in a container whose ids this one cannot see."""
-    pid: int = _CREDENTIALS.unpack(
-        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )[0]
-    return pid
 
 
 def _act_on(notice: pb.Notice, session: Session) -> None:
