@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..contract import limits, shapes
@@ -29,6 +30,7 @@ MAIN = -1
 NEVER = 99
 """The feature level of an extension's operation."""
 _WRITTEN = Lifetime.TEMPORARY_VARIABLE, Lifetime.SUBGRAPH_OUTPUT
+_type_of = attrgetter("type", "scale", "zero_point", "channel_scales", "channel_dim")
 _CONDITION = Operand(OperandType.TENSOR_BOOL8, (1,))
 
 
@@ -244,13 +246,3 @@ def _check_passing(what: str, ours: list[Operand], theirs: list[Operand]) -> Non
             raise ValueError(f"{what} differ in type or quantisation at position {position}")
         if first is not None and second is not None and not shapes.agree(first, second):
             raise ValueError(f"{what} differ at position {position}: {first} and {second}")
-
-
-def _type_of(operand: Operand) -> tuple[object, ...]:
-    return (
-        operand.type,
-        operand.scale,
-        operand.zero_point,
-        operand.channel_scales,
-        operand.channel_dim,
-    )

@@ -26,7 +26,7 @@ PLAIN_TYPES = {
     12: "uint32",
     13: "uint64",
 }
-_METADATA_TEXTS = {
+METADATA_TEXTS = {
     "description": "Description",
     "domain": "Domain",
     "graph_description": "GraphDescription",
@@ -87,7 +87,7 @@ class _Metadata:
         weakref.finalize(self, c_api.release, "ModelMetadata", address)
 
     def __getattr__(self, name: str) -> str:
-        return self._text(f"ModelMetadataGet{_METADATA_TEXTS[name]}").decode()
+        return self._text(f"ModelMetadataGet{METADATA_TEXTS[name]}").decode()
 
     @property
     def custom_metadata_map(self) -> dict[str, str]:

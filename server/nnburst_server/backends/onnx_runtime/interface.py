@@ -14,19 +14,11 @@ from nnburst_shared.system.raw_tensors import onnx_type
 
 from ...onnx_outline import Outline
 from .. import ModelFile
-from .c_session import CSession
+from .c_session import METADATA_TEXTS, CSession
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "float8e8m0": "float8_e8m0fnu"}
 _STRUCTURES = "seq(", "map(", "optional("
-_METADATA = (
-    "custom_metadata_map",
-    "description",
-    "domain",
-    "graph_description",
-    "graph_name",
-    "producer_name",
-    "version",
-)
+_METADATA = "custom_metadata_map", *METADATA_TEXTS, "version"
 
 
 def read_interface(

@@ -263,14 +263,10 @@ class InferenceRunner:
         return PreparedModelHandle(self._driver.models, hold, replica, SchedulingHints())
 
     def _unused_workspaces(self, of: Share | None = None) -> list[InferenceWorkspace]:
-        every = [
-            workspaces
-            for (_, share), workspaces in self._workspaces.copy().items()
-            if of in (None, share)
-        ]
         return [
             workspace
-            for workspaces in every
+            for (_, share), workspaces in self._workspaces.copy().items()
+            if of in (None, share)
             for workspace in (*workspaces.idle.copy(), *workspaces.abandoned)
         ]
 
