@@ -13,11 +13,8 @@ class Facts(NamedTuple):
 def inspect(content: bytes) -> Facts:
     from ai_edge_litert import schema_py_generated as schema
 
-    model, operator, kind = (
-        schema.Model.GetRootAs(content),
-        schema.BuiltinOperator,
-        schema.TensorType,
-    )
+    model = schema.Model.GetRootAs(content)
+    operator, kind = schema.BuiltinOperator, schema.TensorType
     graphs = [model.Subgraphs(i) for i in range(model.SubgraphsLength())]
     entries = map(model.OperatorCodes, range(model.OperatorCodesLength()))
     codes = {max(entry.BuiltinCode(), entry.DeprecatedBuiltinCode()) for entry in entries}

@@ -70,10 +70,8 @@ class OnnxRuntimeBackend(Backend):
         self, file: ModelFile, device: str, options: PrepareOptions, environment: Environment
     ) -> Program:
         provider, outline = self._providers[device.partition(":")[0]], onnx_outline.read(file.path)
-        given, compiler = (
-            engine_options(options),
-            Compiler(file, provider, options, environment.cpu),
-        )
+        given = engine_options(options)
+        compiler = Compiler(file, provider, options, environment.cpu)
         if outline.is_random or SEED in given:  # An earlier model's seed must not linger.
             ort.set_seed(given.get(SEED, random.getrandbits(31)))
         source, overrides = file, _device_options(device, given)

@@ -18,10 +18,8 @@ class BufferService(ObjectService):
         return self._copy(request, inward=False)
 
     def _copy(self, request: pb.CopyRequest, inward: bool) -> pb.StatusReply:
-        pool, dimensions = (
-            Pool(request.memory.name, request.memory.size),
-            wire.decode_shape(request),
-        )
+        pool = Pool(request.memory.name, request.memory.size)
+        dimensions = wire.decode_shape(request)
         with self._driver.sessions.get(request.buffer.session) as session:
             buffer = session.get(request.buffer.id, BufferHandle)
             buffer.copy(pool, inward, dimensions, self._driver.hang_timeout)

@@ -35,12 +35,10 @@ class PostedCall:
     ) -> None:
         self.channel, self.burst = channel, channel.burst
         self.mode = mode
-        self._slot, self._is_reshaped, self._deadline, self._body = (
-            slot,
-            is_reshaped,
-            deadline,
-            body,
-        )
+        self._slot = slot
+        self._is_reshaped = is_reshaped
+        self._deadline = deadline
+        self._body = body
 
     @property
     def suits_loop(self) -> bool:

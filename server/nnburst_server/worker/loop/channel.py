@@ -106,10 +106,8 @@ class NativeChannel:
     def _add_latencies(self, counters: Counters) -> None:
         earlier, self._latencies = self._latencies, np.empty_like(self._latencies)
         self._library.read_latencies(*self._place, self._latencies.ctypes.data)
-        added, totals = (
-            self._latencies - earlier,
-            (counters.queue_latencies, counters.compute_latencies),
-        )
+        added = self._latencies - earlier
+        totals = counters.queue_latencies, counters.compute_latencies
         for kind, bucket in zip(*added.nonzero(), strict=True):
             totals[kind][bucket] += int(added[kind, bucket])
 
