@@ -82,3 +82,27 @@ def test_a_spacy_pipeline(share):
         return seen, [sentence.text for sentence in nlp(text).sents], "Oslo" in nlp.vocab.strings
 
     assert run(share(build)) == run(build())
+
+
+def test_what_real_libraries_read_makes_no_copy_for_each_worker(share, monkeypatch):
+    need_module("transformers")
+
+    def build():
+        import transformers
+
+        return transformers.pipeline("text-generation", "distilbert/distilgpt2", device="cpu")
+
+    first = share(build, name="generator")
+    first.mark = "the first"
+    monkeypatch.setenv("WORKER_ID", "2")
+    build()  # Libraries set variables as they are imported.
+    assert share(build, name="generator").mark == "the first"
+
+
+def test_a_retrained_model(share, folder):
+    joblib, dummy = need_module("joblib"), need_module("sklearn.dummy")
+    proxies = []
+    for target in 1.0, 2.0:
+        joblib.dump(dummy.DummyRegressor().fit([[0]], [target]), folder / "model.joblib")
+        proxies.append(share("joblib:load", args=[folder / "model.joblib"]))
+    assert [proxy.predict([[0]])[0] for proxy in proxies] == [1, 2]

@@ -1,6 +1,7 @@
 """Each stored format opens, from a sample that an earlier commit wrote. Never write one again.
 
-04fe084 wrote model1, graph and cache1, d4762ef wrote cache1-graph, and 2e42196 wrote the others.
+04fe084 wrote model1, graph and cache1, d4762ef wrote cache1-graph, 2e42196 wrote model2, proxy1
+and proxy2, and the commit that added proxy3 wrote it.
 Their driver's socket and `served.onnx`, which adds 1, lay in `_WRITTEN_IN`.
 """
 
@@ -51,9 +52,9 @@ def test_a_pickled_graph(unpickle, driver):
         assert model.run([1])["y"] == 2
 
 
-@pytest.mark.parametrize("sample", ["proxy1", "proxy2"])
+@pytest.mark.parametrize("sample", ["proxy1", "proxy2", "proxy3"])
 def test_a_pickled_proxy(unpickle, sample):
-    if sample == "proxy1" and sys.version_info[:2] != (3, 11):
+    if sample != "proxy2" and sys.version_info[:2] != (3, 11):
         pytest.skip("its factory opens only under the Python that pickled it")
     with unpickle(sample) as counter, pickle.loads(pickle.dumps(counter)) as again:
         assert counter.most_common() == again.most_common() == [("a", 2), ("b", 1)]

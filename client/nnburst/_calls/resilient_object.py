@@ -56,8 +56,7 @@ class ResilientObject(ResilientPreparedModel):
         if not self.page or self.spec.followed:
             return self._ingredients_elsewhere
         reads = Reads.from_journal(self.page.journal)
-        names = (name for name, read in reads.variables.items() if read.is_by_own_code)
-        checksums = {name: self._checksum(name) for name in names}
+        checksums = {name: self._checksum(name) for name in reads.variables}
         files = [(path, stamp, digest) for path, stamp, digest in reads.files.values()]
         return Ingredients(files, {**checksums, **self._ingredients_elsewhere.checksums})
 

@@ -114,7 +114,8 @@ class Reads:
 
 def journal_line(record: Record) -> bytes:
     """For a client, which needs only some kinds."""
-    if (kind := type(record)) not in _JOURNALED:
+    is_a_librarys = isinstance(record, VariableRead) and not record.is_by_own_code
+    if (kind := type(record)) not in _JOURNALED or is_a_librarys:
         return b""
     return json.dumps([_JOURNALED.index(kind), *record]).encode() + b"\n"
 

@@ -39,14 +39,14 @@ def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
         files = FileWatch(journal.add)
         sought = adopt(surroundings, files.note_module)
         try:
-            with files.building(), watch_variables(journal.add, files.native.mention):
+            with files.building(), watch_variables(journal.add, files.mention):
                 hosting.importing = file.label
                 factory, args, kwargs = read_factory(recipe)
                 recipe.close()
-                files.native.mention((args, kwargs))
+                files.mention((args, kwargs))
                 factory = _find(factory) if isinstance(factory, str) else factory
                 hosting.importing = ""
-                files.native.mention(factory)
+                files.mention(factory)
                 built = _call(factory, args, kwargs)
                 if inspect.iscoroutine(built):
                     built = loop.run_until_complete(built)

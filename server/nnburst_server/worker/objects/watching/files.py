@@ -26,7 +26,7 @@ _IMPORTER = {"importlib._bootstrap_external", "_frozen_importlib_external"}
 
 class FileWatch:
     def __init__(self, tell: Callable[[Record], None]) -> None:
-        self.native = NativeReads()
+        self._native = NativeReads()
         self._tell = tell
         self._noted: dict[str, FileRead] = {}
         self._written: set[str] = set()
@@ -69,6 +69,10 @@ class FileWatch:
             on_events |= self._on_writes
         self._settle()
 
+    def mention(self, value: object) -> None:
+        """It may hold the paths of files that native code will read."""
+        self._handle(self._native.mention, value)
+
     def note_module(self, path: str) -> None:
         self._handle(self._note, path)
 
@@ -103,7 +107,7 @@ class FileWatch:
     def _on_exec(self, code: object) -> None:
         if isinstance(code, CodeType) and is_own(file := code.co_filename) and os.path.isfile(file):
             self._note(path := _absolute(file))
-            self.native.see_module(path, code)
+            self._native.see_module(path, code)
 
     def _on_listing(self, given: Any) -> None:
         if _is_data(path := _absolute(given or ".")) and _is_for_own_code():
@@ -113,7 +117,7 @@ class FileWatch:
         if not _is_data(path := _absolute(given)):
             return
         if os.path.isfile(path):
-            self.native.see_file(path)
+            self._native.see_file(path)
         elif not os.path.exists(path) and _is_for_own_code():
             self._note(path)
 
@@ -135,7 +139,7 @@ class FileWatch:
 
     def _settle(self) -> None:
         read_only, writable = held_files()
-        for path in (self.native.finish() | read_only) - self._written:
+        for path in (self._native.finish() | read_only) - self._written:
             if _is_data(path) and os.path.isfile(path) and not path.endswith(".py"):
                 self._note(path)
         for path, read in self._noted.copy().items():

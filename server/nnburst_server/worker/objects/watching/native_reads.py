@@ -9,6 +9,7 @@ import gc
 import os
 import stat
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,7 +40,6 @@ class NativeReads:
         self._see_folder(os.getcwd())
 
     def mention(self, value: object) -> None:
-        """It may be a path, or hold some."""
         for text in set(_texts_in(value)) - self._mentions:
             if len(text) > _LONGEST_MENTION or "\0" in text or not text.strip("./"):
                 continue
@@ -133,5 +133,11 @@ def _texts_in(root: object) -> Iterator[str]:
             if is_own((code := value.__code__).co_filename):
                 values += code, value.__defaults__, value.__kwdefaults__, value.__closure__
                 values += map(value.__globals__.get, code.co_names)
-        else:
+        elif not (issubclass(kind, type) and _is_of_a_library(value)):
             values += gc.get_referents(value)[:_MOST_ENTRIES]
+
+
+def _is_of_a_library(kind: object) -> bool:
+    name = getattr(kind, "__module__", "")
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "builtins" or (isinstance(file, str) and is_installed(file))

@@ -7,10 +7,10 @@ from typing import Any
 
 from nnburst_shared.objects.reads import Record, VariableDefault, VariableRead, VariablesListed
 
-from .readers import find_reader
+from .readers import Reader, find_reader
 
-# They go through all variables, to find a proxy or to start a program.
-_PASSERS_ON = {"urllib.request", "ctypes.util", "subprocess", "uuid"}
+# They go through all variables, to find a proxy, start a program or fill in a template.
+_PASSERS_ON = {"urllib.request", "ctypes.util", "subprocess", "uuid", "dotenv"}
 
 
 @contextmanager
@@ -21,6 +21,7 @@ def watch_variables(
     plain: Any = type(os.environ)
     read: dict[str, bool] = {}
     written: set[str] = set()
+    harmless_listings: set[object] = set()
     is_listed = False
 
     class Watched(plain):  # type: ignore[misc]
@@ -29,7 +30,8 @@ def watch_variables(
             reader, name = find_reader(), os.fsdecode(key)
             is_own = reader.is_own and not is_listed
             is_news = name not in written and (name not in read or is_own > read[name])
-            if is_news and not reader.through & _PASSERS_ON:
+            is_skimmed = _place(reader) in harmless_listings
+            if is_news and (not is_skimmed or name.startswith(f"{reader.package.upper()}_")):
                 read[name] = is_own
                 tell(VariableRead(name, is_own))
                 if is_own:
@@ -50,7 +52,11 @@ def watch_variables(
 
         def __iter__(self) -> Any:
             nonlocal is_listed
-            if not is_listed and not find_reader().through & _PASSERS_ON:
+            reader = find_reader()
+            # As tqdm does, a library that is being imported looks for its own prefix.
+            if reader.is_being_imported or {reader.package, *reader.through} & _PASSERS_ON:
+                harmless_listings.add(_place(reader))
+            elif not is_listed:
                 is_listed = True
                 tell(VariablesListed())
             return super().__iter__()
@@ -63,3 +69,7 @@ def watch_variables(
     finally:
         for view in views:
             view.__class__ = plain
+
+
+def _place(reader: Reader) -> object:
+    return reader.frame.f_code, reader.frame.f_lasti
