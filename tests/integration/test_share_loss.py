@@ -1,6 +1,7 @@
 """`share`, the rule of loss: what is built again unseen, and what is reported."""
 
 import asyncio
+import ctypes
 import os
 import pickle
 import sys
@@ -13,7 +14,7 @@ import pytest
 import nnburst
 from tests.support.drivers import is_gone, kill, run_client
 from tests.support.gates import busy
-from tests.support.waiting import eventually, in_thread
+from tests.support.waiting import PATIENCE, eventually, in_thread
 
 
 def crash(tool):
@@ -176,3 +177,44 @@ def test_the_objects_children_neither_hide_its_crash_nor_outlive_it(share):
     crash(tool)
     assert tool.add() == 1
     eventually(lambda: is_gone(child))
+
+
+def test_a_child_of_a_factory_a_coroutine_or_a_batched_method_ends_too(share):
+    def fork():
+        if not (child := os.fork()):
+            sys.exit(3)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    class Forking:
+        def __init__(self):
+            self.code = fork()
+
+        async def later(self):
+            return fork()
+
+        def rows(self, rows):
+            return [fork() for _ in rows]
+
+    forking = share(Forking, batched=["rows"])
+    assert (forking.code, asyncio.run(forking.later()), forking.rows([0])) == (3, 3, [3])
+
+
+def test_the_objects_children_do_not_hide_the_daemons_death(start_driver, share, gate, cleanup):
+    def fork(_, is_in_c=False, leaves_group=False):
+        if not (child := ctypes.PyDLL(None).fork() if is_in_c else os.fork()):
+            time.sleep(999)
+        if leaves_group:
+            os.setpgid(child, child)
+        return child
+
+    own = start_driver()
+    tool = share(on=own, stateful=False)
+    children = [psutil.Process(tool.apply(fork, is_in_c)) for is_in_c in (False, True)]
+    cleanup.callback(kill, psutil.Process(tool.apply(fork, False, True)))
+    with busy(tool, gate) as running:
+        own.kill()
+        assert isinstance(running.exception(PATIENCE), nnburst.DeadObjectError)
+    assert isinstance(in_thread(tool.add).exception(PATIENCE), nnburst.DeadObjectError)
+    eventually(lambda: all(map(is_gone, children)))
+    own.start()
+    assert tool.add() == 1

@@ -1,8 +1,9 @@
 """A table of the calls that a worker is running, for when it has died or seems to be stuck.
 
 It is in shared memory, since no signal handler runs at SIGKILL. The first record has the number of
-others. Each channel has one, of int64 words: the model, the client and its pid; how many words
-follow, which is 0 between calls; and each input's position, rank and extents, while they fit.
+others, and of the pieces of abandoned work that hold up all calls. Each channel has one record, of
+int64 words: the model, the client and its pid; how many words follow, which is 0 between calls; and
+each input's position, rank and extents, while they fit.
 After the records come the channels' places: each one's ticket, and the address of its mailbox.
 """
 
@@ -10,6 +11,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from nnburst_shared.channel import mailbox
@@ -63,6 +65,15 @@ class CallTable:
         """With the defaults, it says that the channel has closed."""
         _PLACE.pack_into(self._words, _PLACES_AT + channel * _PLACE.size, ticket, mailbox_address)
 
+    @contextmanager
+    def abandoned_work(self) -> Iterator[None]:
+        """Calls that seem to run meanwhile only wait for it, so they do not save a stuck worker."""
+        self._words[1] += 1
+        try:
+            yield
+        finally:
+            self._words[1] -= 1
+
 
 def pack_inputs(shapes: Iterable[tuple[int, Shape]]) -> memoryview:
     """The words of a record from LENGTH_AT on."""
@@ -88,11 +99,12 @@ def read_open(descriptor: int, worker: int, cancelled: Mapping[bytes, int]) -> l
     held, and calls pay nothing for it.
     """
     calls, records = [], _read_records(descriptor)
+    is_held_up = _RECORD.unpack(os.pread(descriptor, _RECORD.size, 0))[1]
     places = _PLACE.iter_unpack(os.pread(descriptor, len(records) * _PLACE.size, _PLACES_AT))
     for record, (ticket, address) in zip(records, places, strict=True):
         if not address:
             continue
-        is_running, is_wanted = bool(record[LENGTH_AT]), ticket in cancelled
+        is_running, is_wanted = bool(record[LENGTH_AT]), ticket in cancelled and not is_held_up
         try:
             sequence, answered, given_up, deadline = _read_mailbox(worker, address)
         except (OSError, ValueError, struct.error):  # A hardened kernel forbids it.

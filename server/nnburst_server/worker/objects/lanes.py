@@ -10,7 +10,7 @@ import contextvars
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Generator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -83,8 +83,14 @@ class TaskLane:
 
 
 class Lanes:
-    def __init__(self, loop: EventLoop, run_between_calls: RunBetweenCalls) -> None:
+    def __init__(
+        self,
+        loop: EventLoop,
+        run_between_calls: RunBetweenCalls,
+        abandoned_work: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.loop = loop
+        self.abandoned_work = abandoned_work
         self.run_between_calls = run_between_calls
         self.idle: list[_Jobs] = []
 

@@ -132,7 +132,9 @@ class Performer:
                 if self.uses_threads:
                     drive(held.value.close())
                 else:
-                    yield from held.value.close()
+                    yield leave_native_loop  # A flow that it left unfinished would keep the mark.
+                    with self.lanes.abandoned_work():
+                        yield from held.value.close()
             self.hosted.holdings.remove(number)
 
     def _attempt(self, kind: int, call: list[Any], modes: Modes, finish: Finish[Any] | None) -> Any:

@@ -39,6 +39,7 @@ class ObjectService(Service):
     ) -> None:
         self._building: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._executors: list[Callable[[], None]] = []
+        self._calls = calls
         scheduler = Scheduler(1, calls, self._executors.append)
         devices = [DeviceInfo("cpu", DeviceType.CPU)]
         super().__init__(daemon, socket_path, cpu, demand, scheduler, devices, lambda: None)
@@ -60,7 +61,8 @@ class ObjectService(Service):
         forks.watch()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
         hosted = build(command.file, loop, Journal(self._notify))
-        handler = ObjectHandler(command, hosted, Lanes(loop, self._scheduler.run_between_calls))
+        lanes = Lanes(loop, self._scheduler.run_between_calls, self._calls.abandoned_work)
+        handler = ObjectHandler(command, hosted, lanes)
         forks.withhold_locks(hosted.page.name)
         return handler
 
