@@ -4,6 +4,7 @@ The driver's 120 s are 1 s here. Each test has many calls wait side by side, so 
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import tempfile
@@ -339,13 +340,22 @@ def test_a_call_on_an_object_that_nobody_waits_for_is_ended(share, gate):
     )
 
 
-def test_a_silent_worker_that_does_no_work_is_replaced_under_its_caller(driver, load, puppet):
+def test_a_silent_worker_that_does_no_work_is_replaced_under_its_caller(
+    driver, load, puppet, share
+):
+    def deadlock(_):
+        for _ in range(20):  # Each will wait for the GIL, which costs a little CPU time.
+            in_thread(time.sleep, 0.1)
+        ctypes.PyDLL(None).sleep(999)
+
+    deadlocked = in_thread((tool := share()).apply, deadlock)
     frozen, stopped = load(puppet().path), load((slow := puppet()).path)
     answer = in_thread(frozen.run, FREEZE)
     with suspended(driver.worker(slow.name)):
         assert stopped.run(vector(1))["y"][0] == 2
     assert isinstance(answer.exception(PATIENCE), nnburst.DeadObjectError)
-    assert frozen.run(vector(1))["y"][0] == 2
+    assert isinstance(deadlocked.exception(PATIENCE), nnburst.StateLostError)
+    assert (frozen.run(vector(1))["y"][0], tool.add()) == (2, 1)
 
 
 def test_a_given_limit_is_hard_even_if_it_is_the_default(start_driver, folder, share, gate):

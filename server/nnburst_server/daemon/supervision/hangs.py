@@ -1,7 +1,9 @@
 """Whether a worker is stuck. It counts ticks and not the clock, as the daemon may have paused."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +11,9 @@ from ...control.running_calls import OpenCall
 
 # Time for a cancelled run to end, and for the report of a run that has ended to arrive.
 _GRACE_SECONDS = 5.0
-# Threads that wait for the GIL keep waking, so even a deadlock uses a little.
+# Threads that wait for the GIL keep waking, so in a deadlock each of them uses a little.
 _LEAST_SHARE_OF_A_CORE = 0.02
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 class HangLimit(NamedTuple):
@@ -31,7 +34,8 @@ class HangJudge:
         self._pid = pid
         self._read_calls = read_calls
         self._silent_seconds = self._unwanted_seconds = 0.0
-        self._measured_seconds = self._cpu_seconds = 0.0
+        self._measured_seconds = 0.0
+        self._cpu_ticks: Counter[str] = Counter()
         self._had_awaited_command = True
         self._first_in_line: set[OpenCall] | None = None
 
@@ -73,21 +77,33 @@ class HangJudge:
         return any(call.is_wanted for call in self._first_in_line.intersection(calls))
 
     def _is_dormant(self, elapsed: float, seconds: float) -> bool:
-        """Whether a silent worker has hardly used the CPU in the `seconds` that have just ended."""
+        """Whether each thread of a silent worker has hardly used the CPU in the last `seconds`."""
         if not self._silent_seconds:
             self._measured_seconds = 0.0
             return False
         if not self._measured_seconds:
-            self._cpu_seconds = self._read_cpu_seconds()
+            self._cpu_ticks = self._read_cpu_ticks()
         self._measured_seconds += elapsed
         if self._measured_seconds <= seconds:
             return False
         self._measured_seconds = 0.0
-        return self._read_cpu_seconds() - self._cpu_seconds < seconds * _LEAST_SHARE_OF_A_CORE
+        used = self._read_cpu_ticks() - self._cpu_ticks
+        return max(used.values(), default=0) < seconds * _TICKS_A_SECOND * _LEAST_SHARE_OF_A_CORE
 
-    def _read_cpu_seconds(self) -> float:
-        try:
-            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
-        except OSError:
-            return 0.0
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    def _read_cpu_ticks(self) -> Counter[str]:
+        """By thread. Those that have ended count as one."""
+        process = Path(f"/proc/{self._pid}")
+        used: Counter[str] = Counter()
+        with suppress(OSError):
+            for thread in (process / "task").iterdir():
+                used[thread.name] = _read_ticks(thread)
+        used["ended"] = _read_ticks(process) - used.total()
+        return used
+
+
+def _read_ticks(folder: Path) -> int:
+    try:
+        fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return 0
+    return int(fields[11]) + int(fields[12])
