@@ -1,5 +1,6 @@
 """The first line of a recipe: where the caller finds its code and files, and its settings."""
 
+import functools
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple, Self
 
 from ..contract.errors import InvalidArgumentError
+from ..system.paths import is_installed
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _MODULE_SUFFIXES = ".py", ".pyc", ".so"
@@ -41,11 +43,28 @@ class Surroundings(NamedTuple):
         found = {name: file for name, file in self.modules.items() if name in names}
         for folder in self.path:
             with suppress(OSError):
-                for child in os.listdir(folder):
-                    if (name := child.partition(".")[0]) not in names or name in found:
-                        continue
-                    if child.endswith(_MODULE_SUFFIXES):
-                        found[name] = os.path.join(folder, child)
-                    elif os.path.isfile(first := os.path.join(folder, child, "__init__.py")):
-                        found[name] = first
+                if is_installed(os.path.join(folder, "")):
+                    there = _installed_in(folder, os.stat(folder).st_mtime_ns)
+                else:
+                    there = _modules_in(folder, names)
+                found = {name: file for name, file in there.items() if name in names} | found
         return found
+
+
+def _modules_in(folder: str, names: Collection[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for child in os.listdir(folder):
+        name, file = child.partition(".")[0], f"{folder.rstrip('/')}/{child}"
+        if names is not None and name not in names:
+            continue
+        if child.endswith(_MODULE_SUFFIXES):
+            found.setdefault(name, file)
+        elif child == name and os.path.isfile(file := f"{file}/__init__.py"):
+            found[name] = file
+    return found
+
+
+@functools.lru_cache(32)
+def _installed_in(folder: str, _modified_ns: int) -> dict[str, str]:
+    """Such a folder is large, and an installer changes its time with every package."""
+    return _modules_in(folder, None)
