@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,12 +43,14 @@ class Crowd:
 
     def call(self, expected, inputs=varied, clients=CLIENTS, atol=1e-5, **keywords):
         def client(number):
-            for step in range(30):
-                found = self.loaded[number].run(x := inputs(number, step), **keywords)
-                right = expected(x)
+            given = [inputs(number, step) for step in range(30)]
+            start.wait()  # Checking comes afterwards, or a quick model would never have two calls.
+            answers = [self.loaded[number].run(x, **keywords) for x in given]
+            for found, right in zip(answers, map(expected, given), strict=True):
                 for name, result in found.items():
                     np.testing.assert_allclose(result, right[name], atol=atol, strict=True)
 
+        start = threading.Barrier(clients)
         with ThreadPoolExecutor(clients) as threads:
             list(threads.map(client, range(clients)))
         return self.driver.model(self.name)
