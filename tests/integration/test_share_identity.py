@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -206,6 +207,20 @@ def test_file_that_the_building_read(share, folder, way):
     save(folder, 2)
     new = share(factory)
     assert (old.value, new.value, share(factory).pid) == (1, 2, new.pid)
+
+
+def test_the_building_cannot_tell_that_it_is_watched(share, folder):
+    def build():
+        kept = type("Kept", (), {"stat": os.stat})()
+        (folder / "one").write_text("1")
+        shutil.copytree(folder, folder / "copy", symlinks=True, ignore=lambda *_: ["copy"])
+        shutil.rmtree(folder / "copy")
+        with pytest.raises(TypeError):
+            os.environ[1]
+        return Holder((kept.stat(folder / "one").st_size, os.stat(0) == os.fstat(0)))
+
+    proxy = share(build)
+    assert (proxy.value, share(build).pid) == ((1, True), proxy.pid)
 
 
 def test_files_that_make_no_second_copy(share, folder):

@@ -24,6 +24,19 @@ _BYSTANDERS = {"linecache", "zipimport", "importlib.metadata"}
 _IMPORTER = {"importlib._bootstrap_external", "_frozen_importlib_external"}
 
 
+class _WatchedStat:
+    """`os.stat` has no audit event. A function in its place would be bound by a class."""
+
+    def __init__(self, on_look: Callable[[Any], None]) -> None:
+        self._on_look, self._plain = on_look, os.stat
+        functools.update_wrapper(self, os.stat)
+
+    def __call__(self, path: Any, **keywords: Any) -> os.stat_result:
+        if os.stat is self and keywords.get("dir_fd") is None:
+            self._on_look(path)
+        return self._plain(path, **keywords)
+
+
 class FileWatch:
     def __init__(self, tell: Callable[[Record], None]) -> None:
         self._native = NativeReads()
@@ -51,12 +64,7 @@ class FileWatch:
             if event in on_events:
                 handle(on_events.get(event), *arguments)
 
-        @functools.wraps(plain_stat)
-        def stat(path: Any, **keywords: Any) -> os.stat_result:
-            if os.stat is stat and keywords.get("dir_fd") is None:
-                handle(self._on_look, path)
-            return plain_stat(path, **keywords)
-
+        stat = _WatchedStat(functools.partial(handle, self._on_look))
         for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
             able.add(stat)
         sys.addaudithook(audit)
