@@ -330,8 +330,18 @@ def test_a_call_on_an_object_that_nobody_waits_for_is_ended(share, gate):
             yield
             assert in_line.result(PATIENCE) != pid
 
+    def dropped_on_a_thread():
+        tool = share(Slow, name="on a thread", concurrency=2, stateful=False)
+        worker = psutil.Process(tool.pid)
+        next(tool.hold_at_close(gate.getsockname()))
+        with gate.accept()[0]:
+            yield
+            eventually(lambda: is_gone(worker))
+        assert tool.add() == 1
+
     side_by_side(
         *(timed_out(*way) for way in WAYS_TO_HOLD),
+        dropped_on_a_thread(),
         cancelled_with_the_gil(),
         dropped("hold_at_close", None),
         dropped(

@@ -87,10 +87,11 @@ class Lanes:
         self,
         loop: EventLoop,
         run_between_calls: RunBetweenCalls,
+        timed_work: Callable[[], AbstractContextManager[None]],
         abandoned_work: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.loop = loop
-        self.abandoned_work = abandoned_work
+        self.timed_work, self.abandoned_work = timed_work, abandoned_work
         self.run_between_calls = run_between_calls
         self.idle: list[_Jobs] = []
 

@@ -44,7 +44,7 @@ class Stream:
         self._iterator = iterator
         self._lane: TaskLane | ThreadLane | None = lanes.task() if is_async(iterator) else thread
         self._scope, self._context = ModeScope(modes), contextvars.copy_context()
-        self._packer, self._on_end = packer, on_end
+        self._packer, self._on_end, self._timed_work = packer, on_end, lanes.timed_work
         self._ahead: deque[Packed] = deque()
         self._bytes_ahead = 0
         self._has_been_sent_to = False
@@ -99,11 +99,14 @@ class Stream:
         if self._iterator is None:
             return self._packer.error(args[0]) if method == "throw" else plain(ENDED)
         self.is_running, lane = True, self._lane
-        if isinstance(lane, TaskLane):
-            packed: Packed = yield lane.run(partial(self._advance_async, method, args))
+        if not lane:
+            packed: Packed = self._context.run(self._advance, method, args)
+        elif isinstance(lane, TaskLane):
+            with self._timed_work():
+                packed = yield lane.run(partial(self._advance_async, method, args))
         else:
-            advance = partial(self._context.run, self._advance, method, args)
-            packed = (yield lane.run(advance)) if lane else advance()
+            with self._timed_work():
+                packed = yield lane.run(partial(self._context.run, self._advance, method, args))
         self.is_running = False
         if is_last(packed) or (packed[0] == RAISED and self._is_over(method)):
             self._iterator = self._lane = None

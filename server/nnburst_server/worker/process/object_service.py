@@ -61,7 +61,8 @@ class ObjectService(Service):
         forks.watch()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
         hosted = build(command.file, loop, Journal(self._notify))
-        lanes = Lanes(loop, self._scheduler.run_between_calls, self._calls.abandoned_work)
+        work = self._scheduler.timed_work, self._calls.abandoned_work
+        lanes = Lanes(loop, self._scheduler.run_between_calls, *work)
         handler = ObjectHandler(command, hosted, lanes)
         forks.withhold_locks(hosted.page.name)
         return handler

@@ -10,8 +10,8 @@ import socket
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic, monotonic_ns
 
@@ -102,6 +102,15 @@ class Scheduler:
     def run_between_calls(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)
         self._summon()
+
+    @contextmanager
+    def timed_work(self) -> Iterator[None]:
+        """Has the hang timeout apply to work that may belong to no call."""
+        self._began[key := object()] = monotonic()
+        try:
+            yield
+        finally:
+            del self._began[key]
 
     def recall(self, channel: Channel) -> None:
         """Has an executor look at the channel in Python soon, with or without a call."""
