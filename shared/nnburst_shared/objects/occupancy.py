@@ -40,3 +40,9 @@ class Occupancy:
     def close(self) -> None:
         self.drop(0, 0)  # All of them: a child that was forked meanwhile would keep them.
         os.close(self._descriptor)
+
+    def _after_fork(self) -> None:
+        """A child that kept a worker's locks would make a dead replica look busy."""
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1

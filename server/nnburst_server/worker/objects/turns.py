@@ -5,6 +5,7 @@ While callers wait, the streams are read ahead, so that they end as soon as they
 
 from nnburst_shared.objects.messages import NOTHING, RESUME, Reader, is_same_reader
 from nnburst_shared.objects.occupancy import ALIVE, RUNNING, STREAMING, Occupancy
+from nnburst_shared.system import forking
 
 from .lanes import Lanes, drive
 from .streams import Stream
@@ -23,6 +24,7 @@ class Turns:
         self._is_reading_ahead = self._is_ticking = False
         self._locks = Occupancy(status_page)
         self._locks.take(ALIVE)
+        forking.watch(self._locks)
         self._is_watched = has_replicas
 
     def is_free_for(self, kind: int, reader: Reader) -> bool:

@@ -63,9 +63,7 @@ class ObjectService(Service):
         hosted = build(command.file, loop, Journal(self._notify))
         work = self._scheduler.timed_work, self._calls.abandoned_work
         lanes = Lanes(loop, self._scheduler.run_between_calls, *work)
-        handler = ObjectHandler(command, hosted, lanes)
-        forks.withhold_locks(hosted.page.name)
-        return handler
+        return ObjectHandler(command, hosted, lanes)
 
     def _obey_until_the_end(self) -> None:
         super().run()
