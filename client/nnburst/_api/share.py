@@ -1,7 +1,6 @@
 """`share`."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
 from nnburst_shared.system.clock import deadline_after
-from nnburst_shared.system.paths import is_installed
+from nnburst_shared.system.paths import is_installed, module_files, search_path
 
 from .. import hal
 from .._calls import copying
@@ -88,13 +87,6 @@ def share(
 def _surroundings() -> Surroundings:
     with os_errors("cannot find the working directory", InvalidArgumentError):
         directory = os.getcwd()
-    # From their dictionaries, since a lazy module would import itself for an attribute.
-    members = {name: getattr(module, "__dict__", {}) for name, module in sys.modules.copy().items()}
-    files = {name: found.get("__file__") for name, found in members.items()}
-    own = {
-        name: file
-        for name, file in files.items()
-        if isinstance(file, str) and name not in MAIN_NAMES and not is_installed(file)
-    }
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    return Surroundings(directory, path, own)
+    files = module_files().items()
+    own = {name: file for name, file in files if name not in MAIN_NAMES and not is_installed(file)}
+    return Surroundings(directory, search_path(), own)

@@ -12,7 +12,7 @@ from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.graph import wire as graph_wire
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.paths import is_standard, portable_model
+from nnburst_shared.system.paths import is_standard, portable_model, search_path
 
 from ._memory import Memory
 
@@ -77,13 +77,13 @@ def described(model: AnySource) -> Iterator[pb.Model]:
     if isinstance(model, PythonObject):
         with _in_shared_memory(model.content) as content:
             variables = os.environb if model.environment is None else model.environment
-            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+            # A file of the user's must not take the place of a module that the worker needs.
+            path = sorted(search_path(), key=is_standard, reverse=True)
             fields: dict[str, Any] = model._asdict() | {
                 "content": content,
                 "environment": map(b"=".join, variables.items()),
                 "interpreter": os.fsencode(_interpreter()),
-                # A file of the user's must not take the place of a module that the worker needs.
-                "search_path": map(os.fsencode, sorted(path, key=is_standard, reverse=True)),
+                "search_path": map(os.fsencode, path),
             }
             yield pb.Model(python_object=pb.PythonObject(**fields))
     elif isinstance(model, FollowedName):

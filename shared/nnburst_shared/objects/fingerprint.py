@@ -23,22 +23,17 @@ _MODULE_FACTS = {"__file__", "__name__", "__package__", "__path__"}
 
 def fingerprint(value: object, modules: Iterable[str] = ()) -> bytes:
     """It covers the places from which the modules that the value names would be imported."""
-    digest = hashlib.sha256()
-    pickler = _Canonical(SimpleNamespace(write=digest.update), protocol=pickle.HIGHEST_PROTOCOL)
-    pickler.modules = set(modules)
-    pickler.dump(value)
-    packages = {name.partition(".")[0] for name in pickler.modules}.difference(MAIN_NAMES)
-    digest.update(repr([_origin(name) for name in sorted(packages)]).encode())
-    return digest.digest()
+    (pickler := _Canonical()).dump(value)
+    packages = {name.partition(".")[0] for name in (*modules, *pickler.modules)}
+    origins = [_origin(name) for name in sorted(packages.difference(MAIN_NAMES))]
+    pickler.hash.update(repr(origins).encode())
+    return pickler.hash.digest()
 
 
 def shallow_fingerprint(value: object) -> bytes:
     """It is the same in another script: it has only the names of classes and of functions."""
-    digest = hashlib.sha256()
-    pickler = _Shallow(SimpleNamespace(write=digest.update), protocol=pickle.HIGHEST_PROTOCOL)
-    pickler.modules = set()
-    pickler.dump(value)
-    return digest.digest()
+    (pickler := _Shallow()).dump(value)
+    return pickler.hash.digest()
 
 
 def members_of(kind: type) -> dict[str, Any]:
@@ -53,7 +48,10 @@ def pickle_main_by_value() -> None:
 
 
 class _Canonical(cloudpickle.Pickler):  # type: ignore[misc]
-    modules: set[str]
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self.modules: set[str] = set()
+        super().__init__(SimpleNamespace(write=self.hash.update), pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)

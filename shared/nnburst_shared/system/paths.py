@@ -1,6 +1,7 @@
 """Paths that mean the same in another process."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,6 +46,19 @@ def is_installed(path: str) -> bool:
     """Whether a module's file is Python's own or an installed package's, and so seldom edited."""
     is_package = "/site-packages/" in path or "/dist-packages/" in path
     return is_package or path.startswith(_STANDARD_LIBRARY)
+
+
+def search_path() -> list[str]:
+    """`sys.path`, as it means the same in another directory."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def module_files() -> dict[str, str]:
+    """The file of each imported module that has one."""
+    # From their dictionaries, since a lazy module would import itself for an attribute.
+    members = {name: getattr(module, "__dict__", {}) for name, module in sys.modules.copy().items()}
+    files = {name: found.get("__file__") for name, found in members.items()}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
 def is_standard(folder: str) -> bool:

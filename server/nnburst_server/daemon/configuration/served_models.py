@@ -20,7 +20,7 @@ from nnburst_shared.contract.types import PrepareOptions
 from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.clock import deadline_after
-from nnburst_shared.system.paths import portable_model
+from nnburst_shared.system.paths import portable_model, search_path
 
 from ..catalogue.loaded_model import Hold
 from ..catalogue.names import Patience, kept_if_possible
@@ -173,10 +173,10 @@ def _object_sources(name: str, keywords: Mapping[str, Any], config: Config) -> l
     if keywords["factory"].startswith("__main__:"):
         raise InvalidArgumentError("the driver has no __main__ of yours; name the factory's module")
     own = {k: v for k, v in keywords.items() if k not in ("timeout", "call_timeout", "idle_unload")}
-    path = [config.folder, *map(os.path.abspath, sys.path)]
+    path = [config.folder, *search_path()]
     plan = plan_object(partial(Surroundings, config.folder, path, {}), name=name, **own)
     stored, count = store(plan.content, (), is_model=False), len(plan.identities)
-    caller = Caller(sys.executable, path[1:], dict(os.environ))
+    caller = Caller(sys.executable, search_path(), dict(os.environ))
     return [
         ObjectSource(stored, identity, plan.label, plan.terms, plan.code, count, caller)
         for identity in plan.identities

@@ -21,7 +21,6 @@ from nnburst_shared.objects.reads import Record
 from ...system import processes
 
 _FORK_SECONDS = 5.0
-_ONE_BLAS_THREAD = {b"OPENBLAS_NUM_THREADS": b"1"}
 _log = logging.getLogger(__name__)
 
 
@@ -69,8 +68,7 @@ class Launcher:
                 if self._may_fork
                 else None
             )
-            environment = {**_ONE_BLAS_THREAD, **os.environb}
-            return forked or self._execute(["model", *arguments], tables, environment)
+            return forked or self._execute(["model", *arguments], tables, _model_environment())
 
     def start_object_worker(
         self, arguments: Sequence[str | int], tables: Sequence[int], host: ObjectHost
@@ -134,8 +132,7 @@ class Launcher:
                 near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with far:
                     arguments = "template", far.fileno(), os.getpid()
-                    environment = {**_ONE_BLAS_THREAD, **os.environb}
-                    process = _run_worker_module(arguments, [far.fileno()], environment)
+                    process = _run_worker_module(arguments, [far.fileno()], _model_environment())
             except OSError as error:
                 return started.set_exception(error)
             self._awaited.add(process.pid)
@@ -172,6 +169,10 @@ class Launcher:
             return wait()
         finally:
             self._awaited.discard(pid)
+
+
+def _model_environment() -> dict[bytes, bytes]:
+    return {b"OPENBLAS_NUM_THREADS": b"1", **os.environb}
 
 
 def _run_worker_module(

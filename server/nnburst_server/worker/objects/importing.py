@@ -12,7 +12,7 @@ import numpy
 from nnburst_shared.objects import scripts
 from nnburst_shared.objects.reads import ModulesFound
 from nnburst_shared.objects.surroundings import Surroundings
-from nnburst_shared.system.paths import is_installed
+from nnburst_shared.system.paths import is_installed, module_files
 
 from ...control import CALLERS_PYTHONPATH
 
@@ -42,13 +42,10 @@ def adopt(surroundings: Surroundings, depends_on: Callable[[str], None]) -> set[
 
 def modules_found(surroundings: Surroundings, sought: set[str]) -> ModulesFound:
     names = frozenset(name for name in (*sought, *sys.modules) if "." not in name)
-    # From their dictionaries, since a lazy module would import itself for an attribute.
-    loaded = {
-        name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names
-    }
     on_path = surroundings._replace(modules={}).locate(names)
-    files = {name: file for name, file in loaded.items() if isinstance(file, str)}
-    return ModulesFound(names, files | surroundings.locate(names), frozenset(on_path))
+    found = module_files() | on_path | surroundings.modules
+    files = {name: file for name, file in found.items() if name in names}
+    return ModulesFound(names, files, frozenset(on_path))
 
 
 class _Finder:
