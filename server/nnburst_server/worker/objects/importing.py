@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy
 
-from nnburst_shared.objects import scripts
+from nnburst_shared.objects import children, scripts
 from nnburst_shared.objects.reads import ModulesFound
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.paths import is_installed, module_files
@@ -28,6 +28,7 @@ def adopt(surroundings: Surroundings, depends_on: Callable[[str], None]) -> set[
     else:
         os.environ.pop("PYTHONPATH", None)
     scripts.stand_in_for_main()
+    children.send_scripts_by_value()
     for name, file in surroundings.modules.items():
         # The worker may have imported the standard library's module of that name.
         if (
