@@ -54,9 +54,10 @@ def _from_earlier_format(
         identity, label, terms, count, content, _ = spec["source"]
         settings, pickles = content.split(b"\n", 1)
         settings = json.dumps(json.loads(settings) | {"stateful": is_stateful or None}).encode()
-        # The arguments were summed up in another way, and so was the code.
         terms = terms | {"stateful": repr(is_stateful or None)}
-        terms.pop("the arguments" if "'<" in terms.get("the arguments", "") else "", None)
+        # Objects among the arguments were summed up in another way, and so was the code.
+        if "'<" in terms.get("the arguments", ""):
+            del terms["the arguments"]
         spec["source"] = identity, label, terms, count, b"\n".join((settings, pickles)), {}
     changed = "an object of an earlier release" if is_stateful else ""
     return version == 2, [(spec, changed, [], {}) for spec in specs], None, call_timeout, {}

@@ -1902,7 +1902,7 @@ class PythonObject(google.protobuf.message.Message):
 
     @property
     def content(self) -> global___Memory:
-        """The driver copies it before it replies. Only the worker reads it."""
+        """The driver copies it before it replies. Only the worker reads its pickles."""
 
     @property
     def code(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:

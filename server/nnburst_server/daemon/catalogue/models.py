@@ -100,8 +100,8 @@ class Catalogue:
                 for model in reversed(self.loaded.values())
                 if (source := model.object_source) and source.identity == wanted.identity
             ]
-        for source in [source for _, source, is_held in newest_first if is_held][:1]:
-            source.refuse_conflict(wanted)
+        if in_use := next((source for _, source, is_held in newest_first if is_held), None):
+            in_use.refuse_conflict(wanted)
         usable = ((key, source) for key, source, _ in newest_first if source not in failed)
         return next((pair for pair in usable if pair[1].suits(wanted)), None)
 

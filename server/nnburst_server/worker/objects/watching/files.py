@@ -46,19 +46,21 @@ class FileWatch:
         self._logs: set[str] = set()
         """Files that the object adds to. They do not count even if it reads them afterwards."""
         self._busy = threading.local()
-        self._on_writes: dict[str, Callable[..., None]] = {
-            "open": self._on_open_for_writing,
+        self._is_building = False
+        self._on_events: dict[str, Callable[..., None]] = {
+            "open": self._on_open,
             "os.rename": self._on_rename,
             "os.remove": lambda path, _: self._forget(path),
             "sqlite3.connect": lambda path: self._forget(path, is_log=True),
         }
-        self._on_events = self._on_writes.copy()
 
     @contextmanager
     def building(self) -> Iterator[None]:
         on_events, handle, plain_stat = self._on_events, self._handle, os.stat
-        on_events |= {"open": self._on_open, "exec": self._on_exec}
-        on_events |= dict.fromkeys(("os.listdir", "os.scandir"), self._on_listing)
+        on_reads: dict[str, Callable[..., None]]
+        on_reads = dict.fromkeys(("os.listdir", "os.scandir"), self._on_listing)
+        on_reads["exec"] = self._on_exec
+        on_events |= on_reads
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in on_events:
@@ -68,13 +70,13 @@ class FileWatch:
         for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
             able.add(stat)
         sys.addaudithook(audit)
-        os.stat = stat
+        os.stat, self._is_building = stat, True
         try:
             yield
         finally:
-            os.stat = plain_stat
-            on_events.clear()
-            on_events |= self._on_writes
+            os.stat, self._is_building = plain_stat, False
+            for event in on_reads:
+                del on_events[event]
         self._settle()
 
     def mention(self, value: object) -> None:
@@ -94,19 +96,15 @@ class FileWatch:
             finally:
                 self._busy.is_set = False
 
-    def _on_open(self, given: Any, mode: object, flags: int) -> None:
+    def _on_open(self, given: Any, _: object, flags: int) -> None:
         if flags & _WRITING:
-            self._on_open_for_writing(given, mode, flags)
-        elif _is_data(path := _absolute(given)):
+            self._forget(given, is_log=bool(flags & os.O_APPEND))
+        elif self._is_building and _is_data(path := _absolute(given)):
             reader = find_reader()
             # A library looks for many files in vain, such as caches that others fill later.
             is_used = os.path.isfile(path) or (reader.is_own and not os.path.exists(path))
             if is_used and not reader.through & _BYSTANDERS:
                 self._note(path)
-
-    def _on_open_for_writing(self, given: Any, _: object, flags: int) -> None:
-        if flags & _WRITING:
-            self._forget(given, is_log=bool(flags & os.O_APPEND))
 
     def _on_rename(self, old: Any, new: Any, *_: object) -> None:
         self._forget(old)
@@ -137,7 +135,7 @@ class FileWatch:
 
     def _forget(self, given: Any, is_log: bool = False) -> None:
         path = _absolute(given)
-        if "exec" in self._on_events:  # It is still building.
+        if self._is_building:
             self._written.add(path)
             if is_log:
                 self._logs.add(path)
