@@ -25,6 +25,7 @@ from . import _onnxruntime_watch
 if TYPE_CHECKING:
     from . import hal
     from ._api.bound_call import BoundCall
+    from ._api.inside import cancelled, report_unbatched
     from ._api.model import Model, load
     from ._api.proxy import SharedObject, release
     from ._api.publishing import publish, unpublish, update
@@ -41,11 +42,13 @@ _MODULE_OF = {
     "InferenceSession": "._integrations.inference_session",
     "Model": "._api.model",
     "SharedObject": "._api.proxy",
+    "cancelled": "._api.inside",
     "empty": "._api.shared_arrays",
     "load": "._api.model",
     "patch_onnxruntime": "._integrations.patching",
     "publish": "._api.publishing",
     "release": "._api.proxy",
+    "report_unbatched": "._api.inside",
     "share": "._api.share",
     "unpublish": "._api.publishing",
     "update": "._api.publishing",
@@ -70,12 +73,14 @@ __all__ = [
     "StateLostError",
     "TensorSpec",
     "__version__",
+    "cancelled",
     "empty",
     "hal",
     "load",
     "patch_onnxruntime",
     "publish",
     "release",
+    "report_unbatched",
     "share",
     "unpublish",
     "update",

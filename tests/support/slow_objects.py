@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 
 from .objects import Tool
 
@@ -14,7 +15,12 @@ def keep_the_gil(seconds):
 
 class Slow(Tool):
     async def hold_async(self, path):
-        return await asyncio.to_thread(self.hold, path)
+        """It ignores cancellation."""
+        holding = asyncio.create_task(asyncio.to_thread(self.hold, path))
+        while not holding.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(holding)
+        return holding.result()
 
     def hold_stream(self, path):
         yield 0

@@ -52,6 +52,10 @@ class Burst:
     def has_uncollected_results(self) -> bool:
         return self.uncollected is not None
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.cancellation.is_posted_call_wanted()
+
     def bind(self, slot: int, encoded: bytes, deadline: int) -> Request:
         """Validates and binds a request. It stays in `slot` unless a pool of it has no token."""
         with self._lock:

@@ -2,6 +2,8 @@
 
 import threading
 
+from nnburst_shared.channel import mailbox
+from nnburst_shared.channel.mailbox import CALL_AT
 from nnburst_shared.contract.errors import MissedDeadlineError
 from nnburst_shared.system.clock import check_deadline
 
@@ -16,6 +18,7 @@ class Cancellation:
         """`lock` is the one that guards `slots`."""
         self.given_up = memoryview(bytes(8)).cast("I")
         """The words of the mailbox in which the client marks the calls that it has given up."""
+        self.request_head = memoryview(bytes(mailbox.REQUEST_HEAD.stop))
         self.running: tuple[int, Request] | None = None
         self.cancelled = -1
         self.is_abandoned = False
@@ -30,6 +33,15 @@ class Cancellation:
                 check_deadline(deadline)
             except MissedDeadlineError:  # It was in time when it arrived, so this is transient.
                 raise MissedDeadlineError("the deadline passed while the call waited") from None
+
+    def is_posted_call_wanted(self) -> bool:
+        """It reads the mailbox, so it also knows of a call that the C loop is running."""
+        head = self.request_head
+        try:
+            self.check_wanted(head.cast("I")[0] >> 1, mailbox.CALL.unpack_from(head, CALL_AT)[-1])
+        except MissedDeadlineError:
+            return False
+        return True
 
     def cancel(self, sequence: int) -> None:
         """Ends the call if it runs, and keeps it from starting if it waits."""

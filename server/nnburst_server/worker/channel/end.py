@@ -60,6 +60,7 @@ class Channel(ChannelEnd):
         self.closing = False
         self.closed = threading.Event()
         burst.cancellation.given_up = self._given_up
+        burst.cancellation.request_head = self._mailbox[mailbox.REQUEST_HEAD]
         self._record = record
         record[0] = burst.handler.number
         record[1], record[2] = burst.settings.client, burst.settings.pid

@@ -32,6 +32,10 @@ class BurstProgress(Protocol):
     @property
     def has_uncollected_results(self) -> bool: ...
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether its client still waits for the call that it has posted. For any thread."""
+
 
 class Call(Protocol[R_co]):
     """A call whose turn has come. Its handler ends it with `reply`, `fail` or `run_apart`."""

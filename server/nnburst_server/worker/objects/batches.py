@@ -7,6 +7,7 @@ from typing import Any
 from nnburst_shared.objects.messages import CALL
 
 from . import rows
+from .callers import Callers
 from .exchange import Exchange, read_header
 from .holdings import Holder
 from .lanes import Flow
@@ -58,9 +59,11 @@ class Batches:
         modes = performer.modes_for(modes)
         joined = [None, name, (whole, *others), kwargs, (), modes]
         finish = partial(self._divide, form, counts)
-        replies, thread = yield from performer.run(CALL, joined, modes, finish)
+        callers = Callers(exchanges)
+        replies, thread = yield from performer.run(CALL, joined, modes, callers, finish)
+        callers.waiting = ()
         if not isinstance(replies, list):
-            if performer.hosted.is_pure(CALL, None, name):
+            if callers.are_gone or performer.hosted.is_pure(CALL, None, name):
                 return
             replies = [replies or _not_divided(name, form)] * len(members)
             self._note_fault(form, form.fault or "raised in a batch, and is stateful", name)

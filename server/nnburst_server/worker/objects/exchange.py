@@ -1,6 +1,6 @@
 """Reads the message of a call from a client's pools, and writes the reply there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pickle import loads
 from typing import Any
 
@@ -11,6 +11,7 @@ from nnburst_shared.objects import messages
 from nnburst_shared.objects.messages import BODY_AT, CHANGED, ENTRY, FLEETING, IN_MESSAGE, PAGE
 
 from ...statistics.counters import Counters
+from ..handling.handler import BurstProgress
 from .borrowing import BorrowedPool, can_borrow
 from .packing import Packed
 
@@ -29,6 +30,8 @@ class Exchange:
         """The number of the call whose reply it has."""
         self.overflow: Array | None = None
         """That reply, if it did not fit."""
+        self.burst: Callable[[], BurstProgress | None] = lambda: None
+        """A weak reference."""
         self._counters = counters
         self._reply = reply
         self._own_pool, *self._pools = (
@@ -36,6 +39,9 @@ class Exchange:
         )
         self._stand_ins: list[tuple[Array, Array, int]] = []
         """Copies of shared memory, each with its original, and with its entry's place or 0."""
+
+    def has_given_up(self) -> bool:
+        return not ((burst := self.burst()) and burst.is_wanted)
 
     def read_batch_key(self) -> tuple[bytes, int]:
         """The posted call's kind of batch, and its rows, which are 0 if it can be in none."""

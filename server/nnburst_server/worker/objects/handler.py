@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import weakref
 from collections.abc import Hashable, Sequence
 
 from nnburst_shared.contract import limits
@@ -77,9 +78,11 @@ class ObjectHandler(Handler[ObjectRequest]):
     engine: HostedObject
     takes_turns = True
 
-    def __init__(self, command: control.LoadModel, hosted: HostedObject, lanes: Lanes) -> None:
+    def __init__(
+        self, command: control.LoadModel, hosted: HostedObject, lanes: Lanes, counters: Counters
+    ) -> None:
         interface = messages.INTERFACE._replace(engine_json=json.dumps(hosted.facts))
-        super().__init__(command.model, interface, Counters())
+        super().__init__(command.model, interface, counters)
         self.engine = hosted
         self.performer = Performer(hosted, lanes, self.counters)
         self._batches = Batches(self.performer)
@@ -110,6 +113,8 @@ class ObjectHandler(Handler[ObjectRequest]):
 
     def execute(self, calls: Sequence[ObjectCall]) -> None:
         self.performer.turns.waiting.difference_update(calls)
+        for call in calls:
+            call.request.exchange.burst = weakref.ref(call.burst)
         drive(self._answer(list(calls)))
 
     def native(self, call: ObjectCall) -> NativeRun | None:

@@ -45,6 +45,7 @@ class HostedObject:
         }
         self._has_replicas = settings.replicas > 1
         hosting.status_page, hosting.hosted = self.page.name, weakref.proxy(self)
+        hosting.has_one_turn = settings.concurrency == 1
 
     def is_pure(self, kind: int, address: Address | None, name: str) -> bool:
         if kind != CALL:

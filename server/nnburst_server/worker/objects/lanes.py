@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from .callers import Canceller
 from .event_loop import EventLoop, RunBetweenCalls
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class Lanes:
         timed_work: Callable[[], AbstractContextManager[None]],
         abandoned_work: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.loop = loop
+        self.loop, self.canceller = loop, Canceller(loop)
         self.timed_work, self.abandoned_work = timed_work, abandoned_work
         self.run_between_calls = run_between_calls
         self.idle: list[_Jobs] = []

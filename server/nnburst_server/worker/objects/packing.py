@@ -177,3 +177,9 @@ def plain(kind: int, value: object = None) -> Packed:
 
 def failure(error_name: str, message: str) -> Packed:
     return plain(FAILED, (error_name, message))
+
+
+def given_up() -> Packed:
+    """In place of a result that may have been cut short. Its caller may not have timed out yet."""
+    forks.end_if_child()
+    return failure("MissedDeadlineError", "the model did not answer by the deadline")

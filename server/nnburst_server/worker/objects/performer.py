@@ -24,12 +24,13 @@ from nnburst_shared.objects.messages import (
 from nnburst_shared.objects.modes import Modes, current_modes
 
 from ...statistics.counters import Counters
+from .callers import Callers
 from .exchange import Exchange, read_header
 from .holdings import Held, Holder
 from .hosted import HostedObject
 from .lanes import Flow, Lanes, ThreadLane, drive, leave_native_loop
 from .members import is_method
-from .packing import Packed, Packer, failure, plain
+from .packing import Packed, Packer, failure, given_up, plain
 from .streams import Stream, is_async, is_last
 from .torch_modes import ModeScope, merge
 from .turns import Turns
@@ -54,7 +55,7 @@ class Performer:
     ) -> Flow[None]:
         """Leaves the reply in the exchange."""
         number, length, count, kind, caller, task = read_header(exchange.call)
-        thread, modes = None, None
+        thread, modes, callers = None, None, Callers((exchange,))
         try:
             try:
                 call = exchange.read_call(length, count)
@@ -65,20 +66,21 @@ class Performer:
                     yield from self.drop(holder, call[4])
                 modes = self.modes_for(call[5]) if self._own_modes else call[5]
                 if kind == RESUME:
-                    packed = yield from self._resume(holder, call, (caller, task), modes)
+                    packed = yield from self._resume(holder, call, (caller, task), modes, callers)
                 elif kind == NOTHING:
                     packed = plain(VALUE)
                 else:
-                    packed, thread = yield from self.run(kind, call, modes, finish)
+                    packed, thread = yield from self.run(kind, call, modes, callers, finish)
                 del call
             self.reply(exchange, number, packed, holder, (caller, task), modes, thread)
             del packed
         finally:
+            callers.waiting = ()
             if exchange.has_borrowed:
                 exchange.give_back()
 
     def run(
-        self, kind: int, call: list[Any], modes: Modes, finish: Finish[T] | None
+        self, kind: int, call: list[Any], modes: Modes, callers: Callers, finish: Finish[T] | None
     ) -> Flow[tuple[T | Packed, ThreadLane | None]]:
         """Also returns the thread that it ran on. It empties `call`, to let go of the arguments."""
         thread, turns = None, self.turns
@@ -87,9 +89,10 @@ class Performer:
             if self.uses_threads and (call[0] or call[1] not in self.hosted.facts["coroutines"]):
                 if not (thread := self._new_thread()):
                     return _NO_THREAD, None
-                outcome = yield thread.run(partial(self._attempt, kind, call, modes, finish))
+                attempt = partial(self._attempt, kind, call, modes, callers, finish)
+                outcome = yield thread.run(attempt)
             else:
-                outcome = self._attempt(kind, call, modes, finish)
+                outcome = self._attempt(kind, call, modes, callers, finish)
         finally:
             turns.count_call(-1)
         if type(outcome) is not _Awaited:
@@ -102,7 +105,7 @@ class Performer:
             raise
         turns.count_call(1)
         lane = self.lanes.task()
-        packed = yield lane.run(partial(self._await, outcome, modes))
+        packed = yield lane.run(partial(self._await, outcome, modes, callers))
         turns.count_call(-1)
         return packed, None
 
@@ -137,10 +140,13 @@ class Performer:
                         yield from held.value.close()
             self.hosted.holdings.remove(number)
 
-    def _attempt(self, kind: int, call: list[Any], modes: Modes, finish: Finish[Any] | None) -> Any:
+    def _attempt(
+        self, kind: int, call: list[Any], modes: Modes, callers: Callers, finish: Finish[Any] | None
+    ) -> Any:
         """Returns what `finish` does, a packed result or error, or a coroutine to await."""
         address, name, args, kwargs, _, _ = call
         call.clear()
+        callers.enter()
         hosted = self.hosted
         try:
             target = hosted.find(address) if address else hosted.built
@@ -149,8 +155,10 @@ class Performer:
             else:
                 box = [hosted.perform(kind, address, target, name, args, kwargs)]
         except BaseException as error:
-            return self.packer.error(error)
+            return given_up() if callers.are_gone else self.packer.error(error)
         del args, kwargs
+        if callers.are_gone:
+            return given_up()
         owner = target if address else None
         if kind != CALL:
             return self._pack_reading(box, kind, address, owner, name)
@@ -159,15 +167,17 @@ class Performer:
             return _Awaited(box[0], pack)
         return finish(name, box) if finish else self.packer.result(box, owner)
 
-    async def _await(self, awaited: "_Awaited", modes: Modes) -> Any:
+    async def _await(self, awaited: "_Awaited", modes: Modes, callers: Callers) -> Any:
         scope = ModeScope(modes)
+        callers.enter()
         try:
-            box = [await scope.wait_for(awaited.coroutine)]
+            with self.lanes.canceller.watching(callers):
+                box = [await scope.wait_for(awaited.coroutine)]
         except BaseException as error:
-            return self.packer.error(error)
+            return given_up() if callers.are_gone else self.packer.error(error)
         finally:
             scope.close()
-        return awaited.finish(box)
+        return given_up() if callers.are_gone else awaited.finish(box)
 
     def _pack_reading(
         self, box: list[Any], kind: int, address: Address | None, owner: object, name: str
@@ -182,16 +192,16 @@ class Performer:
         return self.packer.result(box, owner, attribute=(None if path is None else (*path, name),))
 
     def _resume(
-        self, holder: Holder, call: list[Any], reader: Reader, modes: Modes
+        self, holder: Holder, call: list[Any], reader: Reader, modes: Modes, callers: Callers
     ) -> Flow[Packed]:
         (number, _), method, args, *_ = call
         if not (held := holder.held.get(number)):
             message = "the stream has gone with its worker, or was opened before fork()"
             return failure("StateLostError", message)
-        packed: Packed = yield from held.value.read(method, args, reader, modes)
+        packed: Packed = yield from held.value.read(method, args, reader, modes, callers)
         if is_last(packed):
             self.hosted.holdings.remove(number)
-        return packed
+        return given_up() if callers.are_gone else packed
 
     def _hold(
         self,
@@ -213,7 +223,7 @@ class Performer:
         for number, value, is_stream, has_path in () if holder.has_gone else packed[3]:
             if is_stream:
                 helpers = thread, self.lanes, self.packer, self.turns.end_stream
-                self.turns.add_stream(value := Stream(value, reader, modes, *helpers))
+                self.turns.add_stream(value := Stream(value, holder, reader, modes, *helpers))
             self.hosted.holdings.add(number, Held(value, is_stream, has_path, holder, call))
         return packed
 

@@ -5,6 +5,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pickle import PickleBuffer, loads
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from nnburst_shared.objects.messages import ENDED, FAILED, RAISED, WITH_REFERENCES, Reader
 from nnburst_shared.objects.modes import Modes
 
+from .callers import Callers
+from .holdings import Holder
 from .lanes import Flow, Lanes, TaskLane, ThreadLane, leave_native_loop
 from .packing import Packed, Packer, failure, plain
 from .torch_modes import ModeScope
@@ -25,10 +28,23 @@ def is_async(iterator: object) -> bool:
     return not hasattr(iterator, "__next__")
 
 
+class _Interest:
+    """Whether a stream's reader still wants items."""
+
+    def __init__(self, holder: Holder) -> None:
+        self.is_closing = False
+        self.of_reading = Callers(())
+        self._holder = holder
+
+    def has_given_up(self) -> bool:
+        return self.is_closing or self._holder.has_gone or self.of_reading.have_left()
+
+
 class Stream:
     def __init__(
         self,
         iterator: Any,
+        holder: Holder,
         reader: Reader,
         modes: Modes,
         thread: ThreadLane | None,
@@ -45,6 +61,8 @@ class Stream:
         self._lane: TaskLane | ThreadLane | None = lanes.task() if is_async(iterator) else thread
         self._scope, self._context = ModeScope(modes), contextvars.copy_context()
         self._packer, self._on_end, self._timed_work = packer, on_end, lanes.timed_work
+        self._interest, self._canceller = _Interest(holder), lanes.canceller
+        self._callers = Callers((self._interest,))
         self._ahead: deque[Packed] = deque()
         self._bytes_ahead = 0
         self._has_been_sent_to = False
@@ -55,11 +73,14 @@ class Stream:
         is_full = len(self._ahead) >= MOST_ITEMS_AHEAD or self._bytes_ahead >= MOST_BYTES_AHEAD
         return not (is_full or self._has_been_sent_to or self.is_running or self._iterator is None)
 
-    def read(self, method: str, args: Sequence[Any], reader: Reader, modes: Modes) -> Flow[Packed]:
+    def read(
+        self, method: str, args: Sequence[Any], reader: Reader, modes: Modes, callers: Callers
+    ) -> Flow[Packed]:
         """`method` is a plain generator's, also for an async one."""
         if self._lane:
             yield leave_native_loop
         self.reader, self.stalled_seconds, self._scope.wanted = reader, 0.0, modes
+        self._interest.of_reading, self._interest.is_closing = callers, method == "close"
         if method == "send" and args[0] is None:
             method, args = "__next__", ()
         self._has_been_sent_to |= method == "send"
@@ -85,6 +106,7 @@ class Stream:
         if self._lane:
             yield leave_native_loop
         self._has_been_sent_to = True  # Nothing more is read ahead.
+        self._interest.is_closing = True
         while self.is_running:
             yield self._waiting.append
         if self._iterator is not None:
@@ -110,6 +132,8 @@ class Stream:
         self.is_running = False
         if is_last(packed) or (packed[0] == RAISED and self._is_over(method)):
             self._iterator = self._lane = None
+            self._callers.have_left()  # So that a thread of the generator's learns how it ended.
+            self._callers.waiting = ()
             self._on_end(self)
         if is_ahead:  # A generator may yield one array again and again, with new content.
             kind, pickled, buffers, staying = packed
@@ -122,6 +146,7 @@ class Stream:
         return packed
 
     def _advance(self, method: str, args: Sequence[Any]) -> Packed:
+        self._callers.enter()
         try:
             step = self._method(method, "close")
             box = [step and self._scope.run(partial(step, *args))]
@@ -130,9 +155,12 @@ class Stream:
         return self._pack_item(box, method)
 
     async def _advance_async(self, method: str, args: Sequence[Any]) -> Packed:
+        self._callers.enter()
+        is_closing = method in ("", "close")  # Its clean-up must run to the end.
         try:
             step = self._method(_ASYNC_NAMES.get(method, ""), "aclose")
-            box = [step and await self._scope.wait_for(step(*args))]
+            with nullcontext() if is_closing else self._canceller.watching(self._callers):
+                box = [step and await self._scope.wait_for(step(*args))]
         except BaseException as error:
             return self._pack_end(error, method)
         return self._pack_item(box, method)

@@ -13,10 +13,13 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from nnburst_shared.objects import hosting
+
 from ... import control
 from ...backends import DeviceInfo, DeviceType
 from ...contexts.cpu import CpuContext
 from ...control.running_calls import CallTable
+from ...statistics.counters import Counters
 from ..objects import forks
 from ..objects.building import build
 from ..objects.event_loop import EventLoop
@@ -59,11 +62,12 @@ class ObjectService(Service):
         self, command: control.LoadModel, threads: int, most_threads: int
     ) -> ObjectHandler:
         forks.watch()
+        hosting.counters = counters = Counters()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
         hosted = build(command.file, loop, Journal(self._notify))
         work = self._scheduler.timed_work, self._calls.abandoned_work
         lanes = Lanes(loop, self._scheduler.run_between_calls, *work)
-        return ObjectHandler(command, hosted, lanes)
+        return ObjectHandler(command, hosted, lanes, counters)
 
     def _obey_until_the_end(self) -> None:
         super().run()
