@@ -19,6 +19,7 @@ from . import (
     sequences,
     sharing,
     sharing_peers,
+    sharing_rows,
     startup,
     throughput,
 )
@@ -46,6 +47,8 @@ PARTS = {
     "litert": latency.litert,
     "share": sharing.against_a_manager,
     "share-batching": sharing.sentence_encoder,
+    "share-policy": sharing_rows.policy,
+    "share-bulk": sharing_rows.bulk,
 }
 OTHER_PARTS = {
     "curves": curves.throughput_by_clients,

@@ -14,7 +14,7 @@ from tests.support.drivers import ROOT, Driver
 
 from .cuda import gpu_megabytes
 from .latency import LARGE, SECONDS, figures
-from .rounds import calls_per_second, median_rates, start_clients
+from .rounds import calls_per_second, mean_batch, median_rates, start_clients
 from .throughput import megabytes
 
 CLIENT = "benchmarks.sharing_client"
@@ -54,11 +54,6 @@ def against_a_manager(report, folder):
 
 def save_expected(folder, work):
     subprocess.run([sys.executable, "-m", CLIENT, work, folder, "expect"], check=True, cwd=ROOT)
-
-
-def mean_batch(driver, name):
-    sizes = driver.model(name)["batch_sizes"]
-    return sum(size * count for size, count in sizes.items()) / sum(sizes.values())
 
 
 def sentence_encoder(report, folder):

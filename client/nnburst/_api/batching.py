@@ -1,45 +1,130 @@
-"""Tells the worker which calls of a batched method may run as one."""
+"""Finds the rows in a call of a batched method, and tells the worker which calls it may join."""
 
 import hashlib
-from contextlib import suppress
+import zlib
 from typing import Any
 
 import numpy as np
 
+from nnburst_shared.contract.sizes import length_class
+from nnburst_shared.contract.types import Array
+from nnburst_shared.objects import classes
+from nnburst_shared.objects.messages import (
+    CALL_ON_ROWS,
+    MAY_BE_KEPT,
+    NO_ROWS,
+    NOT_COMPARABLE,
+    NOT_PADDABLE,
+    ONLY_COPIED,
+    UNEQUAL_ROWS,
+    BatchKey,
+)
 from nnburst_shared.objects.modes import current_modes
-from nnburst_shared.objects.tensors import is_tensor
+from nnburst_shared.objects.nesting import Folding, is_numbered, is_table, layout_of
+from nnburst_shared.objects.tensors import as_array, is_plain_tensor
 
+from .._calls import slabs
 from .._calls.arguments import ArgumentPickler, is_shared
-from .._calls.message_workspace import NO_BATCH
+from .._calls.object_caller import Operation
 from .._calls.resilient_object import ResilientObject
 
-
-def as_batched(
-    shared: ResilientObject, name: str, first: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any, tuple[int, bytes]]:
-    """Returns the arguments with the rows first, and what the worker needs to find a batch."""
-    if not args and first in kwargs:
-        kwargs = dict(kwargs)
-        args = (kwargs.pop(first),)
-    if args and (layout := _layout_of_rows(args[0])) and len(args[0]):
-        with suppress(Exception):  # The call itself says what cannot be pickled.
-            others = name, layout, current_modes(), args[1:], sorted(kwargs.items())
-            pickled, buffers = ArgumentPickler(shared).dumps(others)
-            # A call may write to shared memory, so equal content does not make it equal.
-            if not any(map(is_shared, buffers)):
-                digest = hashlib.blake2b(pickled, digest_size=16)
-                for buffer in buffers:
-                    digest.update(buffer.raw())
-                return args, kwargs, (len(args[0]), digest.digest())
-    return args, kwargs, NO_BATCH
+_MOST_ROWS = 2**32 - 1
 
 
-def _layout_of_rows(rows: Any) -> str:
-    """Equal for values whose rows can be joined. "" for any other value."""
-    if type(rows) is list:
-        return "list"
-    if type(rows) is np.ndarray and rows.ndim:
-        return f"array {rows.dtype!r} {rows.shape[1:]}"
-    if is_tensor(rows) and rows.ndim:
-        return f"tensor {rows.dtype} {rows.shape[1:]} {rows.device} {rows.requires_grad}"
-    return ""
+class BatchedMethod:
+    def __init__(self, shared: ResilientObject, facts: dict[str, Any], name: str) -> None:
+        self._shared = shared
+        self._number = list(facts["batched"]).index(name) + 1
+        self._parameters, self._row_names = facts["batched"][name]
+        self._pad = facts["pad"]
+        self._picklers: list[_Digester] = []
+
+    def prepare(self, operation: Operation) -> tuple[Operation, BatchKey]:
+        try:
+            found = self._fold(operation)
+        except Exception:  # The call itself says what cannot be pickled.
+            found = NOT_COMPARABLE
+        return (operation, BatchKey(0, self._number, found)) if isinstance(found, int) else found
+
+    def _fold(self, operation: Operation) -> tuple[Operation, BatchKey] | int:
+        """Returns what keeps the call out of any batch, if something does."""
+        _, _, method, args, kwargs = operation
+        args, kwargs, parameters = list(args), dict(kwargs), self._parameters
+        names = parameters[: len(args)] + [str(at) for at in range(len(parameters), len(args))]
+        folding, places, nodes = Folding(_as_array, self._pad), [], []
+        for name in self._row_names:
+            place: Any = names.index(name) if name in names else name
+            if place is not name or name in kwargs:
+                given: Any = kwargs if place is name else args
+                places.append(place)
+                nodes.append(folding.add(given[place], name))
+                given[place] = None
+        leaves = folding.leaves
+        if len(counts := set(map(len, leaves))) > 1:
+            return UNEQUAL_ROWS
+        if not 0 < (rows := sum(counts)) <= _MOST_ROWS:
+            return NO_ROWS
+        if not (described := _describe(folding)):
+            return NOT_PADDABLE
+        layouts, lengths = described
+        pickler = self._picklers.pop() if self._picklers else _Digester(self._shared)
+        others = sorted((*zip(names, args, strict=True), *kwargs.items()))
+        of_others = pickler.digest((method, current_modes(), others))
+        of_rows = pickler.digest((nodes, layouts))
+        self._picklers.append(pickler)
+        if not (of_others and of_rows):
+            return NOT_COMPARABLE
+        is_copied = not (of_others[1] or of_rows[1]) and all(map(_holds_numbers, leaves))
+        state = ONLY_COPIED if is_copied else MAY_BE_KEPT
+        key = BatchKey(rows, self._number, state, lengths, of_others[0], of_rows[0])
+        folded = places, nodes, leaves, folding.pad_names, args
+        return (CALL_ON_ROWS, None, method, folded, kwargs), key
+
+
+class _Digester(ArgumentPickler):
+    def digest(self, value: object) -> tuple[bytes, bool] | None:
+        """With whether it has buffers. None if one is shared memory, which a call may write to."""
+        pickled, buffers = self.dumps(value)
+        digest = hashlib.blake2b(pickled, digest_size=8)
+        for buffer in buffers:
+            if is_shared(buffer):
+                return None
+            digest.update(buffer.raw())
+        return digest.digest(), bool(buffers)
+
+    def reduce_object(self, value: Any) -> Any:
+        reduced = super().reduce_object(value)
+        if (
+            isinstance(value, type)
+            and reduced is not NotImplemented
+            and value.__module__ != "builtins"
+        ):
+            return bytes, (classes.version_of(value),)  # Its pickle differs between processes.
+        return reduced
+
+
+def _describe(folding: Folding) -> tuple[list[object], int] | None:
+    """The leaves' layouts, and a number for the classes of their padded extents."""
+    layouts: list[object] = []
+    padded: list[int] = []
+    for leaf, name, pad_name in zip(folding.leaves, folding.names, folding.pad_names, strict=True):
+        layout, shape = layout_of(leaf)
+        if pad_name and shape:
+            padded += map(length_class, shape)
+            shape = ()
+        elif pad_name == name and type(leaf) is list and isinstance(leaf[0], list | np.ndarray):
+            return None
+        index = (is_numbered(leaf), leaf.index.dtype) if is_table(leaf) else None
+        layouts.append((layout, shape, pad_name, index))
+    return layouts, zlib.crc32(repr(padded).encode()) & 0xFF if padded else 0
+
+
+def _as_array(tensor: Any) -> Array | None:
+    is_plain = type(tensor).__name__ == "Tensor" and is_plain_tensor(tensor) and tensor.is_cpu
+    if not is_plain or tensor.requires_grad or slabs.slab_at(tensor.data_ptr()):
+        return None
+    return as_array(tensor)
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    return type(leaf) is np.ndarray and not leaf.dtype.hasobject

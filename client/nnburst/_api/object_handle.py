@@ -11,7 +11,7 @@ from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError, StateLostError
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.fingerprint import pickle_main_by_value
-from nnburst_shared.objects.messages import CALL
+from nnburst_shared.objects.messages import CALL, NO_BATCH, BatchKey
 from nnburst_shared.system import forking, waiting
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import deadline_after
@@ -19,11 +19,11 @@ from nnburst_shared.system.clock import deadline_after
 from .. import hal
 from .._calls.lender import AsyncLimiter, calls_at_once
 from .._calls.load_spec import LoadSpec
-from .._calls.message_workspace import NO_BATCH, Reply
+from .._calls.message_workspace import Reply
 from .._calls.object_caller import ObjectCaller, Operation
 from .._calls.replica_choice import ReplicaChoice, Replicas
 from .._calls.resilient_object import ResilientObject
-from .batching import as_batched
+from .batching import BatchedMethod
 
 
 class ObjectHandle:
@@ -77,6 +77,8 @@ class ObjectHandle:
         self._choosers = AsyncLimiter(len(self.callers) * max(max_batch, concurrency) + 1)
         if len(self.callers) == 1 and self.call_timeout is None and not self._is_named:
             self.only_caller = self.callers[0]
+        shared, batched = self.callers[0].shared, facts["batched"] if max_batch > 1 else ()
+        self._batched = {name: BatchedMethod(shared, facts, name) for name in batched}
         self.facts = facts
 
     def deadline(self) -> int | None:
@@ -156,28 +158,26 @@ class ObjectHandle:
 
     def _route(
         self, operation: Operation, caller: ObjectCaller | None
-    ) -> tuple[Operation, tuple[int, bytes], ObjectCaller | None]:
+    ) -> tuple[Operation, BatchKey, ObjectCaller | None]:
         if self._is_named and self.callers[0].shared.current is not self._known:
             self._adapt()
-        kind, target, name, args, kwargs = operation
-        batch, first = NO_BATCH, self.facts["first_parameters"].get(name)
-        if first is not None and kind == CALL and not target:
-            args, kwargs, batch = as_batched(self.callers[0].shared, name, first, args, kwargs)
-            operation = kind, target, name, args, kwargs
+        batch, method = NO_BATCH, self._batched.get(operation[2])
+        if method and operation[0] == CALL and not operation[1]:
+            operation, batch = method.prepare(operation)
         if not caller and len(self.callers) == 1:
             caller = self.callers[0]
         # Another replica may be held by a stream too, whose reader waits for this one.
         return operation, batch, caller or next((c for c in self.callers if c.is_read_here), None)
 
-    def _may_wait_in_worker(self, batch: tuple[int, bytes]) -> bool:
-        return batch is not NO_BATCH or self.facts["concurrency"] > 1
+    def _may_wait_in_worker(self, batch: BatchKey) -> bool:
+        return batch.rows > 0 or self.facts["concurrency"] > 1
 
     def _limiter_for(self, operation: Operation, caller: ObjectCaller) -> AsyncLimiter:
         """A loop's calls that may change the object run in the order in which they were made."""
         if caller.is_read_here:  # The others may be waiting for its stream to end.
             return self.for_readers
         facts = self.facts
-        is_free = facts["stateful"] is False or operation[2] in facts["first_parameters"]
+        is_free = facts["stateful"] is False or operation[2] in facts["batched"]
         return self._in_any_order if is_free or facts["concurrency"] > 1 else self._in_order
 
 

@@ -101,7 +101,7 @@ class Method:
     def __init__(self, target: Target, name: str) -> None:
         self._target = target
         self._name = name
-        is_plain = name not in target.handle.facts["first_parameters"]
+        is_plain = name not in target.handle.facts["batched"]
         self._only_caller = target.handle.only_caller if is_plain else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from nnburst_shared.contract.errors import InvalidArgumentError, os_errors
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.fingerprint import MAIN_NAMES
-from nnburst_shared.objects.plans import plan_object
+from nnburst_shared.objects.plans import Batched, plan_object
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
@@ -28,7 +28,8 @@ def share(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
-    batched: Sequence[str] = (),
+    batched: Batched = (),
+    pad: Mapping[str, float] | None = None,
     max_batch: int | None = None,
     replicas: int = 1,
     concurrency: int = 1,
@@ -42,7 +43,8 @@ def share(
     """Builds `factory(*args, **kwargs)` in the driver, or finds it there, and returns a proxy.
 
     `factory` is a callable or "module:name". Equal factories and arguments, or equal names, mean
-    one object. `batched` names the methods whose first argument and result are independent rows.
+    one object. `batched` names the methods whose first argument and result are independent rows,
+    or maps each to the arguments that are. `pad` fills rows up to the longest of a batch.
     `concurrency` is how many calls and streams may be under way at once. `stateful=False` says
     that no call changes the object, and True that even batched calls do. `timeout` is the seconds
     that building may take, and `call_timeout` those of each call. Without `wait`, the first use
@@ -52,10 +54,12 @@ def share(
     extensions.warn_once_if_missing(copying.EXTENSION)
     deadline_after(timeout), deadline_after(call_timeout)  # Refuses a bad one now.
     settings: dict[str, Any] = {"batched": batched, "max_batch": max_batch, "replicas": replicas}
-    settings |= {"concurrency": concurrency, "stateful": stateful, "threads": threads}
+    settings |= {"concurrency": concurrency, "stateful": stateful, "threads": threads, "pad": pad}
     sources: list[hal.PythonObject] | list[hal.FollowedName]
     if factory is None:
-        is_plain = not (args or kwargs or batched or max_batch or threads) and stateful is None
+        is_plain = (
+            not (args or kwargs or batched or pad or max_batch or threads) and stateful is None
+        )
         if not isinstance(name, str) or not is_plain or (replicas, concurrency) != (1, 1):
             raise InvalidArgumentError(
                 "share needs a factory, or else only the name of an object in the driver's config"

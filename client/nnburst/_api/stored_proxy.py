@@ -41,7 +41,7 @@ def load(version: int, *state: Any) -> ObjectHandle:
         for spec, changed, *read in replicas
     ]
     handle = ObjectHandle(objects, timeout, call_timeout)
-    if facts:
+    if "batched" in facts:  # Otherwise the first use asks the worker.
         handle.use_facts(facts)
     return handle
 

@@ -21,16 +21,20 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.objects import messages
 from nnburst_shared.objects.messages import (
     BODY_AT,
+    CALL_ON_ROWS,
     CHANGED,
     FLEETING,
     INTERFACE,
+    NO_BATCH,
     PAGE,
     POOL_NAMES,
     WITH_REFERENCES,
     WRITTEN_BACK,
+    BatchKey,
     Place,
     Reader,
 )
+from nnburst_shared.objects.nesting import unfold_call
 from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
 
 from .. import hal
@@ -40,7 +44,6 @@ from .resilient_object import ResilientObject
 from .result_memory import LARGE_BYTES, ResultMemory
 from .workspace import Workspace
 
-NO_BATCH = 0, b""
 Reply = tuple[int, Any]
 """Its kind and value. With references, the value is still a pickle and its buffers."""
 
@@ -88,11 +91,13 @@ class MessageWorkspace(Workspace):
         self._room, self._pages = _FIRST_BYTES, _FIRST_BYTES // PAGE
         self._batch = NO_BATCH
 
-    def write(self, kind: int, call: list[Any], batch: tuple[int, bytes]) -> PlacedCall:
+    def write(self, kind: int, call: list[Any], batch: BatchKey) -> PlacedCall:
         """The workspace must be IDLE."""
         try:
             pickled, buffers = self._pickler.dumps(call)
         except Exception as error:
+            if kind == CALL_ON_ROWS:
+                unfold_call(call)
             raise self._pickler.refusal(call[1], call[2], call[3], error) from None
         size = end = BODY_AT + len(pickled)
         pools: Sequence[hal.Memory] = ()
@@ -185,7 +190,7 @@ class MessageWorkspace(Workspace):
         return placed
 
     def _resize(self, room: int, pages: int) -> None:
-        self._room, self._pages, self._batch = room, pages, (0, bytes(16))
+        self._room, self._pages, self._batch = room, pages, BatchKey()
         self.pools.capacities = {}
         self.pools.calls.clear()
         self.pools.drop(GROWABLE)

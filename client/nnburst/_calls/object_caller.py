@@ -9,12 +9,19 @@ from typing import Any
 
 from nnburst_shared.calls.workspaces import ABANDONED, IDLE, MOST_IDLE
 from nnburst_shared.contract.errors import Error, StateLostError
-from nnburst_shared.objects.messages import NOTHING, Address, Reader, is_same_reader
+from nnburst_shared.objects.messages import (
+    NO_BATCH,
+    NOTHING,
+    Address,
+    BatchKey,
+    Reader,
+    is_same_reader,
+)
 from nnburst_shared.objects.modes import current_modes
 from nnburst_shared.system import forking
 
 from .lender import AsyncLimiter, Lender, calls_at_once
-from .message_workspace import NO_BATCH, MessageWorkspace, Reply, current_reader
+from .message_workspace import MessageWorkspace, Reply, current_reader
 from .pending_call import PendingCall
 from .resilient_object import ResilientObject
 
@@ -30,9 +37,7 @@ class ObjectCaller:
         self._after_fork()
         forking.watch(self)
 
-    def call(
-        self, operation: Operation, deadline: int | None, batch: tuple[int, bytes] = NO_BATCH
-    ) -> Reply:
+    def call(self, operation: Operation, deadline: int | None, batch: BatchKey = NO_BATCH) -> Reply:
         lender, dropped = self._lender, self._dropped and tuple(self._dropped)
         kind, target, name, args, kwargs = operation
         modes = current_modes() if "torch" in sys.modules else None
@@ -58,7 +63,7 @@ class ObjectCaller:
         operation: Operation,
         deadline: int | None,
         limiter: AsyncLimiter,
-        batch: tuple[int, bytes] = NO_BATCH,
+        batch: BatchKey = NO_BATCH,
     ) -> Reply:
         kind, target, name, args, kwargs = operation
         modes = current_modes()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.reads import FileRead, Reads, describe_change
-from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, HAS_CHANGED, StatusPage
+from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_CHANGED, StatusPage
 
 from .. import hal
 from .load_spec import LoadSpec
@@ -107,5 +107,6 @@ class ResilientObject(ResilientPreparedModel):
             self.page = StatusPage.attach(name, new.engine_facts["status_page_bytes"])
         except InvalidArgumentError:
             raise DeadObjectError("the object's worker has died") from None
+        self.page.words[CLIENTS] += 1
         self.spec = replace(self.spec, digest=new.digest)
         return lost not in ("", name, self._reported)

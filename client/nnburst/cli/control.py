@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -83,6 +84,7 @@ def read_status(path: str) -> dict[str, Any]:
                 "client_pids": list(model.client_pids),
                 "placement": dict(model.placement),
                 "batch_sizes": dict(sorted(model.batch_sizes.items())),
+                "ran_alone": dict(Counter(dict(model.ran_alone)).most_common()),
             }
             for model in reply.models
         ],
@@ -144,6 +146,10 @@ def _show(found: dict[str, Any]) -> None:
         columns.remove("state_bytes")
     rows = [["-" if m[c] is None else m[c] for c in columns] for m in found["models"]]
     print_table([[column.upper() for column in columns], *rows] if rows else [["no models"]])
+    alone = [(m["name"], n, why) for m in found["models"] for why, n in m["ran_alone"].items()]
+    if alone:
+        print()
+        print_table([("NAME", "RAN ALONE", "REASON"), *alone])
 
 
 def stop(arguments: argparse.Namespace) -> None:

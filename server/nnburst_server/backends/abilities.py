@@ -4,15 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.sizes import length_class
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface, Shape
 
 from ..tensors import TensorHandle, TensorInfo
 from .environment import Environment, Load
 from .rows import RowAxes, RowFindings, misnamed_output
 from .runner import Runner, RunnerOutputs
-from .sizes import next_half_step
-
-_SHORTEST_CLASS = 8
 
 
 class Batching:
@@ -31,8 +29,7 @@ class Batching:
         return None
 
     def length_class(self, length: int) -> int:
-        """Requests whose padded extents are of one class share a batch."""
-        return next_half_step(max(length, _SHORTEST_CLASS))
+        return length_class(length)
 
     def rounded_extents(self, rows: int, lengths: Sequence[int]) -> tuple[int, Sequence[int]]:
         """With `rounds_shapes`: the rows and padded lengths at which a batch should run."""

@@ -29,6 +29,8 @@ class Counters:
 
     batch_sizes: dict[int, int] = field(default_factory=dict)
     unbatched_reason: str = ""
+    ran_alone: dict[str, int] = field(default_factory=dict)
+    """How many calls of an object have run alone, for each reason."""
     states: int = 0
     """The clients for which the worker carries `state`."""
     state_bytes: int = 0
@@ -40,6 +42,7 @@ class Counters:
         return replace(
             later,
             batch_sizes=Counter(self.batch_sizes) + Counter(later.batch_sizes),
+            ran_alone=Counter(self.ran_alone) + Counter(later.ran_alone),
             executions=self.executions + later.executions,
             errors=self.errors + later.errors,
             queue_seconds=self.queue_seconds + later.queue_seconds,

@@ -41,6 +41,12 @@ def key_of(kind: type, version: bytes = b"") -> bytes:
     return _keys[kind]
 
 
+def version_of(kind: type) -> bytes:
+    """Equal in all processes that have the same definition."""
+    key = key_of(kind)
+    return key if kind in _fixed or kind in _received else fingerprint(kind)
+
+
 def adopt(key: bytes, kind: type) -> None:
     """For a class that another process has written."""
     _remember(key, kind)

@@ -7,12 +7,13 @@ lies in shared memory already stays there: its whole pool is one more input of t
 import struct
 from collections.abc import Iterator, Sequence
 from pickle import PickleBuffer
+from typing import NamedTuple
 
 import numpy as np
 
 from ..contract.elements import round_up
 from ..contract.types import UNKNOWN, Interface, TensorSpec
-from .tensors import TensorContent
+from .tensors import is_tensor_content
 
 PAGE = 4096
 POOL_NAMES = tuple(f"pool{number}" for number in range(32))
@@ -27,11 +28,14 @@ INTERFACE = Interface(
     (TensorSpec("reply", _BYTES, (UNKNOWN, PAGE), ("pages", "")),),
 )
 
-CALL, GET, SET, DELETE, NAMES, COPY, RESUME, NOTHING = range(8)
+CALL, GET, SET, DELETE, NAMES, COPY, RESUME, NOTHING, CALL_ON_ROWS = range(9)
 """A call's kinds. Its pickle is a list: [target, name, args, kwargs, dropped, modes].
 
 The target is a part's or a stream's `Address`, or None for the object. `dropped` has the numbers of
 the references that the caller has let go of, and the negated numbers of calls that it has given up.
+
+The `args` of a CALL_ON_ROWS are the positions or keywords of the arguments that have rows, their
+outlines, their leaves, each leaf's name in `pad`, and the real `args`. None stands for the rows.
 """
 VALUE, METHOD, ENDED, RAISED, FAILED = range(5)
 """A reply's kinds.
@@ -55,8 +59,11 @@ Reader = tuple[int, int]
 
 HEADER = struct.Struct("<QQIIQQ")
 """The call's number, the pickle's length, the number of buffers, the kind, and the `Reader`."""
-BATCH = struct.Struct("<Q16s")
-"""Follows a call's header: its rows, or 0, and a digest that is equal for calls that can batch."""
+BATCH = struct.Struct("<IHBB8s8s")
+"""A `BatchKey`, which follows a call's header."""
+MAY_BE_KEPT, ONLY_COPIED, NO_ROWS, UNEQUAL_ROWS, NOT_PADDABLE, NOT_COMPARABLE = range(6)
+"""A key's states. Joining copies every buffer of a call that is ONLY_COPIED, so it can be read
+where it lies. The last four keep a call out of any batch."""
 BODY_AT = 64
 IN_MESSAGE, FLEETING, WRITTEN_BACK, CHANGED = range(-1, -5, -1)
 """In place of a pool's number, for a buffer that lies in the message.
@@ -71,14 +78,31 @@ Place = tuple[int, int]
 """The number of the pool that a buffer lies in, and its offset there."""
 
 
+class BatchKey(NamedTuple):
+    """Calls whose last three fields are equal can be joined."""
+
+    rows: int = 0
+    """0 if it can be in no batch."""
+    method: int = 0
+    """Its place in `batched`, from 1."""
+    state: int = MAY_BE_KEPT
+    length_classes: int = 0
+    of_others: bytes = b""
+    """A digest of the method, the modes and the arguments that have no rows."""
+    of_rows: bytes = b""
+    """A digest of the outlines, and of the leaves' layouts."""
+
+
+NO_BATCH = BatchKey()
+
+
 def is_same_reader(holder: Reader, caller: Reader) -> bool:
     """A stream that a thread reads is also open to the tasks that run in that thread."""
     return holder[0] == caller[0] and holder[1] in (0, caller[1])
 
 
 def place_in_message(buffer: PickleBuffer) -> Place:
-    owner = getattr(memoryview(buffer).obj, "base", None)
-    return (FLEETING if type(owner) is TensorContent else IN_MESSAGE), 0
+    return (FLEETING if is_tensor_content(memoryview(buffer).obj) else IN_MESSAGE), 0
 
 
 def message_size(pickled: bytes, buffers: Sequence[PickleBuffer], places: Sequence[Place]) -> int:

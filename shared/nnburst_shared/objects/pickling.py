@@ -12,11 +12,13 @@ from numpy import ndarray
 
 from ..contract.types import Array
 from .classes import reduce_class
+from .nesting import Folded, reduce_guarded, unfold
 from .scripts import make_function, name_in_main
 from .tensors import (
     copy_tensor,
     is_plain_tensor,
     is_tensor,
+    is_tensor_content,
     shared_span,
     span_of,
     tensor_bytes,
@@ -59,16 +61,17 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ndarray:
             return self._reduce_array(value)
-        return NotImplemented if value is _array else self.reduce_object(value)
+        if type(value) is Folded:
+            return unfold, tuple(value)
+        return NotImplemented if value is _array or value is unfold else self.reduce_object(value)
 
     def reduce_object(self, value: Any) -> Any:
         if isinstance(value, BaseException):
             return _reduce_exception(value)
         if is_tensor(value):
             return self._reduce_tensor(value)
-        if isinstance(value, list | dict) and _guards_its_items(type(value)):
-            base: Any = list if isinstance(value, list) else dict
-            return _filled, (type(value), base, base.copy(value)), value.__getstate__()
+        if isinstance(value, list | dict) and (guarded := reduce_guarded(value)):
+            return guarded
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or value.__module__ == "builtins":
             return reduced
@@ -88,8 +91,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name and flags.c_contiguous:
             # A buffer of its own costs more than copying a small array twice.
             base: object = array.base
-            is_private = base is None or type(base) is bytearray
-            is_inline = is_private and array.nbytes <= _INLINE_BYTES
+            is_private = base is None or type(base) is bytearray or not self.is_for_worker
+            is_inline = array.nbytes <= _INLINE_BYTES and (is_private or is_tensor_content(array))
             content = bytearray(array.data) if is_inline else _out_of_band(array)
             return _array, (array.shape, name, content)
         if dtype.hasobject:
@@ -122,21 +125,9 @@ def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
     return ndarray(shape, dtype, content)
 
 
-# A number is much quicker to look up than a name. This one spells "nnb".
+# A number is much quicker to look up than a name. The first spells "nnb".
 copyreg.add_extension(__name__, _array.__name__, 0x6E6E62)
-
-
-def _guards_its_items(kind: Any) -> bool:
-    """Pickle fills a list or a dict through its own methods, which a frozen one refuses."""
-    is_default = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    methods = (getattr(kind, name, None) for name in ("extend", "__setitem__"))
-    has_own_way = not is_default or kind in copyreg.dispatch_table
-    return not has_own_way and any(isinstance(method, FunctionType) for method in methods)
-
-
-def _filled(kind: type, base: Any, items: object) -> object:
-    base.__init__(container := base.__new__(kind), items)
-    return container
+copyreg.add_extension(unfold.__module__, unfold.__name__, 0x6E6E63)
 
 
 def _reduce_exception(error: BaseException) -> Any:

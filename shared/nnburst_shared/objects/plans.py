@@ -3,10 +3,13 @@
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..contract import limits, wire
 from ..contract.errors import InvalidArgumentError
@@ -24,6 +27,8 @@ from .surroundings import Surroundings
 _DEFAULT_MAX_BATCH = 32
 _NOT_CLASS_DATA = "__dict__", "__weakref__", "__doc__"
 _IMPORT_NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+
+Batched = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 class ObjectPlan(NamedTuple):
@@ -45,7 +50,8 @@ def plan_object(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
-    batched: Sequence[str] = (),
+    batched: Batched = (),
+    pad: Mapping[str, float] | None = None,
     max_batch: int | None = None,
     replicas: int = 1,
     concurrency: int = 1,
@@ -53,7 +59,8 @@ def plan_object(
     threads: int | None = None,
 ) -> ObjectPlan:
     factory = _checked_factory(factory)
-    batched = sorted({batched} if isinstance(batched, str) else set(batched))
+    rows = _checked_rows(batched)
+    batched = _names(batched, "batched is a list of methods, or a dict from methods to arguments")
     _check_settings(args, kwargs, name, batched, max_batch)
     _check_count("replicas", replicas, limits.REPLICAS)
     _check_count("concurrency", concurrency, limits.CONCURRENCY)
@@ -64,8 +71,10 @@ def plan_object(
         "concurrency": concurrency,
         "stateful": None if stateful is None else bool(stateful),
     }
-    terms = {key: repr(value) for key, value in (settings | {"threads": threads}).items()}
-    label, surroundings = _label(factory), find_surroundings()._replace(**settings)
+    settings["pad"] = _checked_pad(pad, max_batch, stateful)
+    stated = settings | {"batched": rows or batched, "threads": threads}
+    terms = {key: repr(value) for key, value in stated.items()}
+    label, surroundings = _label(factory), find_surroundings()._replace(**settings, rows=rows)
     pickle_main_by_value()
     try:
         content, definitions = write_recipe(surroundings, factory, args, kwargs)
@@ -119,6 +128,36 @@ def _check_settings(
         raise InvalidArgumentError(f"max_batch must be 1 to {limits.BATCH_ROWS}, not {max_batch!r}")
     if max_batch not in (None, 1) and not batched:
         raise InvalidArgumentError("max_batch needs the methods to batch, as in batched=['encode']")
+
+
+def _names(given: Any, advice: str) -> list[str]:
+    names = [given] if isinstance(given, str) else given
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+        raise InvalidArgumentError(f"{advice}, not {given!r:.200}")
+    return sorted(set(names))
+
+
+def _checked_rows(batched: Batched) -> dict[str, list[str]]:
+    rows = {}
+    for method, names in batched.items() if isinstance(batched, Mapping) else ():
+        advice = f"batched needs the names of the arguments of {method!r} that are rows"
+        rows[method] = _names(names or None, advice)
+    return dict(sorted(rows.items(), key=str))
+
+
+def _checked_pad(pad: Any, max_batch: int, stateful: bool | None) -> dict[str, float]:
+    if pad is None or pad == {}:
+        return {}
+    is_named = isinstance(pad, Mapping) and all(isinstance(name, str) for name in pad)
+    if not (is_named and all(isinstance(value, Real | np.bool_) for value in pad.values())):
+        raise InvalidArgumentError(f"pad is a dict from names to numbers, not {pad!r:.200}")
+    if max_batch == 1:
+        raise InvalidArgumentError("only batches are padded; give `batched`, or leave out `pad`")
+    if stateful:
+        raise InvalidArgumentError(
+            "the padding would enter the state; leave out `pad` or `stateful`"
+        )
+    return {name: np.asarray(pad[name]).item() for name in sorted(pad)}
 
 
 def _check_count(keyword: str, count: object, most: int) -> None:

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple, Self
 
@@ -21,6 +21,9 @@ class Surroundings(NamedTuple):
     modules: dict[str, str]
     """The files of the caller's own modules. Its path may no longer lead to them."""
     batched: Sequence[str] = ()
+    rows: Mapping[str, Sequence[str]] = {}
+    """The arguments that have rows, for each batched method where that is not just the first."""
+    pad: Mapping[str, float] = {}
     max_batch: int = 1
     replicas: int = 1
     concurrency: int = 1

@@ -12,13 +12,15 @@ import numpy as np
 
 from ..contract.types import Array
 
+_ARRAY_DTYPES = {f"torch.{dtype.name}": dtype.str for dtype in map(np.dtype, "?bBhHiIqQefdFD")}
+
 
 class Span:
-    """The base of an array of bytes that lie in `owner`'s memory."""
+    """The base of an array that lies in `owner`'s memory."""
 
-    def __init__(self, owner: object, address: int, size: int) -> None:
+    def __init__(self, owner: object, address: int, *shape: int, dtype: str = "|u1") -> None:
         self.owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+        self.__array_interface__ = {"data": (address, False), "shape": shape, "typestr": dtype}
 
 
 class TensorContent(Span):
@@ -42,10 +44,32 @@ def is_plain_tensor(value: Any) -> bool:
 
 def tensor_bytes(tensor: Any) -> Array:
     """Its elements in order, on the host. They are a view where that is possible."""
-    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    if not plain.nbytes:
+    if not (plain := _in_order(tensor)).nbytes:
         return np.empty(0, np.uint8)
     return np.asarray(TensorContent(plain, plain.data_ptr(), plain.nbytes))
+
+
+def array_dtype(tensor: Any) -> str | None:
+    return _ARRAY_DTYPES.get(str(tensor.dtype)) if tensor.numel() else None
+
+
+def as_array(tensor: Any) -> Array | None:
+    """On the host. None if it is empty, or NumPy lacks its type."""
+    if not (dtype := array_dtype(tensor)):
+        return None
+    plain = _in_order(tensor)
+    return np.asarray(TensorContent(plain, plain.data_ptr(), *plain.shape, dtype=dtype))
+
+
+def is_tensor_content(array: object) -> bool:
+    base = getattr(array, "base", None)
+    return type(base.base if type(base) is np.ndarray else base) is TensorContent
+
+
+def _in_order(tensor: Any) -> Any:
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def span_of(

@@ -628,6 +628,22 @@ class ModelStatus(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RanAloneEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -655,6 +671,7 @@ class ModelStatus(google.protobuf.message.Message):
     QUEUE_P99_SECONDS_FIELD_NUMBER: builtins.int
     COMPUTE_P50_SECONDS_FIELD_NUMBER: builtins.int
     COMPUTE_P99_SECONDS_FIELD_NUMBER: builtins.int
+    RAN_ALONE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it is published under, or else its file's stem."""
     state: builtins.str
@@ -707,6 +724,10 @@ class ModelStatus(google.protobuf.message.Message):
     def client_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The processes that hold it, as far as they have lifelines."""
 
+    @property
+    def ran_alone(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """For a shared object that batches: how many calls have run alone, for each reason."""
+
     def __init__(
         self,
         *,
@@ -737,8 +758,9 @@ class ModelStatus(google.protobuf.message.Message):
         queue_p99_seconds: builtins.float = ...,
         compute_p50_seconds: builtins.float = ...,
         compute_p99_seconds: builtins.float = ...,
+        ran_alone: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "ran_alone", b"ran_alone", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 

@@ -9,6 +9,7 @@ from ctypes import c_int64
 import torch
 
 from nnburst_shared.contract.errors import DeviceUnavailableError, Error, InvalidArgumentError
+from nnburst_shared.contract.sizes import next_half_step, next_power_of_two
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
 
 from ...native import NativeCall
@@ -18,7 +19,6 @@ from .. import Binding, Environment, Program
 from ..capture_gate import gate
 from ..rows import RowAxes, RowFindings
 from ..runner import Runner, RunnerOutputs, Stack, Value
-from ..sizes import next_half_step, next_power_of_two
 from .analysis import can_be_captured
 from .cuda_native import NativeModel
 from .cuda_queue import CudaQueue

@@ -194,7 +194,7 @@ def _version(driver: Driver, name: str, wish: _Wish, like: Version | None = None
         if isinstance(first, ObjectSource)
         else keywords.get("max_batch", 1),
         state=tuple(sorted(keywords.get("state", {}).items())),
-        pad=tuple(sorted(keywords.get("pad", {}).items())),
+        pad=() if is_object else tuple(sorted(keywords.get("pad", {}).items())),
     )
     device = driver.devices.named(device_name(keywords.get("device", "cpu")))
     specs = (

@@ -67,6 +67,7 @@ def _describe_model(row: Row) -> pb.ModelStatus:
         intermediate_bytes=counters.intermediate_bytes,
         planned_bytes=counters.planned_bytes,
         unbatched_reason=wire.encode_text(counters.unbatched_reason),
+        ran_alone={wire.encode_text(why): count for why, count in counters.ran_alone.items()},
         version=version,
         options_json=json.dumps(describe_options(model.key, model.source)),
         client_pids=sorted(pids - {0}),

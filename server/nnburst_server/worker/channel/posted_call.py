@@ -27,8 +27,10 @@ class PostedCall:
     rows = 0
     runs_apart = False
     is_answered = False
+    is_paused = False
+    _began = 0.0
     on_answer: Callable[[], None] | None = None
-    """Called once the call is answered, if that is after its handler has returned."""
+    """Called once the call is answered or paused, if that is after its handler has returned."""
 
     def __init__(
         self, channel: Channel, slot: int, mode: int, is_reshaped: bool, deadline: int, body: bytes
@@ -78,7 +80,7 @@ class PostedCall:
             return False
         burst, request = self.burst, self.request
         self.channel.mark_started(request)
-        self._began, self._posted_at = began, self.channel.posted_at
+        self._began, self._posted_at = self._began or began, self.channel.posted_at
         self._entered = request.measure and now()
         if self.mode in (CHECK, COLLECT):
             try:
@@ -148,6 +150,12 @@ class PostedCall:
 
     def run_apart(self) -> None:
         self.runs_apart, self.batch_kind = True, None
+
+    def run_later(self) -> None:
+        self.channel.mark_waiting()
+        self.is_paused = True
+        if self.on_answer:
+            self.on_answer()
 
     def _conclude(self, result: ExecutionResult | None) -> None:
         """After the reply, so that the client does not wait for this."""

@@ -38,7 +38,7 @@ class BurstProgress(Protocol):
 
 
 class Call(Protocol[R_co]):
-    """A call whose turn has come. Its handler ends it with `reply`, `fail` or `run_apart`."""
+    """A call whose turn has come. Its handler ends it with `reply` or `fail`."""
 
     @property
     def request(self) -> R_co:
@@ -71,6 +71,9 @@ class Call(Protocol[R_co]):
 
     def run_apart(self) -> None:
         """During a batch's `execute`: has the call executed again afterwards, by itself."""
+
+    def run_later(self) -> None:
+        """Has the call executed again, behind those that wait now."""
 
 
 class ClientState(ABC):

@@ -1,109 +1,143 @@
 """Runs the waiting calls of a batched method as one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from nnburst_shared.objects.messages import CALL
+from nnburst_shared.objects.nesting import Folded, is_table
 
 from . import rows
-from .callers import Callers
-from .exchange import Exchange, read_header
-from .holdings import Holder
+from .exchange import Exchange
+from .forms import Form, Lengths, Result
 from .lanes import Flow
+from .lone_calls import FIRST
 from .packing import Packed, failure
-from .performer import Performer
-from .rows import Form
-
-_MOST_KINDS = 1024
+from .performer import Finish
+from .row_calls import Member, RowCall, RowRunner
+from .sameness import is_same
 
 
 class Batches:
-    def __init__(self, performer: Performer) -> None:
-        self._performer = performer
-        self._forms: dict[Hashable, Form] = {}
+    def __init__(self, runner: RowRunner) -> None:
+        self._runner, self._performer = runner, runner.performer
+        self._pad = runner.performer.hosted.settings.pad
 
-    def form_of(self, kind: Hashable) -> Form:
-        if kind not in self._forms and len(self._forms) >= _MOST_KINDS:
-            del self._forms[next(iter(self._forms))]
-        return self._forms.get(kind) or self._forms.setdefault(kind, Form())
-
-    def answer_alone(self, exchange: Exchange, holder: Holder) -> Flow[None]:
-        """It learns the form of the result, if the call has rows."""
-        kind, count = exchange.read_batch_key()
-        finish = partial(self._learn, self.form_of(kind), count) if count else None
-        return self._performer.answer(exchange, holder, finish)
-
-    def answer_together(self, members: Sequence[tuple[Exchange, Holder]]) -> Flow[None]:
-        """If it leaves the exchanges without replies, the calls are to run one by one."""
-        try:
-            yield from self._answer(members)
-        finally:
-            for exchange, _ in members:
+    def may_join(self, exchange: Exchange) -> bool:
+        lengths: Lengths = ()
+        if self._pad:
+            try:
+                lengths = RowCall.read(exchange).lengths
+            except BaseException:  # The call says why when it runs alone.
+                return False
+            finally:
                 exchange.give_back()
+        return self._runner.kind_of(exchange).form.allows(exchange.key.rows, lengths)
 
-    def _answer(self, members: Sequence[tuple[Exchange, Holder]]) -> Flow[None]:
-        performer, exchanges = self._performer, [exchange for exchange, _ in members]
-        kinds, counts = zip(*(exchange.read_batch_key() for exchange in exchanges), strict=True)
-        if (form := self.form_of(kinds[0])).fault or not form.can_tell(sum(counts)):
-            return
+    def answer(self, members: Sequence[Member]) -> Flow[str]:
+        """Returns "" for a batch that has worked. Members without a reply are to run alone."""
+        exchanges = [member.exchange for member in members]
+        form = self._runner.kind_of(exchanges[0]).form
         try:
-            calls = list(map(_read, exchanges))
-            parts = [call[2][0] for call in calls]
-            whole = rows.join(parts)
-        except BaseException:  # The call that is at fault says why.
-            return
-        for (_, holder), call in zip(members, calls, strict=True):
-            yield from performer.drop(holder, call[4] or ())
-        _, name, (_, *others), kwargs, _, modes = calls[0]
-        modes = performer.modes_for(modes)
-        joined = [None, name, (whole, *others), kwargs, (), modes]
-        finish = partial(self._divide, form, counts)
-        callers = Callers(exchanges)
-        replies, thread = yield from performer.run(CALL, joined, modes, callers, finish)
-        callers.waiting = ()
-        if not isinstance(replies, list):
-            if callers.are_gone or performer.hosted.is_pure(CALL, None, name):
-                return
-            replies = [replies or _not_divided(name, form)] * len(members)
-            self._note_fault(form, form.fault or "raised in a batch, and is stateful", name)
-        pieces = rows.split(whole, counts)
-        for (exchange, holder), packed, part, piece in zip(
-            members, replies, parts, pieces, strict=True
-        ):
-            if exchange.has_shared_arguments and not isinstance(part, list):
-                rows.write_back(piece, part)
-            number, _, _, _, caller, task = read_header(exchange.call)
-            performer.reply(exchange, number, packed, holder, (caller, task), modes, thread)
+            reason = yield from self._answer(members, exchanges, form)
+        finally:
+            for exchange in exchanges:
+                exchange.give_back()
+        if form.fault:
+            self._runner.lone_calls.note_fault(exchanges[0].key, form.fault)
+        return reason
 
-    def _learn(self, form: Form, count: int, name: str, box: list[Any]) -> Packed:
-        form.learn(box[0], count)
-        self._note_fault(form, form.fault, name)
-        return self._performer.packer.result(box)
+    def _answer(
+        self, members: Sequence[Member], exchanges: list[Exchange], form: Form
+    ) -> Flow[str]:
+        performer, counts = self._performer, [exchange.key.rows for exchange in exchanges]
+        if form.fault or not form.can_tell(sum(counts)):
+            return FIRST
+        try:
+            calls = list(map(RowCall.read, exchanges))
+            whole = self._join(calls)
+        except BaseException as error:  # If one call is at fault, it says why itself.
+            return f"could not be joined with waiting calls: {error}"[:200]
+        for member, call in zip(members, calls, strict=True):
+            if call.dropped:
+                yield from performer.drop(member.holder, call.dropped)
+        name, lengths = calls[0].name, [call.lengths for call in calls] if self._pad else [()]
+        is_tried = form.trials_left > 0 and len(set(lengths)) > 1
+        divide = partial(self._divide, form, counts, lengths, is_tried)
+        outcome, thread = yield from self._runner.run(calls[0], whole, exchanges, divide)
+        if type(outcome) is not list:
+            have_left = all(exchange.has_given_up() for exchange in exchanges)
+            if have_left or performer.hosted.is_pure(CALL, None, name):
+                return "raised in a batch"
+            outcome = [outcome or _not_divided(name, form)] * len(members)
+            form.fault = form.fault or "raised in a batch, and is stateful"
+        elif is_tried:
+            form.trials_left -= 1
+            for member, padded in zip(members, outcome, strict=True):
+                yield from performer.answer(*member, partial(self._compare, form, padded))
+            return form.fault
+        starts = rows.starts_of(counts)
+        for member, call, packed, start in zip(members, calls, outcome, starts, strict=True):
+            if member.exchange.has_shared_arguments:
+                _write_back(whole, call.leaves, start)
+            self._runner.reply(member, call, packed, thread)
+        return ""
+
+    def _join(self, calls: Sequence[RowCall]) -> list[Any]:
+        first, whole = calls[0], []
+        for at, parts in enumerate(zip(*[call.leaves for call in calls], strict=True)):
+            if first.is_padded(at):
+                whole.append(rows.join_padded(parts, self._pad[first.pad_names[at]]))
+            else:
+                whole.append(rows.join(parts))
+            if is_table(whole[-1]) and not whole[-1].index.is_unique:
+                raise ValueError("the labels of their rows repeat; use reset_index(drop=True)")
+        return whole
 
     def _divide(
-        self, form: Form, counts: Sequence[int], name: str, box: list[Any]
-    ) -> list[Packed] | Packed | None:
-        try:
-            results = form.divide(box.pop(), counts)
-        except Exception as error:  # A GPU reports its errors only as the result is copied.
-            return self._performer.packer.error(error)
-        self._note_fault(form, form.fault, name)
-        pack = self._performer.packer.result
-        return results and [pack([results.pop(0)]) for _ in counts]
+        self,
+        form: Form,
+        counts: Sequence[int],
+        lengths: Sequence[Lengths],
+        is_tried: bool,
+        name: str,
+        box: list[Any],
+    ) -> list[Packed] | list[list[Any]] | None:
+        """Each member's reply, or for a trial its leaves."""
+        longest = tuple(map(max, zip(*lengths, strict=True)))
+        if not (result := form.check(box.pop(), sum(counts), longest)):
+            return None
+        uncut = [[()] * len(result.leaves)] * len(counts)
+        shapes: Any = list(map(form.shapes_for, lengths)) if longest else uncut
+        columns = zip(result.leaves, zip(*shapes, strict=True), strict=True)
+        parts = zip(*[rows.split(leaf, counts, cuts) for leaf, cuts in columns], strict=True)
+        if is_tried:
+            return [list(map(rows.copy, leaves)) for leaves in parts]
+        pack, outline = self._performer.packer.result, result.outline
+        return [pack([Folded(outline, leaves)]) for leaves in parts]
 
-    def _note_fault(self, form: Form, fault: str, name: str) -> None:
-        if fault:
-            form.fault = fault
-            self._performer.counters.unbatched_reason = f"{name} {fault}"
+    def _compare(
+        self, form: Form, padded: list[Any], exchange: Exchange, fields: list[Any]
+    ) -> Finish[Packed]:
+        """In a trial each call runs alone too, and its caller gets that answer."""
+        finish, modes = self._runner.watch(exchange, fields), self._performer.modes_for(fields[5])
+
+        def compare(name: str, box: list[Any]) -> Packed:
+            try:
+                is_harmless = is_same(Result(box[0]).leaves, padded, modes)
+            except Exception:
+                is_harmless = False
+            if not is_harmless:
+                form.fault = "gave another answer with padding than alone; give it a mask"
+            return finish(name, box)
+
+        return compare
 
 
-def _read(exchange: Exchange) -> list[Any]:
-    _, length, count, *_ = read_header(exchange.call)
-    call = exchange.read_call(length, count, copies_own=True)
-    if exchange.has_shared_arguments and isinstance(call[2][0], list):  # Joining copies no item.
-        return exchange.read_call(length, count, copies_own=True, copies_shared=True)
-    return call
+def _write_back(whole: Sequence[Any], leaves: Sequence[Any], start: int) -> None:
+    for joined, part in zip(whole, leaves, strict=True):
+        if type(part) is not list and not is_table(part):
+            rows.write_back(rows.cut(joined, start, len(part), part.shape[1:]), part)
 
 
 def _not_divided(name: str, form: Form) -> Packed:

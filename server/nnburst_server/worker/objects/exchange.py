@@ -8,7 +8,16 @@ import numpy as np
 
 from nnburst_shared.contract.types import Array
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import BODY_AT, CHANGED, ENTRY, FLEETING, IN_MESSAGE, PAGE
+from nnburst_shared.objects.messages import (
+    BODY_AT,
+    CHANGED,
+    ENTRY,
+    FLEETING,
+    IN_MESSAGE,
+    NO_BATCH,
+    PAGE,
+    BatchKey,
+)
 
 from ...statistics.counters import Counters
 from ..handling.handler import BurstProgress
@@ -24,6 +33,10 @@ class Exchange:
         self, counters: Counters, call: memoryview, reply: memoryview, pools: Sequence[memoryview]
     ) -> None:
         self.call = call
+        self.key = NO_BATCH
+        """The posted call's, from `read_batch_key` on."""
+        self.difference = ""
+        """How that call differs from one of the same method that has waited beside it."""
         self.has_shared_arguments = False
         self.has_borrowed = False
         self.answered = -1
@@ -43,13 +56,17 @@ class Exchange:
     def has_given_up(self) -> bool:
         return not ((burst := self.burst()) and burst.is_wanted)
 
-    def read_batch_key(self) -> tuple[bytes, int]:
-        """The posted call's kind of batch, and its rows, which are 0 if it can be in none."""
-        rows, kind = messages.BATCH.unpack_from(self.call, messages.HEADER.size)
-        return kind, rows
+    def read_batch_key(self) -> BatchKey:
+        self.key = BatchKey._make(messages.BATCH.unpack_from(self.call, messages.HEADER.size))
+        return self.key
 
     def read_call(
-        self, length: int, count: int, copies_own: bool = False, copies_shared: bool = False
+        self,
+        length: int,
+        count: int,
+        lends_own: bool = False,
+        copies_own: bool = False,
+        copies_shared: bool = False,
     ) -> list[Any]:
         """A call that may run again reads copies, since the object may write to its arguments."""
         call, end, self.has_shared_arguments = self.call, BODY_AT + length, False
@@ -58,7 +75,9 @@ class Exchange:
         self._stand_ins, buffers = [], []
         for at, (pool, offset, size) in enumerate(messages.read_table(call, end, count)):
             if pool in (IN_MESSAGE, FLEETING):
-                buffers.append(self._take_own(pool, offset, size, copies_own))
+                buffers.append(
+                    self._take_own(FLEETING if lends_own else pool, offset, size, copies_own)
+                )
             else:
                 entry_at = end + at * ENTRY.size
                 buffers.append(self._take_shared(pool, offset, size, copies_shared, entry_at))

@@ -3,13 +3,13 @@
 import ctypes
 import json
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import PAGE
-from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS
+from nnburst_shared.objects.messages import CALL, DELETE, PAGE, SET
+from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS
 
 from ... import control
 from ...native import DECLINED, ENGINE, RAN, NativeCall
@@ -18,11 +18,14 @@ from ..handling.handler import Call, ClientState, Handler
 from ..handling.request import Request, RequestSource
 from ..loop.request import NativeRun
 from .batches import Batches
+from .bulk import answer_in_pieces
 from .exchange import Exchange, read_header
 from .holdings import Holder
 from .hosted import HostedObject
 from .lanes import Flow, Lanes, drive
+from .lone_calls import FIRST
 from .performer import Performer
+from .row_calls import Member, RowRunner
 
 # The object may start threads at any time, and they must not inherit a pinned core.
 _USES_THREADS = ctypes.c_int64(1)
@@ -38,7 +41,7 @@ class ObjectRequest(Request):
         if fits := size <= len(room):
             self.in_place_result = self._describe([(len(pages), PAGE)], [size])
         self.exchange = Exchange(self.counters, call, room[: size if fits else 0], pools)
-        self.holder = holder
+        self.member = Member(self.exchange, holder)
         self.was_in_place = False
         self.in_native_loop = _NativeAnswers(self.exchange, holder, performer)
 
@@ -85,7 +88,12 @@ class ObjectHandler(Handler[ObjectRequest]):
         super().__init__(command.model, interface, counters)
         self.engine = hosted
         self.performer = Performer(hosted, lanes, self.counters)
-        self._batches = Batches(self.performer)
+        self.bursts = 0
+        self._rows = RowRunner(self.performer)
+        self._batches = Batches(self._rows)
+        self._paused: dict[ObjectCall, Callable[[None], None]] = {}
+        """The bulk calls that are between two pieces."""
+        self._held_back: set[ObjectCall] = set()
         if command.options.max_batch > 1:
             self.batch_rows = command.options.max_batch
             # With threads, only the turns limit them.
@@ -95,12 +103,19 @@ class ObjectHandler(Handler[ObjectRequest]):
     def is_irreplaceable(self) -> bool:  # type: ignore[override]
         return self.engine.has_changed
 
+    @property
+    def has_several_callers(self) -> bool:
+        """Each thread or task that calls beside another has a burst of its own."""
+        return self.bursts > 1 or self.engine.page.words[CLIENTS] > 1
+
     def open(self, earlier: ClientState | None) -> ClientState:
         return _ObjectClient(self)
 
     def admits(self, call: ObjectCall) -> bool:
         exchange, turns = call.request.exchange, self.performer.turns
         number, _, _, kind, thread, task = read_header(exchange.call)
+        if turns.bulk_calls and self._must_wait_for_bulk(call, kind) and _is_wanted(call):
+            return False
         is_free = turns.is_free_for(kind, (thread, task)) or exchange.answered == number
         if is_free or not _is_wanted(call):
             return True
@@ -108,14 +123,24 @@ class ObjectHandler(Handler[ObjectRequest]):
         return False
 
     def batch_key(self, call: ObjectCall) -> tuple[Hashable, int] | None:
-        kind, count = call.request.exchange.read_batch_key()
-        return (kind, count) if count and not self._batches.form_of(kind).fault else None
+        exchange = call.request.exchange
+        if not (key := exchange.read_batch_key()).rows or self._rows.kind_of(exchange).form.fault:
+            return None
+        self._rows.lone_calls.note_arrival(exchange)
+        return key[3:], key.rows
 
     def execute(self, calls: Sequence[ObjectCall]) -> None:
         self.performer.turns.waiting.difference_update(calls)
+        if self._paused and (go_on := self._paused.pop(calls[0], None)):
+            return go_on(None)
         for call in calls:
-            call.request.exchange.burst = weakref.ref(call.burst)
-        drive(self._answer(list(calls)))
+            (exchange := call.request.exchange).burst = weakref.ref(call.burst)
+            if call.batch_kind:
+                self._rows.lone_calls.note_start(exchange)
+            elif self.batches_at_once:
+                exchange.read_batch_key()
+            self._held_back.discard(call)
+        return drive(self._answer(list(calls)))
 
     def native(self, call: ObjectCall) -> NativeRun | None:
         if self.performer.uses_threads or not call.request.was_in_place:
@@ -132,40 +157,69 @@ class ObjectHandler(Handler[ObjectRequest]):
         # A made-up call could change the object.
         return None if isinstance(command, control.Warm) else super().obey(command)
 
+    def _must_wait_for_bulk(self, call: ObjectCall, kind: int) -> bool:
+        """No change may come between two pieces. Nor may new bulk calls keep it out for ever."""
+        stateful, key = self.engine.settings.stateful, call.request.exchange.read_batch_key()
+        if self.performer.uses_threads or call in self._paused:
+            return False
+        if kind in (SET, DELETE) or (kind == CALL and not key.method and stateful is not False):
+            self._held_back.add(call)
+            return True
+        return bool(self._held_back) and key.rows > self.batch_rows
+
     def _answer(self, calls: list[ObjectCall]) -> Flow[None]:
+        reason = ""
         while len(calls) > 1:
-            ready = [call for call in calls if self._may_join(call)]
-            if len(ready) == len(calls):
+            if not (lone := next((call for call in calls if not self._may_join(call)), None)):
                 break
-            # The others run first, since they teach what the result of a batch must look like.
-            calls.remove(lone := next(call for call in calls if call not in ready))
-            yield from self._answer_one(lone)
+            calls.remove(lone)  # It teaches what the result of a batch must look like.
+            yield from self._answer_one(lone, reason := FIRST)
         if len(calls) > 1:
-            members = [(call.request.exchange, call.request.holder) for call in calls]
             try:
-                yield from self._batches.answer_together(members)
+                reason = yield from self._batches.answer([call.request.member for call in calls])
             except Exception as error:
                 for call in calls:
                     call.fail(error)
                 return
-            if _has_reply(calls[0]):
-                self.counters.count_batches(len(calls))
+            if not reason:
+                self._rows.lone_calls.note_batch(len(calls))
         for call in calls:
-            yield from self._answer_one(call)
+            yield from self._answer_one(call, reason)
 
     def _may_join(self, call: ObjectCall) -> bool:
-        kind, count = call.request.exchange.read_batch_key()
-        return self._batches.form_of(kind).allows(count) and _is_wanted(call)
+        return self._batches.may_join(call.request.exchange) and _is_wanted(call)
 
-    def _answer_one(self, call: ObjectCall) -> Flow[None]:
+    def _answer_bulk(self, call: ObjectCall) -> Flow[None]:
+        def pause(go_on: Callable[[None], None]) -> None:
+            self._paused[call] = go_on
+            call.run_later()
+
+        self.performer.turns.bulk_calls += 1
+        try:
+            yield from answer_in_pieces(self._rows, call.request.member, pause)
+        finally:
+            self.performer.turns.bulk_calls -= 1
+        call.check_wanted()
+
+    def _answer_one(self, call: ObjectCall, reason: str) -> Flow[None]:
         request, exchange = call.request, call.request.exchange
         unfinished = request.in_native_loop.take_unfinished()
         try:
             call.start()
-            if not _has_reply(call):
-                if self.batches_at_once:
-                    self.counters.count_batches(1)
-                yield from unfinished or self._batches.answer_alone(exchange, request.holder)
+            if _has_reply(call):
+                pass
+            elif self.batches_at_once:
+                self.counters.count_batches(1)
+                if call.batch_kind and exchange.key.rows > self.batch_rows:
+                    reason = "had more rows than max_batch"
+                    if self.has_several_callers and not self.engine.settings.stateful:
+                        yield from self._answer_bulk(call)
+                if _has_reply(call):
+                    self._rows.lone_calls.count(exchange, "", f"{reason}, and ran in pieces")
+                else:
+                    yield from self._rows.answer_alone(request.member, reason)
+            else:
+                yield from unfinished or self.performer.answer(*request.member)
             overflow, exchange.overflow = exchange.overflow, None
             request.was_in_place = overflow is None
             result = call.store(None if overflow is None else [overflow])
@@ -173,7 +227,7 @@ class ObjectHandler(Handler[ObjectRequest]):
             call.fail(error)
         else:
             if not _is_wanted(call):  # Nobody will read a stream that it has opened.
-                drive(self.performer.drop(request.holder, [-exchange.answered]))
+                drive(self.performer.drop(request.member.holder, [-exchange.answered]))
             call.reply(result)
 
 
@@ -192,6 +246,12 @@ class _ObjectClient(ClientState):
 
     def bind(self, source: RequestSource) -> ObjectRequest:
         return ObjectRequest(source, self.handler.performer, self._holder)
+
+    def add_burst(self) -> None:
+        self.handler.bursts += 1
+
+    def remove_burst(self) -> None:
+        self.handler.bursts -= 1
 
     def close(self) -> None:
         self._holder.has_gone = True

@@ -36,11 +36,12 @@ class HostedObject:
         self.holdings = Holdings()
         self.page = page
         self.page.words[HAS_CHANGED] = self.has_changed = settings.stateful is True
-        self.facts: dict[str, Any] = describe(built, settings.batched) | {
+        self.facts: dict[str, Any] = describe(built, settings) | {
             "status_page": page.name,
             "status_page_bytes": page.size,
             "concurrency": settings.concurrency,
             "stateful": settings.stateful,
+            "pad": settings.pad,
             "max_batch": settings.max_batch,
         }
         self._has_replicas = settings.replicas > 1
@@ -51,7 +52,7 @@ class HostedObject:
         if kind != CALL:
             return kind not in (SET, DELETE)
         stateful = self.settings.stateful
-        is_batched = not address and name in self.settings.batched and not stateful
+        is_batched = not address and name in self.facts["batched"] and not stateful
         return is_batched or stateful is False or name in ("__repr__", "__str__")
 
     def find(self, address: Address | None) -> Any:

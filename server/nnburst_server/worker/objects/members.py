@@ -2,12 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.objects.surroundings import Surroundings
 
+_VAR_POSITIONAL, _VAR_KEYWORD = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _SPECIAL_METHODS = tuple(
     f"__{name}__"
@@ -35,21 +37,47 @@ def is_method(value: object) -> bool:
     return inspect.isroutine(value) or isinstance(value, functools.partial)
 
 
-def describe(built: Any, batched: Sequence[str]) -> dict[str, Any]:
+def describe(built: Any, settings: Surroundings) -> dict[str, Any]:
     names = [name for name in dir(built) if not name.startswith("__")]
     members = {name: inspect.getattr_static(built, name, None) for name in names}
     members = {name: getattr(member, "__func__", member) for name, member in members.items()}
     methods = [name for name, member in members.items() if callable(member) and is_method(member)]
     members["__call__"] = built if inspect.isroutine(built) else getattr(built, "__call__", None)  # noqa: B004
-    first_parameters = {}
-    for name in batched:
-        if not callable(method := built if name == "__call__" else getattr(built, name, None)):
-            raise InvalidArgumentError(f"batched names {name!r}, which is no method of the object")
-        first_parameters[name] = ""
-        with suppress(StopIteration, TypeError, ValueError):
-            first_parameters[name] = next(iter(inspect.signature(method).parameters))
     return {
         "methods": [*methods, *special_methods(type(built))],
         "coroutines": [n for n, member in members.items() if inspect.iscoroutinefunction(member)],
-        "first_parameters": first_parameters,
+        "batched": _describe_batched(built, settings),
     }
+
+
+def _describe_batched(built: Any, settings: Surroundings) -> dict[str, tuple[list[str], list[str]]]:
+    """For each method, the names of its positional parameters, and of those that have rows."""
+    module: Any = getattr(sys.modules.get("torch.nn"), "Module", None)
+    calls_forward = module and isinstance(built, module) and type(built).__call__ is module.__call__
+    found = {}
+    for name in settings.batched:
+        if calls_forward and name == "__call__":
+            method = built.forward
+        elif not callable(method := built if name == "__call__" else getattr(built, name, None)):
+            raise InvalidArgumentError(f"batched names {name!r}, which is no method of the object")
+        found[name] = _find_rows(method, name, list(settings.rows.get(name, ())))
+    if calls_forward and (either := found.get("forward") or found.get("__call__")):
+        return {"forward": either, "__call__": either} | found
+    return found
+
+
+def _find_rows(method: Any, name: str, rows: list[str]) -> tuple[list[str], list[str]]:
+    """A position without a name is known by its number."""
+    try:
+        kinds = {p.name: p.kind for p in inspect.signature(method).parameters.values()}
+    except (TypeError, ValueError):
+        return [], rows or ["0"]
+    named = [n for n, kind in kinds.items() if kind not in (_VAR_POSITIONAL, _VAR_KEYWORD)]
+    if _VAR_KEYWORD not in kinds.values() and (unknown := set(rows) - set(named)):
+        raise InvalidArgumentError(
+            f"batched names {min(unknown)!r}, which is no parameter of {name}; "
+            f"it has {', '.join(map(repr, named)) or 'none'}"
+        )
+    first = next(iter(kinds), "")
+    positional = [n for n in named if kinds[n] != inspect.Parameter.KEYWORD_ONLY]
+    return positional, rows or [first if first in named else "0"]

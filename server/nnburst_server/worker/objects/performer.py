@@ -10,6 +10,7 @@ from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import StateLostError
 from nnburst_shared.objects.messages import (
     CALL,
+    CALL_ON_ROWS,
     COPY,
     FAILED,
     GET,
@@ -22,6 +23,7 @@ from nnburst_shared.objects.messages import (
     Reader,
 )
 from nnburst_shared.objects.modes import Modes, current_modes
+from nnburst_shared.objects.nesting import unfold_call
 
 from ...statistics.counters import Counters
 from .callers import Callers
@@ -38,6 +40,8 @@ from .turns import Turns
 T = TypeVar("T")
 Finish = Callable[[str, list[Any]], T]
 """Gets the method's name, and a list with the only reference to its result. It must not raise."""
+Watch = Callable[[Exchange, list[Any]], Finish[Packed]]
+"""Sees a CALL_ON_ROWS before it runs."""
 
 
 class Performer:
@@ -50,15 +54,16 @@ class Performer:
         # Other threads start without what the building has set, such as `set_grad_enabled(False)`.
         self._own_modes = current_modes() if self.uses_threads else None
 
-    def answer(
-        self, exchange: Exchange, holder: Holder, finish: Finish[Packed] | None = None
-    ) -> Flow[None]:
+    def answer(self, exchange: Exchange, holder: Holder, watch: Watch | None = None) -> Flow[None]:
         """Leaves the reply in the exchange."""
         number, length, count, kind, caller, task = read_header(exchange.call)
-        thread, modes, callers = None, None, Callers((exchange,))
+        thread, modes, finish, callers = None, None, None, Callers((exchange,))
         try:
             try:
                 call = exchange.read_call(length, count)
+                if kind == CALL_ON_ROWS:
+                    kind, finish = CALL, watch and watch(exchange, call)
+                    unfold_call(call)
             except BaseException as error:
                 packed = _unreadable(error)
             else:

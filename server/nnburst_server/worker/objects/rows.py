@@ -1,4 +1,7 @@
-"""Joins the rows of several calls, and divides their result. No I/O."""
+"""Joins the rows of several calls, and cuts rows apart. No I/O.
+
+Rows lie in a list, an array, a tensor or a table of pandas.
+"""
 
 import itertools
 import sys
@@ -7,70 +10,63 @@ from typing import Any
 
 import numpy as np
 
+from nnburst_shared.contract.types import Shape
+from nnburst_shared.objects.nesting import is_numbered, is_table
 from nnburst_shared.objects.tensors import is_tensor
 
 
-class Form:
-    """What calls of one kind have returned when they ran alone.
-
-    One length proves nothing: a result may have two entries for its two labels, and not for its two
-    rows. So a batch is divided only if results of two different lengths have followed the rows.
-    """
-
-    def __init__(self) -> None:
-        self.fault = ""
-        """Why such calls do not batch."""
-        self._layout: object = None
-        self._counts: set[int] = set()
-
-    def learn(self, result: Any, count: int) -> None:
-        layout = _layout(result, count)
-        if layout is None:
-            self.fault = "gave no result for each row"
-        elif self._layout not in (None, layout):
-            self.fault = "gave rows whose type or shape varies"
-        elif len(self._counts) < 3 or count == 1:
-            self._layout = layout
-            self._counts.add(count)
-
-    def allows(self, count: int) -> bool:
-        """Code often treats a single row apart, as `squeeze` does. So one must have run alone."""
-        return not self.fault and (1 in self._counts if count == 1 else bool(self._counts))
-
-    def can_tell(self, total: int) -> bool:
-        return self._counts != {total}
-
-    def divide(self, result: Any, counts: Sequence[int]) -> list[Any] | None:
-        if _layout(result, sum(counts)) != self._layout:
-            self.learn(result, sum(counts))
-            return None
-        if is_tensor(result):
-            result = result.detach().cpu()  # One copy from a GPU, and not one for each call.
-        return split(result, counts)
-
-
 def join(parts: Sequence[Any]) -> Any:
-    if isinstance(parts[0], list):
+    if type(first := parts[0]) is np.ndarray:
+        return np.concatenate(parts)
+    if type(first) is list:
         return list(itertools.chain.from_iterable(parts))
-    return sys.modules["torch"].cat(parts) if is_tensor(parts[0]) else np.concatenate(parts)
+    if is_tensor(first):
+        return sys.modules["torch"].cat(parts)
+    return sys.modules["pandas"].concat(parts, ignore_index=all(map(is_numbered, parts)))
 
 
-def split(whole: Any, counts: Sequence[int]) -> list[Any]:
-    ends = itertools.accumulate(counts)
-    return [whole[end - count : end] for count, end in zip(counts, ends, strict=True)]
+def join_padded(parts: Sequence[Any], fill: Any) -> Any:
+    first, counts = parts[0], list(map(len, parts))
+    shape = sum(counts), *map(max, zip(*(part.shape[1:] for part in parts), strict=True))
+    whole = first.new_full(shape, fill) if is_tensor(first) else np.full(shape, fill, first.dtype)
+    if not is_tensor(first) and first.dtype.kind in "biu" and (whole.ravel()[:1] != fill).any():
+        raise ValueError(f"{fill!r} is no value of {first.dtype}")
+    for part, start in zip(parts, starts_of(counts), strict=True):
+        cut(whole, start, len(part), part.shape[1:])[...] = part
+    return whole
+
+
+def starts_of(counts: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(counts[:-1])]
+
+
+def cut(whole: Any, start: int, count: int, shape: Shape = ()) -> Any:
+    """`shape` is that of a row, if it is to be shorter."""
+    rows = slice(start, start + count)
+    if shape:
+        return whole[rows, *map(slice, shape)]
+    return whole.iloc[rows] if type(whole) is not np.ndarray and is_table(whole) else whole[rows]
+
+
+def split(whole: Any, counts: Sequence[int], shapes: Sequence[Shape]) -> list[Any]:
+    places = zip(starts_of(counts), counts, shapes, strict=True)
+    parts = [cut(whole, *place) for place in places]
+    if is_table(whole) and is_numbered(whole):
+        return [part.reset_index(drop=True) for part in parts]
+    return parts
+
+
+def take(whole: Any, order: Sequence[int]) -> Any:
+    if type(whole) is list:
+        return [whole[at] for at in order]
+    return whole.iloc[order] if is_table(whole) else whole[order]
+
+
+def copy(rows: Any) -> Any:
+    return rows.clone() if is_tensor(rows) else rows.copy()
 
 
 def write_back(joined: Any, part: Any) -> None:
-    """Gives a call's rows what the batch has written to their copy."""
-    if part.shape == joined.shape and (part != joined).any():
+    """Gives a call's array or tensor what the batch has written to its copy."""
+    if (part != joined).any():
         part[...] = joined
-
-
-def _layout(result: Any, count: int) -> object:
-    """None unless it has an entry for each row."""
-    if type(result) is list:
-        return list if len(result) == count else None
-    if not (isinstance(result, np.ndarray) or is_tensor(result)) or result.shape[:1] != (count,):
-        return None
-    is_text = isinstance(result, np.ndarray) and result.dtype.kind in "SU"  # Of any width.
-    return type(result), result.dtype.kind if is_text else result.dtype, result.shape[1:]

@@ -17,6 +17,8 @@ _TICK_SECONDS = 0.05
 class Turns:
     def __init__(self, most: int, lanes: Lanes, status_page: str, has_replicas: bool) -> None:
         self.calls = 0
+        self.bulk_calls = 0
+        """Those that have begun to run in pieces. They have a turn only during a piece."""
         self.streams: set[Stream] = set()
         self.waiting: set[object] = set()
         self._most = most

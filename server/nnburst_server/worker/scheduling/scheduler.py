@@ -60,6 +60,8 @@ class Scheduler:
         self._arrived: deque[Channel] = deque()
         """Held channels that no executor has looked at yet."""
         self._waiting: list[PostedCall] = []
+        self._paused: list[PostedCall] = []
+        """They join the waiting calls once all that have come meanwhile are there."""
         self._running: dict[object, rules.Batch] = {}
         """By executor. Calls that a handler will answer later have a key of their own."""
         self._began: dict[object, float] = {}
@@ -161,13 +163,13 @@ class Scheduler:
             self._release([call.channel for call in for_loop])
             for call in late:
                 call.on_answer = partial(self._end_late_call, key, call)
-                if call.is_answered:
+                if call.is_answered or call.is_paused:
                     self._end_late_call(key, call)
             self._run_jobs(executor)
         return NO_CHANNEL
 
     def _end_late_call(self, key: object, call: PostedCall) -> None:
-        """For a call that was answered after its handler had returned. Any thread may call it."""
+        """For a call that is paused, or answered after its handler has returned. Any thread."""
         with self._lock:
             if call not in (batch := self._running.get(key, [])):
                 return
@@ -175,9 +177,11 @@ class Scheduler:
             if not batch:
                 del self._running[key], self._began[key]
             has_more = self._waiting or self._watched or self._is_quiet
-        call.on_answer = None
-        self._release([call.channel])
-        if has_more:
+            call.on_answer, is_paused, call.is_paused = None, call.is_paused, False
+            self._paused += [call] * is_paused
+        if not is_paused:
+            self._release([call.channel])
+        if has_more or is_paused:
             self._summon()
 
     def _run_jobs(self, executor: int) -> None:
@@ -195,6 +199,7 @@ class Scheduler:
                 return waiting
         self._gather(executor)
         with self._lock:
+            self._waiting, self._paused = self._waiting + self._paused, []
             running = self._running.values()
             if self._is_quiet != rules.needs_quiet(self._waiting, running):
                 self._is_quiet = not self._is_quiet
@@ -221,7 +226,7 @@ class Scheduler:
         has_rule = (
             call.mode == RUN_ALONE or channel.has_rivals or channel.burst.handler.batches_at_once
         )
-        needs_attention = self._is_quiet or self._arrived or self._watched
+        needs_attention = self._is_quiet or self._arrived or self._watched or self._paused
         return not (has_rule or needs_attention) and call.is_admitted
 
     def _gather(self, executor: int) -> None:
@@ -240,7 +245,7 @@ class Scheduler:
                 while self._arrived:
                     found.append(self._arrived.popleft())
             # Only for Python's own calls, or a busy model's batches would never return to C.
-            takes_more = not all(call.suits_loop for call in self._waiting)
+            takes_more = self._paused or not all(call.suits_loop for call in self._waiting)
             while takes_more and (number := self._queues.take_waiting(executor)) != NO_CHANNEL:
                 found.append(self.channels[number])
             if not found:

@@ -9,8 +9,9 @@ from ...backends import Program
 from ...backends.rows import not_the_rows
 from ...backends.runner import RunnerOutputs, Value
 from ...tensors import FactoryRegistry
+from ..handling.rounding import epsilon_of
 from .batch_layout import BatchLayout
-from .batch_trial import BatchTrial, Outputs, epsilon_of
+from .batch_trial import BatchTrial, Outputs
 from .carried_state import CarriedState
 from .runners import RunnerKey
 from .stacking import BatchKind, Member, OtherExtentsError, Stacker, cut

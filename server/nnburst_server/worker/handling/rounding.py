@@ -1,0 +1,37 @@
+"""Whether a batch's numbers differ from those of lone calls only by rounding. No I/O."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+import numpy as np
+
+from nnburst_shared.contract.types import Array
+
+# Kernels add in another order for other shapes, and a deep model compounds the difference.
+_ROUNDINGS = 32
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 2e-4, 0.25
+TF32_EPSILON = 2**-10
+
+
+def agree(alone: Sequence[Array], together: Sequence[Array], epsilon: float) -> bool:
+    if [array.shape for array in alone] != [array.shape for array in together]:
+        return False
+    expected, found = (np.concatenate([a.ravel() for a in side]) for side in (alone, together))
+    if not (own := epsilon_of(expected)):
+        return np.array_equal(expected, found)
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    expected, found = expected.astype(wide), found.astype(wide)
+    # A result near zero has the rounding of the larger numbers that it was made from.
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+    usual = float(np.median(sizes)) if sizes.size else 0.0
+    tolerance = min(max(_ROUNDINGS * max(epsilon, own), _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    with np.errstate(all="ignore"):
+        return np.allclose(found, expected, tolerance, tolerance * usual, equal_nan=True)
+
+
+def epsilon_of(array: Array) -> float:
+    """0 for a type that is exact."""
+    try:
+        return float(import_module("ml_dtypes").finfo(array.dtype).eps)
+    except ValueError:
+        return 0.0
