@@ -19,11 +19,11 @@ def posted_calls(tool):
     return sum(c._request_word.read() != c._reply_word.read() for c in channels)
 
 
-def queued(tool, gate, calls):
+def queued(tool, gate, calls, also_of=()):
     """Makes the calls, in order, behind one that keeps the object busy."""
     with busy(tool, gate):
         answers = []
         for count, call in enumerate(calls, 2):
             answers.append(in_thread(call))
-            eventually(lambda count=count: posted_calls(tool) == count)
+            eventually(lambda count=count: sum(map(posted_calls, (tool, *also_of))) == count)
     return [answer.exception() or answer.result() for answer in answers]

@@ -110,6 +110,37 @@ class Tool:
         return np.sum(rows)
 
 
+class Weights(Tool):
+    """It keeps the very arrays that it is given, and takes them one by one."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = {"a": np.zeros(1), "b": np.zeros(1), "step": 0}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        for key in self.state:
+            self.state[key] = state[key]
+            time.sleep(0.0005)
+
+    def values(self):
+        return list(self.values_lazily())
+
+    def values_lazily(self):
+        for key in self.state:
+            yield int(np.max(self.state[key]))
+            time.sleep(0.0005)
+
+    async def values_later(self):
+        return [await asyncio.sleep(0.0005, value) for value in self.values_lazily()]
+
+    def add_step(self, rows, gate):
+        self.hold(gate)
+        return [row + self.state["step"] for row in rows]
+
+
 class Talker:
     """Keeps a stream's context on itself, as llama-cpp-python does."""
 

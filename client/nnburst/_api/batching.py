@@ -21,7 +21,7 @@ from nnburst_shared.objects.messages import (
 )
 from nnburst_shared.objects.modes import current_modes
 from nnburst_shared.objects.nesting import Folding, is_numbered, is_table, layout_of
-from nnburst_shared.objects.tensors import as_array, is_plain_tensor
+from nnburst_shared.objects.tensors import as_array, is_plain_tensor, is_tensor
 
 from .._calls import slabs
 from .._calls.arguments import ArgumentPickler, is_shared
@@ -29,6 +29,7 @@ from .._calls.object_caller import Operation
 from .._calls.resilient_object import ResilientObject
 
 _MOST_ROWS = 2**32 - 1
+_NUMBERS = type(None), bool, int, float
 
 
 class BatchedMethod:
@@ -69,12 +70,17 @@ class BatchedMethod:
         layouts, lengths = described
         pickler = self._picklers.pop() if self._picklers else _Digester(self._shared)
         others = sorted((*zip(names, args, strict=True), *kwargs.items()))
-        of_others = pickler.digest((method, current_modes(), others))
+        # A text may be a relative path.
+        is_numeric = all(map(_holds_numbers, leaves)) and all(
+            type(value) in _NUMBERS for _, value in (*others, *folding.others)
+        )
+        directory = "" if is_numeric else self._shared.directory
+        of_others = pickler.digest((method, current_modes(), others, directory))
         of_rows = pickler.digest((nodes, layouts))
         self._picklers.append(pickler)
         if not (of_others and of_rows):
             return NOT_COMPARABLE
-        is_copied = not (of_others[1] or of_rows[1]) and all(map(_holds_numbers, leaves))
+        is_copied = not (of_others[1] or of_rows[1]) and all(map(_is_dense, leaves))
         state = ONLY_COPIED if is_copied else MAY_BE_KEPT
         key = BatchKey(rows, self._number, state, lengths, of_others[0], of_rows[0])
         folded = places, nodes, leaves, folding.pad_names, args
@@ -127,4 +133,8 @@ def _as_array(tensor: Any) -> Array | None:
 
 
 def _holds_numbers(leaf: Any) -> bool:
+    return leaf.dtype.kind in "biufc" if type(leaf) is np.ndarray else is_tensor(leaf)
+
+
+def _is_dense(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and not leaf.dtype.hasobject

@@ -15,7 +15,7 @@ from nnburst_shared.contract.interfaces import is_same_interface
 from nnburst_shared.contract.types import Array, Interface, PadValue
 from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
-from nnburst_shared.system.clock import deadline_after, seconds_left
+from nnburst_shared.system.clock import check_keep, deadline_after, seconds_left
 from nnburst_shared.system.closing import Closing
 
 from .. import hal
@@ -44,6 +44,7 @@ def load(
     max_batch: int = defaults.MAX_BATCH,
     state: Mapping[str, str] | None = None,
     pad: Mapping[str, PadValue] | None = None,
+    keep: float = 0,
     timeout: float | None = None,
     feature_level: int | None = None,
     transport: str = "channel",
@@ -58,6 +59,7 @@ def load(
 
     `state` maps outputs, which then stay in the driver, to the inputs that they become in this
     Model's next call. `pad` maps inputs to the values that fill them to a batch's longest.
+    The model stays loaded for `keep` seconds after its last client has gone.
 
     A Model that is loaded by a name follows it, and has its options except for those given here.
     """
@@ -71,14 +73,14 @@ def load(
         raise InvalidArgumentError("device is empty; leave it out, or give one such as 'cpu'")
     if max_batch is defaults.MAX_BATCH:
         max_batch = 0 if is_name else 1
-    engine = {
+    engine: dict[str, Any] = {
         "threads": threads,
         "options": copy.deepcopy(options),
         "signature": signature,
         "max_batch": max_batch,
         "state": copy.copy(state),
         "pad": copy.copy(pad),
-    }
+    } | ({"keep": keep} if check_keep(keep) else {})
     resilient = ResilientPreparedModel(
         LoadSpec(source, chosen_path(address), device, feature_level, transport, engine)
     )

@@ -40,6 +40,8 @@ class ObjectHandle:
         self.for_readers = AsyncLimiter(limits.STREAMS_PER_CLIENT)
         self._is_named = bool(replicas[0].spec.followed)
         self._replicas = Replicas(replicas)
+        self._replaced: weakref.WeakSet[ResilientObject] = weakref.WeakSet()
+        """Streams and parts keep them."""
         self._building: BackgroundJob | None
         self._known: hal.PreparedModel | None = None
         self._after_fork()
@@ -127,8 +129,8 @@ class ObjectHandle:
                 semaphore.release()
 
     def close(self) -> None:
-        for caller in self.callers:
-            caller.shared.close()
+        for shared in (*(caller.shared for caller in self.callers), *self._replaced):
+            shared.close()
 
     def _after_fork(self) -> None:
         self.parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -143,6 +145,16 @@ class ObjectHandle:
             while not job.wait(None):
                 pass
             job.raise_error()
+
+    def _move_on(self) -> None:
+        callers = []
+        for caller in self.callers:
+            if (shared := caller.shared).is_replaced:
+                shared.check_open()
+                self._replaced.add(shared)
+                caller = ObjectCaller(shared.successor())
+            callers.append(caller)
+        self.callers, self._replicas = callers, Replicas([caller.shared for caller in callers])
 
     def _adapt(self) -> None:
         """Follows the object that the first replica is now. A name's may have other settings."""
@@ -159,8 +171,18 @@ class ObjectHandle:
     def _route(
         self, operation: Operation, caller: ObjectCaller | None
     ) -> tuple[Operation, BatchKey, ObjectCaller | None]:
-        if self._is_named and self.callers[0].shared.current is not self._known:
-            self._adapt()
+        if self._is_named:
+            if any(own.shared.is_replaced for own in self.callers):
+                self._move_on()
+            if self.callers[0].shared.current is not self._known:
+                self._adapt()
+            if (
+                caller
+                and caller.shared.is_replaced
+                and operation[1]
+                and operation[1][1] is not None
+            ):
+                caller = None  # A part that is an attribute follows the name too.
         batch, method = NO_BATCH, self._batched.get(operation[2])
         if method and operation[0] == CALL and not operation[1]:
             operation, batch = method.prepare(operation)

@@ -1,54 +1,74 @@
 """`publish`, `update` and `unpublish`."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import PadValue
-from nnburst_shared.system.address import Address
+from nnburst_shared.system.address import Address, socket_path
 from nnburst_shared.system.clock import deadline_after
 
 from .. import hal
 
+_OF_A_CALLER = "name", "keep", "wait"
+_updaters: dict[str, hal.Connection] = {}
+"""By the driver's socket. Connecting would take longer than an object's update does."""
+os.register_at_fork(after_in_child=_updaters.clear)
+
 
 def publish(
     name: str,
-    model: hal.ModelSource,
+    model: hal.ModelSource | None = None,
     *,
+    factory: str | Callable[..., Any] | None = None,
     address: Address | None = None,
     device: str = "cpu",
     threads: int | None = None,
     options: Mapping[str, object] | None = None,
     signature: str | None = None,
-    max_batch: int = 1,
+    max_batch: int | None = None,
     state: Mapping[str, str] | None = None,
     pad: Mapping[str, PadValue] | None = None,
     timeout: float | None = None,
     feature_level: int | None = None,
     transport: str = "channel",
     idle_unload: float | None = None,
+    call_timeout: float | None = None,
+    **of_an_object: Any,
 ) -> int:
-    """Makes a model the next version of a name, and returns that version's number.
+    """Makes a model, or a factory's object, the next version of a name, and returns its number.
 
-    When it returns, every new call of a Model that was loaded by the name gets this version. If it
-    raises, the old version still serves. The keywords are `load`'s. With `idle_unload`, the driver
-    unloads the model after that many seconds without a call.
+    When it returns, every new call that follows the name gets this version. If it raises, the old
+    version still serves. The keywords are `load`'s, or with a `factory` those of `share`. With
+    `idle_unload`, the driver unloads it after that many seconds without a call.
     """
     if transport != "channel":
         raise InvalidArgumentError("a name has no transport; each client gives its own to load")
-    deadline = deadline_after(timeout)
+    if (model is None) == (factory is None) or callable(model):
+        raise InvalidArgumentError(
+            "publish needs either a model's file, or factory=... for an object"
+        )
+    deadline, _ = deadline_after(timeout), deadline_after(call_timeout)
+    of_a_file: dict[str, Any] = {"options": options, "signature": signature, "state": state}
+    engine: dict[str, Any] = {"threads": threads, "max_batch": max_batch, "pad": pad}
+    source: hal.ModelSource | hal.PythonObject
+    if factory is None:
+        assert model is not None
+        for keyword in (*of_an_object, *["call_timeout"] * (call_timeout is not None)):
+            raise InvalidArgumentError(f"publish takes no {keyword} for a model's file")
+        source, engine["max_batch"] = model, 1 if max_batch is None else max_batch
+        engine |= of_a_file
+    else:
+        given = [keyword for keyword, value in of_a_file.items() if value is not None]
+        source, engine = _describe(
+            name, factory, engine | of_an_object, given + ["device"] * (device != "cpu")
+        )
     with hal.connect(address, feature_level, deadline=deadline) as connection:
+        limits: dict[str, Any] = {"idle_unload": idle_unload, "call_timeout": call_timeout}
         return connection.device(device, deadline=deadline).publish(
-            name,
-            model,
-            deadline=deadline,
-            idle_unload=idle_unload,
-            threads=threads,
-            options=options,
-            signature=signature,
-            max_batch=max_batch,
-            state=state,
-            pad=pad,
+            name, source, deadline=deadline, **limits | engine
         )
 
 
@@ -59,17 +79,42 @@ def update(
     address: Address | None = None,
     timeout: float | None = None,
 ) -> int:
-    """Replaces some weights of a name's ONNX or .pt2 model, and returns the new version's number.
+    """Replaces some weights of what a name stands for, and returns the new version's number.
 
-    `weights` maps their names to arrays or tensors of the same shape and type. The guarantees are
-    those of `publish`, and clients also keep their state.
+    That is an ONNX or .pt2 model, or an object that has `load_state_dict`. `weights` maps their
+    names to arrays or tensors of the same shape and type. The guarantees are those of `publish`,
+    and clients also keep their state.
     """
-    deadline = deadline_after(timeout)
-    with hal.connect(address, deadline=deadline) as connection:
+    deadline, connection = (
+        deadline_after(timeout),
+        _updaters.pop(path := socket_path(address), None),
+    )
+    if not (connection and connection.is_alive):
+        connection = hal.connect(address, deadline=deadline)
+    try:
         return connection.update(name, weights, deadline=deadline)
+    finally:
+        if (
+            not connection.has_updated_objects
+            or _updaters.setdefault(path, connection) is not connection
+        ):
+            connection.close()
 
 
 def unpublish(name: str, *, address: Address | None = None) -> None:
     """Takes a name away. Its running calls finish, and later ones fail until it is back."""
+    _updaters.pop(socket_path(address), None)
     with hal.connect(address) as connection:
         connection.unpublish(name)
+
+
+def _describe(
+    name: str, factory: str | Callable[..., Any], settings: dict[str, Any], refused: list[str]
+) -> tuple[hal.PythonObject, dict[str, Any]]:
+    from .share import describe_object, share  # Slow to import, and a file needs none of it.
+
+    known = (share.__kwdefaults__ or {}).keys() - _OF_A_CALLER
+    for keyword in (*refused, *sorted(settings.keys() - known)):
+        raise InvalidArgumentError(f"publish takes no {keyword} with a factory")
+    replicas, engine = describe_object(factory, check_name(name), settings)
+    return replicas[0], engine

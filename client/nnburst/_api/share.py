@@ -11,7 +11,7 @@ from nnburst_shared.objects.plans import Batched, plan_object
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system import extensions
 from nnburst_shared.system.address import Address, chosen_path
-from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.clock import check_keep, deadline_after
 from nnburst_shared.system.paths import is_installed, module_files, search_path
 
 from .. import hal
@@ -35,6 +35,8 @@ def share(
     concurrency: int = 1,
     stateful: bool | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    keep: float = 0,
     wait: bool = True,
     address: Address | None = None,
     timeout: float | None = None,
@@ -48,30 +50,35 @@ def share(
     `concurrency` is how many calls and streams may be under way at once. `stateful=False` says
     that no call changes the object, and True that even batched calls do. `timeout` is the seconds
     that building may take, and `call_timeout` those of each call. Without `wait`, the first use
-    waits for the building. With only a `name`, it follows the object that the driver's config file
-    has under that name.
+    waits for the building. With only a `name`, it gets the object that is published, configured or
+    shared under that name. The object outlives its last client by `keep` seconds. A worker that has
+    grown past `max_memory` is replaced.
     """
     extensions.warn_once_if_missing(copying.EXTENSION)
     deadline_after(timeout), deadline_after(call_timeout)  # Refuses a bad one now.
-    settings: dict[str, Any] = {"batched": batched, "max_batch": max_batch, "replicas": replicas}
-    settings |= {"concurrency": concurrency, "stateful": stateful, "threads": threads, "pad": pad}
-    sources: list[hal.PythonObject] | list[hal.FollowedName]
+    settings: dict[str, Any] = {
+        "args": args,
+        "kwargs": kwargs,
+        "batched": batched,
+        "pad": pad,
+        "max_batch": max_batch,
+        "replicas": replicas,
+        "concurrency": concurrency,
+        "stateful": stateful,
+        "threads": threads,
+        "max_memory": max_memory,
+    }
+    engine: dict[str, Any] = {"keep": keep} if check_keep(keep) else {}
+    sources: Sequence[hal.PythonObject | hal.FollowedName]
     if factory is None:
-        is_plain = (
-            not (args or kwargs or batched or pad or max_batch or threads) and stateful is None
-        )
-        if not isinstance(name, str) or not is_plain or (replicas, concurrency) != (1, 1):
-            raise InvalidArgumentError(
-                "share needs a factory, or else only the name of an object in the driver's config"
-            )
-        sources, engine = [hal.FollowedName(name, replica=0)], {}
+        if not isinstance(name, str):
+            raise InvalidArgumentError("share needs a factory, or the name of an object")
+        for keyword in given_settings(settings):
+            raise InvalidArgumentError(f"{keyword} needs a factory; a name has its own settings")
+        sources = [hal.FollowedName(name, replica=0)]
     else:
-        plan = plan_object(_surroundings, factory, args=args, kwargs=kwargs, name=name, **settings)
-        engine = {"threads": threads, "max_batch": plan.max_batch}
-        # During a worker's import, reading them all would make them part of that object's identity.
-        variables = None if hosting.importing else dict(os.environb)
-        common = plan.label, plan.terms, replicas, plan.content, plan.code, variables
-        sources = [hal.PythonObject(identity, *common) for identity in plan.identities]
+        sources, options = describe_object(factory, name, settings)
+        engine |= options
     path = chosen_path(address)
     specs = [LoadSpec(source, path, "cpu", None, "channel", engine) for source in sources]
     handle = ObjectHandle(list(map(ResilientObject, specs)), timeout, call_timeout)
@@ -86,6 +93,24 @@ def share(
             handle.close()
             raise
     return Target(handle).proxy
+
+
+def given_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Those that are not at their defaults."""
+    defaults = share.__kwdefaults__ or {}
+    return [name for name, value in settings.items() if value not in (defaults[name], [], {})]
+
+
+def describe_object(
+    factory: str | Callable[..., Any], name: str | None, settings: Mapping[str, Any]
+) -> tuple[list[hal.PythonObject], dict[str, Any]]:
+    """Each replica, and the keywords with which to prepare it."""
+    plan = plan_object(_surroundings, factory, name=name, **settings)
+    # During a worker's import, reading them all would make them part of that object's identity.
+    variables = None if hosting.importing else dict(os.environb)
+    common = plan.label, plan.terms, len(plan.identities), plan.content, plan.code, variables
+    replicas = [hal.PythonObject(identity, *common) for identity in plan.identities]
+    return replicas, {"threads": settings.get("threads"), "max_batch": plan.max_batch}
 
 
 def _surroundings() -> Surroundings:

@@ -66,7 +66,8 @@ class LoadSpec:
         self, device: hal.Device, deadline: int | None, before_sending: Callable[[], None]
     ) -> hal.PreparedModel:
         # The followers of an object have its `max_batch` only to size their own queues.
-        engine = {} if isinstance(self.source, hal.FollowedName) else self.engine
+        is_follower = isinstance(self.source, hal.FollowedName)
+        engine = {"keep": self.engine.get("keep", 0)} if is_follower else self.engine
 
         def attempt(source: _Source, digest: bytes = self.digest) -> hal.PreparedModel:
             return device.prepare_model(

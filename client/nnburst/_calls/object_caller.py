@@ -31,7 +31,7 @@ Operation = tuple[int, Address | None, str, Any, Any]
 
 class ObjectCaller:
     def __init__(self, shared: ResilientObject) -> None:
-        self.shared = shared
+        self.shared, self._directory = shared, shared.directory
         at_once = calls_at_once(shared.spec.engine.get("max_batch", 1))
         self._lender = Lender(shared, partial(MessageWorkspace, shared), at_once, False)
         self._after_fork()
@@ -46,7 +46,7 @@ class ObjectCaller:
         except IndexError:
             workspace = lender.lend(deadline)
         try:
-            call = [target, name, args, kwargs, dropped or None, modes]
+            call = [target, name, args, kwargs, dropped or None, modes, self._directory]
             workspace.run(placed := workspace.write(kind, call, batch), deadline)
             if dropped:
                 self._forget(dropped)
@@ -70,7 +70,8 @@ class ObjectCaller:
         workspace, turn = await self._lender.lend_async(deadline, limiter)
         try:
             dropped = tuple(self._dropped)
-            placed = workspace.write(kind, [target, name, args, kwargs, dropped, modes], batch)
+            call = [target, name, args, kwargs, dropped, modes, self._directory]
+            placed = workspace.write(kind, call, batch)
             await PendingCall(workspace, placed, deadline).wait_on_loop()
             self._forget(dropped)
             return workspace.read(placed)

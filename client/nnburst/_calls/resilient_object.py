@@ -1,15 +1,24 @@
 """A shared object that is built again when its worker or its daemon dies."""
 
+import io
 import os
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnburst_shared.contract.errors import DeadObjectError, InvalidArgumentError
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.reads import FileRead, Reads, describe_change
-from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_CHANGED, StatusPage
+from nnburst_shared.objects.status_page import (
+    CALL_TIMEOUT_NS,
+    CLIENTS,
+    HAS_CHANGED,
+    HAS_UPDATES,
+    REPLACED_UP_TO,
+    StatusPage,
+)
+from nnburst_shared.objects.surroundings import Surroundings
 
 from .. import hal
 from .load_spec import LoadSpec
@@ -43,13 +52,37 @@ class ResilientObject(ResilientPreparedModel):
         self._changed_elsewhere = changed
         self._ingredients_elsewhere = ingredients
         self._reported = ""
+        self._follower = 0
+        """Its number among the followers of a name."""
+        self._is_stateful = False
+        self._earlier_call_timeout: float | None = None
+        self.directory = ""
+        """Where its calls run. An object with a name stays in its own."""
+        if (
+            isinstance(source := spec.source, hal.PythonObject)
+            and "the factory" not in source.terms
+        ):
+            self.directory = Surroundings.read(io.BytesIO(source.content)).directory
 
     @property
     def changed_page(self) -> str:
         """The name of that object's page, if the object has something to lose. Otherwise ""."""
         if page := self.page:
-            return page.name if page.words[HAS_CHANGED] else ""
+            # Whoever publishes a new version means to start afresh, unless the object is stateful.
+            is_loss = page.words[HAS_CHANGED] and (self._is_stateful or not self.is_replaced)
+            return page.name if is_loss else ""
         return self._changed_elsewhere
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether its name has moved on. It serves only open streams and parts from then on."""
+        return bool((page := self.page) and 0 < self._follower <= page.words[REPLACED_UP_TO])
+
+    def successor(self) -> "ResilientObject":
+        lost = self.changed_page
+        successor = ResilientObject(self.spec, "" if lost == self._reported else lost)
+        successor._earlier_call_timeout = self.named_call_timeout
+        return successor
 
     @property
     def ingredients(self) -> Ingredients:
@@ -65,8 +98,10 @@ class ResilientObject(ResilientPreparedModel):
         """The config's, for an object that follows a name."""
         if self.page and (changed := self.page.words[CALL_TIMEOUT_NS]):
             return None if changed < 0 else changed / 1e9
-        options: dict[str, Any] = prepared.options_of_name if (prepared := self._prepared) else {}
-        return options.get("call_timeout")
+        prepared = self._prepared
+        return (
+            prepared.options_of_name.get("call_timeout") if prepared else self._earlier_call_timeout
+        )
 
     def note_reported(self, page: str) -> None:
         """A caller is being told that this object is lost, so no other need be."""
@@ -93,6 +128,8 @@ class ResilientObject(ResilientPreparedModel):
 
     def _has_lost_state(self, new: hal.PreparedModel) -> bool:
         name, lost = new.engine_facts["status_page"], self.changed_page
+        updated = self.page if self.page and self.page.words[HAS_UPDATES] else None
+        updated = None if self.is_replaced else updated
         try:
             if name == hosting.status_page:
                 raise InvalidArgumentError(
@@ -108,5 +145,10 @@ class ResilientObject(ResilientPreparedModel):
         except InvalidArgumentError:
             raise DeadObjectError("the object's worker has died") from None
         self.page.words[CLIENTS] += 1
+        self._follower = new.options_of_name.get("follower", 0)
+        self._is_stateful = bool(new.engine_facts["stateful"])
+        # Only the updates of a published or configured name outlive a daemon.
+        if updated and not self.page.words[HAS_UPDATES] and new.version <= 1:
+            lost = updated.name
         self.spec = replace(self.spec, digest=new.digest)
         return lost not in ("", name, self._reported)

@@ -4,11 +4,12 @@ import argparse
 import copy
 import json
 import os
+import shutil
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from nnburst_shared.contract import strict_json
@@ -18,8 +19,10 @@ from nnburst_shared.contract.errors import (
     MissedDeadlineError,
 )
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system import driver_folders
 from nnburst_shared.system.address import socket_path
 from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.lockfile import LockFile
 
 from ..hal._connection import no_driver
 from ..hal._rpc import Rpc
@@ -154,10 +157,25 @@ def _show(found: dict[str, Any]) -> None:
 
 def stop(arguments: argparse.Namespace) -> None:
     path = socket_path(arguments.address)
+    if _forget_names(path):
+        return print("the driver had died, and its names are now gone", file=sys.stderr)
     with _reaching(path) as deadline, closing(ClientSession(path, deadline)) as session:
         session.rpc.call("IDriver/stop", pb.Empty(), pb.StatusReply, deadline)
         session.rpc.close()
         session.lifeline.wait_until_cut()
+    return None
+
+
+def _forget_names(path: str) -> bool:
+    """Those that a dead driver has left for the next one."""
+    if os.path.isdir(names := driver_folders.names_folder(path)):
+        with suppress(OSError):  # The driver lives, and has the lock.
+            lock = LockFile(f"{path}.lock")
+            shutil.rmtree(names)
+            driver_folders.sweep()
+            lock.release()
+            return True
+    return False
 
 
 @contextmanager

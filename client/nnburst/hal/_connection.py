@@ -23,6 +23,7 @@ from . import _launch
 from ._device import Device
 from ._fence import Fence, new_fence
 from ._session import ClientSession
+from ._states import StateWriter
 from ._weights import shared_weights, weight_arrays
 
 
@@ -70,11 +71,17 @@ class Connection(Closing):
         self._session = session
         self._ceiling = ceiling
         self._uses_channel = uses_channel
+        self._writers: dict[str, StateWriter] = {}
 
     @property
     def is_alive(self) -> bool:
         """False once it is closed, or its daemon has gone."""
         return not self._session.lifeline.is_cut()
+
+    @property
+    def has_updated_objects(self) -> bool:
+        """If so, it keeps what makes their next updates quick."""
+        return bool(self._writers)
 
     def device(self, name: str = "cpu", *, deadline: int | None = None) -> Device:
         """`name` is one of `device_names`, or an ONNX Runtime provider's full name."""
@@ -92,14 +99,28 @@ class Connection(Closing):
     def update(self, name: str, weights: Mapping[str, Any], *, deadline: int | None = None) -> int:
         """Gives a name a version with these weights in place of its own, and returns its number."""
         name, deadline = check_name(name), check_deadline(deadline)
-        arrays = weight_arrays(weights)
-        head = pb.UpdateRequest(session=self._session.secret, name=name, deadline_ns=deadline)
-        for may_use_files in True, False:  # A driver in another container cannot open the files.
-            with shared_weights(arrays, may_use_files) as request:
-                request.MergeFrom(head)
-                reply = self._session.change("IDriver/update", request, deadline)
-            if not reply.needs_content:
-                break
+        if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
+            raise InvalidArgumentError("the weights are a dict from their names to arrays")
+        if not weights:
+            raise InvalidArgumentError("an update needs at least one weight")
+
+        def send(request: pb.UpdateRequest) -> pb.PublishReply:
+            request.MergeFrom(pb.UpdateRequest(name=name, deadline_ns=deadline))
+            request.session = self._session.secret
+            return self._session.change("IDriver/update", request, deadline)
+
+        # A request without content only asks what the name stands for.
+        writer = self._writers.pop(name, None)
+        reply = pb.PublishReply(is_object=True) if writer else send(pb.UpdateRequest())
+        while not reply.version:
+            if reply.is_object:
+                with (writer := writer or StateWriter()).shared(weights) as request:
+                    writer.spare = (reply := send(request)).spare
+            else:  # A driver in another container cannot open the files.
+                with shared_weights(weight_arrays(weights), not reply.needs_content) as request:
+                    reply = send(request)
+        if writer and reply.is_object:
+            self._writers[name] = writer
         return reply.version
 
     def unpublish(self, name: str) -> None:

@@ -27,14 +27,14 @@ from nnburst_shared.contract.types import (
 )
 from nnburst_shared.graph.types import Model
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.clock import check_deadline
+from nnburst_shared.system.clock import check_deadline, check_keep
 from nnburst_shared.system.paths import portable_path
 
 from ._buffer import Buffer
 from ._model_sender import ModelSender, NeedsContentError
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
-from ._sources import AnySource, FollowedName, ModelSource, described
+from ._sources import AnySource, FollowedName, ModelSource, PythonObject, described
 
 _Reply = TypeVar("_Reply", bound=Message)
 
@@ -136,17 +136,20 @@ class Device:
         digest: bytes = b"",
         cache: Cache | None = None,
         may_unload: bool = False,
+        keep: float = 0,
     ) -> PreparedModel:
         """Prepares a graph, or a file: by its path, as bytes, or by the name it is served under.
 
         With the `digest` of an earlier PreparedModel, it prepares that very content or fails.
         With a `cache`, it also saves the model there if it can. With `may_unload`, the driver
-        may end the prepared model while it is idle, so be ready to prepare it again.
+        may end the prepared model while it is idle, so be ready to prepare it again. The model
+        stays loaded for `keep` seconds after its last client has gone.
         """
         deadline = check_deadline(deadline)
         if isinstance(model, FollowedName) and max_batch is defaults.MAX_BATCH:
             max_batch = 0
         sender = ModelSender(threads, options, signature, max_batch, state, pad)
+        sender.fields.keep_seconds = check_keep(keep)
         try:
             sender.fields.digest, sender.fields.may_unload = digest, may_unload
             config = pb.PrepareModelConfig(
@@ -170,10 +173,11 @@ class Device:
     def publish(
         self,
         name: str,
-        model: ModelSource,
+        model: ModelSource | PythonObject,
         *,
         deadline: int | None = None,
         idle_unload: float | None = None,
+        call_timeout: float | None = None,
         threads: int | None = None,
         options: Mapping[str, object] | None = None,
         signature: str | None = None,
@@ -193,6 +197,7 @@ class Device:
                 model=message,
                 deadline_ns=deadline,
                 idle_unload_seconds=idle_unload or 0,
+                call_timeout_seconds=call_timeout or 0,
                 feature_level=self.feature_level,
             )
             reply = self._session.change("IDriver/publish", request, deadline)

@@ -16,6 +16,7 @@ from nnburst_shared.contract.errors import (
     os_errors,
 )
 from nnburst_shared.contract.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
+from nnburst_shared.contract.sizes import parse_size
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import waiting
 from nnburst_shared.system.address import log_path
@@ -24,6 +25,7 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 from ._session import ClientSession
 
 DAEMON_COMMAND = (sys.executable, "-P", "-m", "nnburst_server")
+_MEMORY_VARIABLE = "NNBURST_MEMORY"
 _IDLE_SECONDS = 60
 _START_SECONDS = 120
 _RETRY_SECONDS = 0.01
@@ -83,6 +85,8 @@ def _start(path: str, deadline: int | None) -> None:
     """Returns once a driver listens, or has been found to hold the address already."""
     log = Path(log_path(path))
     options = [f"--address={path}", f"--idle-exit={_IDLE_SECONDS}", ON_DEMAND]
+    if memory := os.environ.get(_MEMORY_VARIABLE):
+        options.append(f"--memory={parse_size(memory, _MEMORY_VARIABLE)}")
     with log.open("ab") as output:
         logged = output.tell()
         # The driver forks first thing, so that it is no child of this process.

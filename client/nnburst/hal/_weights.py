@@ -25,8 +25,6 @@ _LEAST_BYTES_FOR_A_FILE, _MOST_FILES = 1 << 20, 128
 
 
 def weight_arrays(weights: Mapping[str, Any]) -> dict[str, Array]:
-    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
-        raise InvalidArgumentError("the weights are a dict from their names to arrays")
     return {name: _as_array(name, value) for name, value in weights.items()}
 
 

@@ -30,17 +30,25 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
 
 
-def _quotas(root: Path) -> list[float]:
-    """In cores, for this process's cgroup and each above it, in either version of cgroups."""
-    quotas, memberships = [], []
+def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
+    """Of this process's cgroup and each above it, in either version of cgroups."""
+    folders, memberships = [], []
     with suppress(OSError):
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        for level in (own := Path(group.lstrip("/"))), *own.parents:
-            folder = root / "sys/fs/cgroup" / controllers / level
-            with suppress(OSError, ValueError):  # No such controller, or "max".
+        if not controllers or controller in controllers.split(","):
+            levels = (own := Path(group.lstrip("/"))), *own.parents
+            folders += [root / "sys/fs/cgroup" / controllers / level for level in levels]
+    return folders
+
+
+def _quotas(root: Path) -> list[float]:
+    """In cores."""
+    quotas = []
+    for folder in cgroup_folders("cpu", root):
+        for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError):  # The other version, or "max".
                 quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
                 if quota > 0:
                     quotas.append(quota / period)

@@ -74,10 +74,20 @@ class SetCallTimeout(ModelCommand):
 
 
 @dataclass(frozen=True)
+class LoadState(ModelCommand):
+    """Has a Python object load a state, between calls."""
+
+    path: str
+    offer: str = ""
+    """If set, the file has that name for now. The worker renames it, unless the daemon has."""
+
+
+@dataclass(frozen=True)
 class DismissIfIdle:
     """Closes the model's bursts if it has had no call since then, and can go without a loss.
 
-    Answered with whether it did.
+    Answered with whether it did, once they have closed. If `since` is infinite, a busy model will
+    do too. Its running calls end, and its clients make the others again.
     """
 
     model: int
@@ -274,6 +284,8 @@ class Report:
     bursts: dict[int, int]
     shared_memory_bytes: dict[int, int]
     longest_run_seconds: float
+    irreplaceable: frozenset[int] = frozenset()
+    """The models that have something to lose."""
 
 
 def start_logging(level: str | int) -> None:

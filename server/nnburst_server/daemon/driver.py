@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nnburst_shared.contract import defaults
-from nnburst_shared.system import ownership
+from nnburst_shared.system import driver_folders, ownership
 
 from .address_claim import AddressClaim
-from .catalogue import scratch_files
 from .catalogue.models import Catalogue
 from .catalogue.names import Names
+from .catalogue.stored_names import StoredNames
 from .clients.fences import Fences
 from .clients.lifelines import Lifelines
 from .clients.sessions import Sessions
@@ -44,8 +44,8 @@ class Driver:
         self.workers = Workers(self._claim.path, threads, launcher, self._on_worker_exit)
         self.devices = Devices(self.workers)
         self.models = Catalogue(self.workers, self._changed)
-        self.names = Names(self.models)
-        scratch_files.sweep()
+        self.names = Names(self.models, StoredNames(address))
+        driver_folders.sweep()
 
     @property
     def hang_timeout(self) -> float:
@@ -61,7 +61,9 @@ class Driver:
             lambda: self.workers.tick(interval, self.hang_limit, self.models.has_unloaded()),
             self.sessions.expire,
             self.models.tick,
+            self.models.budget.tick,
             self.names.retry_mended_files,
+            self.names.stored.repair,
             ownership.sweep,
         ]
 

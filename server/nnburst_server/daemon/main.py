@@ -99,13 +99,14 @@ def _serve(
         chores.do()
         # A driver that has lost its address can get no further clients.
         longest_idle = 0 if arguments.on_demand and not claim.is_held else arguments.idle_exit
-        if longest_idle and (driver.names.has_published or driver.models.awaits_a_retry()):
+        if longest_idle and (driver.names.has_published or driver.models.has_kept()):
             continue
         if min(driver.sessions.idle_seconds, runner.idle_seconds) > longest_idle:
             break
 
     _log.info("stopping")
     driver.stop_requested.set()
+    driver.names.stored.close()
     driver.models.refuse_new()
     driver.fences.abandon_all()
     servers.refuse_new_calls(driver.hang_timeout)

@@ -1,5 +1,7 @@
 """The names under which models are published."""
 
+import hashlib
+
 from . import limits
 from .errors import InvalidArgumentError
 
@@ -14,3 +16,10 @@ def check_name(name: object) -> str:
             f"the name {name!r} has a slash, which would make it a path, or a control character"
         )
     return name
+
+
+def replica_identity(name_or_fingerprint: str | bytes, number: int) -> bytes:
+    """Of one replica of a Python object."""
+    given = name_or_fingerprint
+    content = given.encode(errors="surrogatepass") if isinstance(given, str) else given
+    return hashlib.sha256(b"%d %d %b" % (isinstance(given, bytes), number, content)).digest()

@@ -7,7 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from . import defaults, limits
+from .errors import InvalidArgumentError
 from .handshake import ON_DEMAND
+from .sizes import parse_size
 from .types import FEATURE_LEVELS
 
 _HOST_AND_PORT = re.compile(
@@ -54,6 +56,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         default=math.inf,
         metavar="SECONDS",
         help="unload any model that has had no call for this long (default: never)",
+    )
+    parser.add_argument(
+        "--memory",
+        type=size,
+        metavar="SIZE",
+        help="unload the least recently used models to keep all within this, such as 4G",
     )
     parser.add_argument(
         "--state",
@@ -131,6 +139,13 @@ def whole_number(most: int, text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) <= most:
         raise argparse.ArgumentTypeError(f"expected 1 to {most}, got {text!r}")
     return int(text)
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def seconds(text: str) -> float:

@@ -13,6 +13,8 @@ import numpy as np
 
 from ..contract import limits, wire
 from ..contract.errors import InvalidArgumentError
+from ..contract.names import replica_identity
+from ..contract.sizes import parse_size
 from .fingerprint import (
     MAIN_NAMES,
     fingerprint,
@@ -57,6 +59,7 @@ def plan_object(
     concurrency: int = 1,
     stateful: bool | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
 ) -> ObjectPlan:
     factory = _checked_factory(factory)
     rows = _checked_rows(batched)
@@ -73,18 +76,20 @@ def plan_object(
     }
     settings["pad"] = _checked_pad(pad, max_batch, stateful)
     stated = settings | {"batched": rows or batched, "threads": threads}
+    stated["max_memory"] = None if max_memory is None else parse_size(max_memory, "max_memory")
     terms = {key: repr(value) for key, value in stated.items()}
     label, surroundings = _label(factory), find_surroundings()._replace(**settings, rows=rows)
     pickle_main_by_value()
     try:
         content, definitions = write_recipe(surroundings, factory, args, kwargs)
         arguments = args, sorted(kwargs.items())
+        identity: str | bytes
         if name is None:
             modules = [factory.partition(":")[0]] if isinstance(factory, str) else []
-            identity = fingerprint((factory, arguments, terms, surroundings.directory), modules)
+            identity = fingerprint((factory, arguments, terms), modules)
             code = {}
         else:
-            identity = name.encode(errors="surrogatepass")
+            identity = name
             code = _digests(label, definitions)
             terms |= {
                 "the factory": re.split("[:.]", label)[-1],
@@ -95,10 +100,7 @@ def plan_object(
             f"the factory {label} or its arguments cannot be pickled: {error}; "
             "have the factory make such things itself"
         ) from None
-    identities = [
-        hashlib.sha256(b"%d %d %b" % (name is None, number, identity)).digest()
-        for number in range(replicas)
-    ]
+    identities = [replica_identity(identity, number) for number in range(replicas)]
     return ObjectPlan(identities, wire.encode_text(name or label), terms, content, code, max_batch)
 
 

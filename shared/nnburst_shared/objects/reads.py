@@ -73,7 +73,22 @@ class ModulesFound(NamedTuple):
     """A caller may have the others through an import hook, as an editable package does."""
 
 
-Record = FileRead | FileWritten | VariableRead | VariableDefault | VariablesListed | ModulesFound
+class DirectoryUse(NamedTuple):
+    matters: bool
+    """Whether the building has asked for the working directory, or found anything there."""
+    tried: frozenset[str]
+    """The relative paths that it has looked for."""
+
+
+Record = (
+    FileRead
+    | FileWritten
+    | VariableRead
+    | VariableDefault
+    | VariablesListed
+    | ModulesFound
+    | DirectoryUse
+)
 _JOURNALED = FileRead, FileWritten, VariableRead
 
 
@@ -84,6 +99,7 @@ class Reads:
         self.defaults: dict[str, str] = {}
         self.has_listed_variables = False
         self.modules = ModulesFound(frozenset(), {}, frozenset())
+        self.directory = DirectoryUse(False, frozenset())
         for record in records:
             self.add(record)
 
@@ -107,6 +123,8 @@ class Reads:
                 self.has_listed_variables = True
             case ModulesFound():
                 self.modules = record
+            case DirectoryUse():
+                self.directory = record
 
     def changed_file(self) -> str | None:
         return next((p for p, read in self.files.copy().items() if read.differs_from(p)), None)

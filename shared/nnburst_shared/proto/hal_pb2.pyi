@@ -775,6 +775,7 @@ class PublishRequest(google.protobuf.message.Message):
     IDLE_UNLOAD_SECONDS_FIELD_NUMBER: builtins.int
     FEATURE_LEVEL_FIELD_NUMBER: builtins.int
     RECEIPT_FIELD_NUMBER: builtins.int
+    CALL_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     deadline_ns: builtins.int
     idle_unload_seconds: builtins.float
@@ -787,11 +788,13 @@ class PublishRequest(google.protobuf.message.Message):
     number. It holds the lock until the change holds. If the file is locked or gone, it changes
     nothing. To give up, take the lock, remove the file, and read its size.
     """
+    call_timeout_seconds: builtins.float
+    """For the followers of a Python object that give none. 0: no limit."""
     @property
     def device(self) -> global___DeviceRef: ...
     @property
     def model(self) -> global___Model:
-        """A file or a graph. The driver keeps a copy."""
+        """A file, a graph, or any one replica of a Python object. The driver keeps a copy."""
 
     def __init__(
         self,
@@ -803,9 +806,10 @@ class PublishRequest(google.protobuf.message.Message):
         idle_unload_seconds: builtins.float = ...,
         feature_level: builtins.int = ...,
         receipt: builtins.str = ...,
+        call_timeout_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "deadline_ns", b"deadline_ns", "device", b"device", "feature_level", b"feature_level", "idle_unload_seconds", b"idle_unload_seconds", "model", b"model", "name", b"name", "receipt", b"receipt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "call_timeout_seconds", b"call_timeout_seconds", "deadline_ns", b"deadline_ns", "device", b"device", "feature_level", b"feature_level", "idle_unload_seconds", b"idle_unload_seconds", "model", b"model", "name", b"name", "receipt", b"receipt"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___PublishRequest = PublishRequest
@@ -817,10 +821,18 @@ class PublishReply(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     NEEDS_CONTENT_FIELD_NUMBER: builtins.int
+    IS_OBJECT_FIELD_NUMBER: builtins.int
+    SPARE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """A name's versions count from 1."""
     needs_content: builtins.bool
     """As in PrepareModelReply."""
+    is_object: builtins.bool
+    """For an update: whether the name is a Python object's. If the request has no `state` for an
+    object, or no `data` for a model, nothing is changed and the version is 0.
+    """
+    spare: builtins.str
+    """A file below /dev/shm that an earlier state lay in, perhaps. To use it again, rename it first."""
     @property
     def status(self) -> global___Status: ...
     def __init__(
@@ -829,9 +841,11 @@ class PublishReply(google.protobuf.message.Message):
         status: global___Status | None = ...,
         version: builtins.int = ...,
         needs_content: builtins.bool = ...,
+        is_object: builtins.bool = ...,
+        spare: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["needs_content", b"needs_content", "status", b"status", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_object", b"is_object", "needs_content", b"needs_content", "spare", b"spare", "status", b"status", "version", b"version"]) -> None: ...
 
 global___PublishReply = PublishReply
 
@@ -878,6 +892,8 @@ class UpdateRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     DEADLINE_NS_FIELD_NUMBER: builtins.int
     RECEIPT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     session: builtins.bytes
     name: builtins.str
     deadline_ns: builtins.int
@@ -889,6 +905,14 @@ class UpdateRequest(google.protobuf.message.Message):
     def data(self) -> global___Memory:
         """The driver copies it before it replies."""
 
+    @property
+    def state(self) -> global___Memory:
+        """For a Python object: a file as in objects/state_files.py, which the driver takes over, and the
+        keys of the mapping in it.
+        """
+
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -898,9 +922,11 @@ class UpdateRequest(google.protobuf.message.Message):
         data: global___Memory | None = ...,
         deadline_ns: builtins.int | None = ...,
         receipt: builtins.str = ...,
+        state: global___Memory | None = ...,
+        keys: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "name", b"name", "receipt", b"receipt", "session", b"session", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_ns", b"_deadline_ns", "data", b"data", "deadline_ns", b"deadline_ns", "keys", b"keys", "name", b"name", "receipt", b"receipt", "session", b"session", "state", b"state", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_ns", b"_deadline_ns"]) -> typing.Literal["deadline_ns"] | None: ...
 
 global___UpdateRequest = UpdateRequest
@@ -1749,10 +1775,13 @@ class Model(google.protobuf.message.Message):
     PYTHON_OBJECT_FIELD_NUMBER: builtins.int
     FOLLOWED_FIELD_NUMBER: builtins.int
     MAY_UNLOAD_FIELD_NUMBER: builtins.int
+    KEEP_SECONDS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     may_unload: builtins.bool
     """The client prepares the model again when it dies, so the driver may unload it while it is idle."""
+    keep_seconds: builtins.float
+    """How long the loaded model outlives its last client. It keeps an idle driver alive too."""
     digest: builtins.bytes
     """If set, a PrepareModelReply.digest: prepare that very content, or fail."""
     @property
@@ -1773,11 +1802,12 @@ class Model(google.protobuf.message.Message):
         python_object: global___PythonObject | None = ...,
         followed: global___FollowedName | None = ...,
         may_unload: builtins.bool = ...,
+        keep_seconds: builtins.float = ...,
         digest: builtins.bytes = ...,
         options: global___EngineOptions | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file", "followed", b"followed", "graph", b"graph", "kind", b"kind", "options", b"options", "python_object", b"python_object"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "followed", b"followed", "graph", b"graph", "kind", b"kind", "may_unload", b"may_unload", "options", b"options", "python_object", b"python_object"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "file", b"file", "followed", b"followed", "graph", b"graph", "keep_seconds", b"keep_seconds", "kind", b"kind", "may_unload", b"may_unload", "options", b"options", "python_object", b"python_object"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["file", "graph", "python_object", "followed"] | None: ...
 
 global___Model = Model

@@ -43,3 +43,9 @@ def seconds_left(deadline: int | None, at_most: float = _LONGEST_WAIT) -> float:
     if deadline is None:
         return at_most
     return max(0.0, min(at_most, (deadline - now()) / 1e9))
+
+
+def check_keep(seconds: object) -> float:
+    if isinstance(seconds, bool) or not (isinstance(seconds, Real) and float(seconds) >= 0):
+        raise InvalidArgumentError(f"keep is a number of seconds, such as 600, not {seconds!r:.80}")
+    return float(seconds)

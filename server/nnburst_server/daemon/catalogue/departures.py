@@ -43,7 +43,9 @@ class Departure:
         number = successor.number if successor else 0
         route = _Route(replica.worker, replica.number, number, version)
         if model and route not in self._owners:
-            self._keepers.append(keeper := Hold(name=hold.name, version=hold.version))
+            self._keepers.append(
+                keeper := Hold(name=hold.name, version=hold.version, is_passing=True)
+            )
             self._models.attach(keeper, model.key, model.source)
         self._owners[route].add(hold.number)
         hold.replica = successor

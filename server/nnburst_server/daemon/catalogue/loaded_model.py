@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nnburst_shared.contract import errors
 from nnburst_shared.contract.errors import DeadObjectError, Error
@@ -37,6 +37,7 @@ from .model_states import (
     ModelState,
 )
 from .object_sources import ObjectSource
+from .object_states import StateFile
 from .snapshots import snapshot
 from .sources import Content, Source, Upload
 from .versions import ModelKey, Overlay
@@ -87,12 +88,34 @@ class Hold:
     """Of that name."""
     overlay: Overlay | None = None
     """Set if it follows the name: it then moves to each new version."""
+    is_passing: bool = False
+    """Whether it lasts only while a name changes."""
+    keep: float = 0.0
+    """The seconds for which it wants the model to outlive its last client."""
     number: int = field(default_factory=itertools.count(1).__next__)
     """Workers know it as the owner of bursts and of state."""
     model: "LoadedModel | None" = None
     """None before it is attached, and once it has been released."""
     replica: Replica | None = None
     """Where its calls run. None until it is ready, and once its name has moved on without it."""
+
+
+class Eviction(NamedTuple):
+    reason: str
+    is_for_a_new_worker: bool = False
+    """If so the model is loaded again at once."""
+
+
+class Budget(Protocol):
+    """budget.py says what these do."""
+
+    def admit(self, model: "LoadedModel") -> None: ...
+
+    def watch(self, model: "LoadedModel") -> float: ...
+
+    def check_fit(self, model: "LoadedModel") -> None: ...
+
+    def finish(self, model: "LoadedModel") -> None: ...
 
 
 class LoadedModel:
@@ -108,6 +131,7 @@ class LoadedModel:
         workers: Workers,
         changed: threading.Condition,
         drivers_idle_limit: Callable[[], float],
+        budget: Budget,
         predecessor: Predecessor | None,
     ) -> None:
         self.key = key
@@ -127,9 +151,21 @@ class LoadedModel:
         self.restarts = 0
         self.retry_at = 0.0
         """When a FAILED model is next loaded."""
+        self.keep = 0.0
+        """The longest that a client has asked for."""
         self.kept_until = 0.0
         """It stays until then though nobody holds it."""
         self.past_counters = Counters()
+        self.size = 0
+        """The memory that it took when it was last measured."""
+        self.max_memory = self.object_source.max_memory if self.object_source else 0
+        self.remark = ""
+        """For `status`."""
+        self.eviction: Eviction | None = None
+        self.evicted_at = -math.inf
+        self._ready_at = 0.0
+        self._cannot_be_kept = False
+        self._budget = budget
         self._sources = [source]
         self._workers = workers
         self._changed = changed
@@ -171,6 +207,37 @@ class LoadedModel:
     def source(self) -> Source:
         return self._sources[0]
 
+    @property
+    def used_at(self) -> float:
+        is_running = (replica := self.replica) and replica.worker.report.longest_run_seconds
+        return monotonic() if is_running else max(self._used_at, self.counters.called_at)
+
+    @property
+    def settled_at(self) -> float:
+        """By then those who have waited for it should have had an answer."""
+        has_answered = (replica := self.replica) and replica.number in replica.worker.answered
+        return self._ready_at + (0.1 if has_answered else 1.0)
+
+    @property
+    def may_be_unloaded(self) -> bool:
+        """As far as its holders are concerned."""
+        return all(hold.idle_limit != math.inf for hold in self.holds.copy())
+
+    @property
+    def must_stay(self) -> bool:
+        """Whether unloading it would lose something, or is forbidden, as of the latest report."""
+        if (replica := self.replica) and replica.number in replica.worker.report.irreplaceable:
+            return True
+        is_held = any(h.idle_limit == math.inf and not h.is_passing for h in self.holds.copy())
+        return is_held or not self._can_come_back()
+
+    def evict(self, eviction: Eviction) -> None:
+        """Has it unloaded soon, even if it is busy, unless it has something to lose."""
+        with self._changed:
+            if self.replica and not self.eviction and self.may_be_unloaded:
+                self.eviction, self.evicted_at = eviction, monotonic()
+                self._changed.notify_all()
+
     def add_source(self, source: Source) -> None:
         """Remembers another place with the same content, from which the model can be reloaded."""
         if source.is_kept and not self.source.is_kept:
@@ -191,6 +258,8 @@ class LoadedModel:
             number, worker, is_idle = next(_numbers), None, False
             predecessor, self._predecessor = self._predecessor, None
             try:
+                if not (predecessor and predecessor.is_update):
+                    self._budget.admit(self)
                 worker = self.worker = self._acquire_worker(predecessor)
                 source, content = self._find_content()
                 interface = self._load(worker, number, content, predecessor)
@@ -198,11 +267,15 @@ class LoadedModel:
                 if interface:
                     source.expect(self.key.digest)  # It may have changed under the engine.
                     replica = Replica(self, worker, number, interface, source, content.file)
+                    self._budget.check_fit(self)
+                    self._make_ready(replica)
+                    self._budget.finish(self)
                     is_idle = self._serve(replica)
             except Exception as exception:
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:
                 self._workers.release(worker, number, may_reuse=not is_idle)
+            self._budget.finish(self)
         with self._changed:  # Or only a collection would free the replica and this model.
             self.past_counters, self.replica, self.error = self.counters, None, None
 
@@ -261,11 +334,14 @@ class LoadedModel:
                     worker.post(control.Unload(number))
 
             future.add_done_callback(on_done)
-            began = monotonic()
-            while not self._changed.wait_for(
-                lambda: future.done() or self.retired, _REMINDER_SECONDS
-            ):
-                _log.info("%r is still loading, after %.0f s", self.name, monotonic() - began)
+        began = reminded_at = monotonic()
+        while not (future.done() or self.retired):
+            pause = self._budget.watch(self)
+            with self._changed:
+                self._changed.wait_for(lambda: future.done() or self.retired, pause)
+            if monotonic() - reminded_at > _REMINDER_SECONDS:
+                reminded_at = monotonic()
+                _log.info("%r is still loading, after %.0f s", self.name, reminded_at - began)
         if not future.done():
             return None
         try:
@@ -275,48 +351,59 @@ class LoadedModel:
             raise DeadObjectError(message, was_running=True) from None
         return interface
 
+    def _make_ready(self, replica: Replica) -> None:
+        """An object first gets the states of its updates, including any that come meanwhile."""
+        source, loaded = self.object_source, set[StateFile]()
+        while True:
+            with self._changed:
+                files = source.states.files if source else []
+                if self.retired:
+                    return
+                if not (missing := [file for file in files if file not in loaded]):
+                    level = logging.INFO if self.interface is None or self.error else logging.DEBUG
+                    _log.log(level, "%r is ready in worker %d", self.name, replica.worker.pid)
+                    self.life.move(LOADED)
+                    if source:
+                        source.is_built = True
+                    self.replica, self.interface = replica, replica.interface
+                    self._used_at = self._ready_at = monotonic()
+                    self.eviction, self.remark = None, ""
+                    self._changed.notify_all()
+                    return
+            replica.worker.call(control.LoadState(replica.number, missing[0].path), None)
+            loaded.add(missing[0])
+
     def _serve(self, replica: Replica) -> bool:
-        """Returns True once the model is unloaded as idle, and False once it is retired."""
-        worker, has_tried_to_keep = replica.worker, False
-        with self._changed:
-            if self.retired:
-                return False
-            is_news = self.interface is None or self.error
-            _log.log(
-                logging.INFO if is_news else logging.DEBUG,
-                "%r is ready in worker %d",
-                self.name,
-                worker.pid,
-            )
-            self.life.move(LOADED)
-            if self.object_source:
-                self.object_source.is_built = True
-            self.replica, self.interface = replica, replica.interface
-            self._used_at = checked_at = monotonic()
-            self._changed.notify_all()
+        """Returns True once the model is unloaded, and False once it is retired."""
+        worker, checked_at, self._cannot_be_kept = replica.worker, monotonic(), False
         while True:
             with self._changed:
                 if self.retired:
                     return False
                 if worker.exited.is_set():
                     raise DeadObjectError(worker.exit_reason)
-                limit = self._idle_limit()
-                needs_copy = math.isfinite(limit) and not self.source.is_kept
+                limit = -math.inf if self.eviction else self._idle_limit()
+                needs_copy = limit != math.inf and not (self.source.is_kept or self._cannot_be_kept)
                 least, most = _IDLE_CHECK_SECONDS
-                due = max(
-                    max(self._used_at, self.counters.called_at) + limit,
-                    checked_at + min(max(least, limit / 4), most),
+                due = max(self._used_at, self.counters.called_at) + limit
+                due = (
+                    due
+                    if self.eviction
+                    else max(due, checked_at + min(max(least, limit / 4), most))
                 )
-                if (has_tried_to_keep or not needs_copy) and (needs_copy or due > monotonic()):
-                    self._changed.wait(None if needs_copy or due == math.inf else due - monotonic())
+                if not needs_copy and due > monotonic():
+                    self._changed.wait(None if due == math.inf else due - monotonic())
                     continue
                 self.is_unloading = not needs_copy
             if needs_copy:
-                has_tried_to_keep = True
                 self._keep_content()
-            elif self._unload_if_idle(replica, limit):
+            elif self._unload(replica, limit):
                 return True
             checked_at = monotonic()
+
+    def _can_come_back(self) -> bool:
+        source = self.object_source
+        return not (source.reads.changed_file() if source else self._cannot_be_kept)
 
     def _idle_limit(self) -> float:
         limits = (hold.idle_limit for hold in self.holds)
@@ -329,23 +416,34 @@ class LoadedModel:
             (kept := snapshot(self._find_content()[0])).expect(self.key.digest)
         except Error as error:
             _log.warning("%r stays loaded while it is idle: %r", self.name, str(error))
+            self._cannot_be_kept = True
             return
         with self._changed:
             self.add_source(kept)
 
-    def _unload_if_idle(self, replica: Replica, limit: float) -> bool:
+    def _unload(self, replica: Replica, limit: float) -> bool:
+        """If it has had no call for `limit` seconds, and has nothing to lose."""
         is_idle, worker = False, replica.worker
         with suppress(Error):  # The caller learns of a death from the worker.
-            is_idle = worker.call(control.DismissIfIdle(replica.number, monotonic() - limit), None)
+            command = control.DismissIfIdle(replica.number, monotonic() - limit)
+            is_idle = self._can_come_back() and worker.call(command, None)
             worker.call(control.Ping(), None)
         with self._changed:
-            self.is_unloading = False
+            eviction, self.eviction, self.is_unloading = self.eviction, None, False
             self._changed.notify_all()
             if not is_idle or self.retired:
+                self._ready_at = monotonic()  # So that it is not asked again at once.
                 return False
-            _log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
+            if eviction:
+                _log.info("%r is unloaded, since %s", self.name, eviction.reason)
+            else:
+                _log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
             self.life.move(UNLOAD)
             self.past_counters, self.replica, self.worker = self.counters, None, None
+            worker.is_ending |= self._workers.models_in(worker) == 1
+            if eviction and eviction.is_for_a_new_worker:
+                self.size = 0
+                self.note_use()
             return True
 
     def _fail(self, error: Error, worker: WorkerProcess | None, number: int) -> None:

@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import itertools
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from nnburst_shared.contract import limits
@@ -15,16 +17,19 @@ from nnburst_shared.contract.errors import (
     MissedDeadlineError,
     past_limit,
 )
+from nnburst_shared.contract.names import replica_identity
 from nnburst_shared.system.clock import seconds_left
 
 from ..supervision.workers import Workers
 from . import backoff
+from .budget import MemoryBudget
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .model_states import FAILED, LOADING, READY, RETIRE, UNLOADED
 from .object_sources import ObjectSource
+from .object_states import ObjectStates
 from .sources import Source
-from .versions import ModelKey
+from .versions import ModelKey, ModelSpec
 
 # A caller waits out a backoff this short, and fails at once on a longer one.
 _LONGEST_WAIT_SECONDS = 1.0
@@ -41,6 +46,7 @@ class Catalogue:
         self.loaded: dict[ModelKey, LoadedModel] = {}
         self.idle_limit = math.inf
         """The driver's `--idle-unload`."""
+        self.budget = MemoryBudget(lambda: list(self.loaded.values()), workers, changed)
         self._workers = workers
         self._finding = KeyedLocks()
         self._closed = False
@@ -54,6 +60,17 @@ class Catalogue:
                 if model.key.digest == digest and model.replica:
                     return model.replica.source
         raise InvalidArgumentError("the driver holds no model with that digest")
+
+    def find_shared(self, name: str) -> list[ModelSpec]:
+        """The replicas of the newest object that callers share under the name, if there is one."""
+        with self.changed:
+            newest = {
+                source.identity: ModelSpec(model.key, source)
+                for model in self.loaded.values()
+                if (source := model.object_source) and not any(h.version for h in model.holds)
+            }
+        identities = map(partial(replica_identity, name), itertools.count())
+        return [newest[found] for found in itertools.takewhile(newest.__contains__, identities)]
 
     def await_object(
         self,
@@ -75,9 +92,11 @@ class Catalogue:
 
         try:
             while True:
-                with self._finding[wanted.identity]:
+                with self._finding[wanted.name]:
                     found_key, found = self._find_object(wanted, failed) or (key, wanted)
                     was_built = found.is_built
+                    if found is wanted and wanted.replicas > 1:
+                        wanted.states = self._states_of_twins(wanted) or wanted.states
                     self.attach(hold, found_key, found)
                 if found is wanted or was_built:
                     return self.await_ready(hold, deadline, is_wanted)
@@ -90,6 +109,15 @@ class Catalogue:
         except BaseException:
             self.release(hold)
             raise
+
+    def _states_of_twins(self, wanted: ObjectSource) -> ObjectStates | None:
+        """Callers prepare each replica by itself, and an update must reach them all."""
+        with self.changed:
+            sources = [model.object_source for model in reversed(self.loaded.values())]
+        twins = (
+            s for s in sources if s and s.name == wanted.name and s.identity != wanted.identity
+        )
+        return next((twin.states for twin in twins if twin.suits(wanted)), None)
 
     def _find_object(
         self, wanted: ObjectSource, failed: set[ObjectSource]
@@ -119,7 +147,13 @@ class Catalogue:
                 if len(self.loaded) >= limits.MODELS:
                     raise past_limit("loaded models", len(self.loaded) + 1, limits.MODELS)
                 self.loaded[key] = LoadedModel(
-                    key, source, self._workers, self.changed, lambda: self.idle_limit, predecessor
+                    key,
+                    source,
+                    self._workers,
+                    self.changed,
+                    lambda: self.idle_limit,
+                    self.budget,
+                    predecessor,
                 )
             if (model := self.loaded[key]) is not hold.model:
                 self.release(hold)
@@ -142,10 +176,17 @@ class Catalogue:
                 is_building = model and model.object_source and model.life.state is LOADING
                 if model and is_building and not hold.name and left < _NEAR_DEADLINE_SECONDS:
                     model.kept_until = monotonic() + _SECONDS_FOR_A_RETRY
-                self.release(hold)
+                self.leave(hold)
                 raise
             hold.replica, replica.model.kept_until = replica, 0.0
             return replica
+
+    def leave(self, hold: Hold) -> None:
+        """`release`, for a client that has finished. A name's own model needs no keeping."""
+        with self.changed:
+            if (model := hold.model) and all(other.client for other in model.holds):
+                model.keep = max(model.keep, hold.keep)
+            self.release(hold)
 
     def release(self, hold: Hold) -> None:
         with self.changed:
@@ -155,12 +196,14 @@ class Catalogue:
             model.holds.remove(hold)
             # A crashed model stays a while, or every new load would start its backoff anew.
             is_backing_off = model.life.state is FAILED and isinstance(model.error, DeadObjectError)
-            is_kept = is_backing_off or model.kept_until > monotonic()
-            if not model.holds and (hold.name or not is_kept):
+            if model.keep and model.life.state is not FAILED:
+                model.kept_until = max(model.kept_until, monotonic() + model.keep)
+            is_kept = (is_backing_off and not hold.version) or model.kept_until > monotonic()
+            if not (model.holds or is_kept):
                 self._retire(model)
             self.changed.notify_all()
 
-    def awaits_a_retry(self) -> bool:
+    def has_kept(self) -> bool:
         with self.changed:
             models = self.loaded.values()
             return any(m.kept_until > monotonic() and m.life.state is not FAILED for m in models)
@@ -172,7 +215,8 @@ class Catalogue:
     def tick(self) -> None:
         with self.changed:
             for model in list(self.loaded.values()):
-                forgotten_at = model.retry_at + backoff.LONGEST_SECONDS
+                has_failed = model.life.state is FAILED
+                forgotten_at = model.retry_at + backoff.LONGEST_SECONDS if has_failed else 0.0
                 if not model.holds and monotonic() > max(forgotten_at, model.kept_until):
                     self._retire(model)
         if self._collections_due:

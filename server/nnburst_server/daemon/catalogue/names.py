@@ -7,7 +7,6 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import NamedTuple
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import (
@@ -24,12 +23,17 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
 from ...statistics.counters import Counters
+from . import object_updates
 from .departures import Departure
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .models import Catalogue
+from .object_sources import ObjectSource
+from .object_states import ObjectStates, StateFile
+from .patience import Patience
 from .snapshots import snapshot
 from .sources import Source
+from .stored_names import StoredName, StoredNames
 from .versions import ModelSpec, Overlay, Version
 
 # A worker may die for another reason than the new version, such as another model in it.
@@ -37,19 +41,6 @@ _MOST_TRIES, _RETRY_SECONDS = 4, 30.0
 _LONGEST_WARMING_SECONDS = control.WARMING_SECONDS + 5
 _LOCK_CHECK_SECONDS = 0.1
 _log = logging.getLogger(__name__)
-
-
-class Patience(NamedTuple):
-    """How long the caller of a change waits for it."""
-
-    deadline: int | None = None
-    is_wanted: Callable[[], bool] = lambda: True
-    commit: Callable[[int], bool] = lambda version: True
-    """Called just before the switch. Returns False if the caller has given up."""
-
-    def check(self, name: str, cause: str = "") -> None:
-        if not seconds_left(self.deadline) or not self.is_wanted():
-            raise MissedDeadlineError(f"{name!r} was not changed by the deadline{cause}")
 
 
 @dataclass
@@ -77,7 +68,8 @@ class Entry:
 class Names:
     """The catalogue's lock guards the table. Changes to one name take turns."""
 
-    def __init__(self, models: Catalogue) -> None:
+    def __init__(self, models: Catalogue, stored: StoredNames) -> None:
+        self.stored = stored
         self.entries: dict[str, Entry] = {}
         self._models = models
         self._changing = KeyedLocks()
@@ -101,26 +93,42 @@ class Names:
         """Attaches a hold that has a name and an overlay, and waits until its model is ready."""
         assert hold.overlay is not None
         with self._models.changed:
-            version = self.get(hold.name).version
-            self._attach(hold, version, hold.overlay)
-            return self._models.await_ready(hold, deadline, is_wanted), self.get(hold.name).version
+            is_for_object = hold.overlay.replica is not None
+            find = self.find if is_for_object else lambda name: self.get(name).version
+            self._attach(hold, find(hold.name), hold.overlay)
+            return self._models.await_ready(hold, deadline, is_wanted), find(hold.name)
 
-    def serve(self, version: Version) -> None:
+    def find(self, name: str) -> Version:
+        """An object that callers share under the name will do too. It is version 0."""
+        if name not in self.entries and (replicas := self._models.find_shared(name)):
+            return Version(name, replicas, number=0)
+        return self.get(name).version
+
+    def serve(self, version: Version, is_published: bool = False) -> None:
         """As the driver starts: the name exists at once, even if its model fails to load."""
         self._install(version)
+        self.entries[version.name].is_published = is_published
 
     def publish(self, version: Version, patience: Patience, by_client: bool) -> int:
         """Returns the number that the version has got."""
         with self._turn(version.name, patience):
             entry = self.entries.get(version.name)
-            if entry and version.has_same_models(entry.version):
-                version = replace(version, number=entry.version.number)
+            if entry and by_client:
+                version = replace(version, configured=entry.version.configured)
+            is_same = entry and version.repeats(entry.version)
+            if entry and is_same:
+                replicas = entry.version.replicas if version.is_object else version.replicas
+                version = replace(version, replicas=replicas, number=entry.version.number)
             elif entry:
                 version = replace(version, number=entry.version.number + 1)
             elif len(self.entries) >= limits.MODELS:
                 raise past_limit("names", len(self.entries) + 1, limits.MODELS)
             self._change(version, patience, is_update=False)
             self.entries[version.name].is_published |= by_client
+            if by_client or (is_same and version.name in self.stored):
+                self._store(version.name)
+            else:
+                self.stored.forget(version.name)
             return version.number
 
     def update(self, name: str, make: Callable[[ModelSpec], Source], patience: Patience) -> int:
@@ -128,12 +136,33 @@ class Names:
         with self._turn(name, patience):
             old = self.get(name).version
             if old.is_object:
-                raise InvalidArgumentError(f"{name!r} is a Python object; call a method of it")
+                raise InvalidArgumentError(f"{name!r} has just become a Python object; try again")
             source = make(spec := old.replicas[0])
             new = ModelSpec(spec.key._replace(digest=source.identify().digest), source)
             version = replace(old, replicas=[new], origin=None, number=old.number + 1)
             self._change(version, patience, is_update=True)
+            self._store(name)
             return version.number
+
+    def update_object(
+        self, name: str, receive: Callable[[ObjectStates], StateFile], patience: Patience
+    ) -> tuple[int, ObjectStates]:
+        """The object stays the same, so its followers have nothing to do."""
+        with self._turn(name, patience):
+            old, models = self.find(name), self._models
+            if not isinstance(source := old.replicas[0].source, ObjectSource):
+                raise InvalidArgumentError(f"{name!r} has just become a file; try again")
+            state, number = receive(source.states), (old.number or 1 + source.states.updates) + 1
+            patience.settle(name, number)
+            first = object_updates.load_first(models, old.replicas[0], name, state, patience)
+            object_updates.load_others(models, old.replicas, source.states, state, first)
+            if entry := self.entries.get(name):
+                with models.changed:
+                    entry.version = replace(old, number=number)
+                    for hold in (*entry.holds, *self._followers(name)):
+                        hold.version = number
+                self._store(name)
+            return number, source.states
 
     def unpublish(self, name: str, patience: Patience) -> None:
         with self._turn(name, patience):
@@ -146,6 +175,7 @@ class Names:
                     self._models.release(hold)
                 departure.start(entry.holds, lambda: None)
                 del self.entries[name]
+            self.stored.forget(name)
             departure.await_switch()
         _log.info("%r is unpublished", name)
 
@@ -162,6 +192,10 @@ class Names:
                     spec = ModelSpec(key._replace(digest=source.identify().digest), source)
                     if self.entries.get(name) is entry:
                         self._install(replace(entry.version, replicas=[spec]))
+
+    def _store(self, name: str) -> None:
+        entry = self.entries[name]
+        self.stored.remember(StoredName(entry.version, entry.is_published))
 
     @contextmanager
     def _turn(self, name: str, patience: Patience) -> Iterator[None]:
@@ -192,8 +226,7 @@ class Names:
                         o for o in wanted - prepared.keys() if o is not None and version.suits(o)
                     ]
                     if not missing:
-                        if not patience.commit(version.number):
-                            raise MissedDeadlineError(f"{version.name!r} was given up on")
+                        patience.settle(version.name, version.number)
                         departure = self._install(version, is_update)
                         break
                 for overlay in missing:
@@ -217,7 +250,7 @@ class Names:
             patience.check(name, ", since the worker of its present version does not answer")
 
     def _start_loading(self, version: Version, overlay: Overlay, is_update: bool) -> Hold:
-        hold = Hold(name=version.name, version=version.number)
+        hold = Hold(name=version.name, version=version.number, is_passing=True)
         with self._models.changed:
             predecessor = self._predecessor(version.name, overlay, is_update)
             self._models.attach(hold, *version.spec_for(overlay), predecessor)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.names import replica_identity
 from nnburst_shared.objects.reads import Reads, describe_change
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.paths import is_installed
@@ -12,6 +13,7 @@ from nnburst_shared.system.paths import is_installed
 from ...backends import ModelFile
 from ...control import CALLERS_PYTHONPATH
 from ..supervision.launcher import ObjectHost
+from .object_states import ObjectStates
 from .object_variables import differing_variable
 from .sources import Content, Source, StoredBytes
 
@@ -47,18 +49,29 @@ class ObjectSource(Source):
         self.identity = identity
         self.terms = terms
         self.replicas = replicas
+        self.max_memory = int(given) if (given := terms.get("max_memory", "")).isdecimal() else 0
         self.reads = Reads()
+        self.states = ObjectStates()
         self.is_built = False
         """From then on it is built only from the same files."""
         self._stored = stored
-        self._code = code
-        self._caller = caller
+        self.code = code
+        self.caller = caller
         self._digest = os.urandom(32)
         self._is_named = "the factory" in terms
         replaced = _THREAD_VARIABLES if terms.get("threads", "None") != "None" else ()
         self._variables = {n: v for n, v in caller.variables.items() if n not in replaced}
         with open(stored.path, "rb") as recipe:
             self._surroundings = Surroundings.read(recipe)
+
+    def with_twins(self, name: str) -> list["ObjectSource"]:
+        """All replicas of a name's object."""
+        common = self.name, self.terms, self.code, self.replicas, self.caller
+        identities = (replica_identity(name, number) for number in range(self.replicas))
+        twins = [ObjectSource(self._stored, identity, *common) for identity in identities]
+        for twin in twins:
+            twin.states = self.states
+        return twins
 
     def identify(self) -> Content:
         return Content(ModelFile(self.path, self.label), self._digest)
@@ -82,7 +95,11 @@ class ObjectSource(Source):
     def suits(self, other: "ObjectSource") -> bool:
         """Whether `other` would be built as this one was, as far as its building has got."""
         differs = self.differing_term(other) or self.differing_variable(other)
-        return not differs and self._has_same_code_and_files(other)
+        return not differs and self._suits_directory(other) and self._has_same_code_and_files(other)
+
+    def is_repeated_by(self, other: "ObjectSource") -> bool:
+        """Whether publishing `other` in its place would change nothing."""
+        return self._stored is other._stored and not self.states.files and self.suits(other)
 
     def refuse_conflict(self, other: "ObjectSource") -> None:
         """A name has one object at a time, except that an edit brings a new one."""
@@ -106,15 +123,21 @@ class ObjectSource(Source):
             variables |= dict.fromkeys(_THREAD_VARIABLES, str(count))
         variables |= self._variables
         variables[CALLERS_PYTHONPATH] = variables.get("PYTHONPATH", "")
-        usable = (folder for folder in self._caller.search_path if os.pathsep not in folder)
+        usable = (folder for folder in self.caller.search_path if os.pathsep not in folder)
         variables["PYTHONPATH"] = os.pathsep.join(usable)
         variables.pop(_POLLING, None)  # How a worker waits is for the driver to say.
         variables |= {name: value for name, value in os.environ.items() if name == _POLLING}
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-        return ObjectHost(self._caller.interpreter, encoded, self.reads.add)
+        return ObjectHost(self.caller.interpreter, encoded, self.reads.add)
+
+    def _suits_directory(self, other: "ObjectSource") -> bool:
+        theirs, (matters, tried) = other._surroundings.directory, self.reads.directory
+        if self._is_named or theirs == self._surroundings.directory:
+            return True
+        return not (matters or any(os.path.lexists(os.path.join(theirs, path)) for path in tried))
 
     def _has_same_code_and_files(self, other: "ObjectSource") -> bool:
-        if any(other._code.get(name, ours) != ours for name, ours in self._code.items()):
+        if any(other.code.get(name, ours) != ours for name, ours in self.code.items()):
             return False
         names, ours, on_path = self.reads.modules
         theirs = other._surroundings.locate(names)
@@ -122,7 +145,9 @@ class ObjectSource(Source):
         if self.reads.changed_file() or (not self._is_named and (moved or on_path - theirs.keys())):
             return False
         # The callers of a name may have the same files in other places, or none at all.
-        moves = {self._surroundings.directory: other._surroundings.directory}
+        moves = (
+            {self._surroundings.directory: other._surroundings.directory} if self._is_named else {}
+        )
         for name in moved:
             if name not in ours or is_installed(ours[name]):
                 return False

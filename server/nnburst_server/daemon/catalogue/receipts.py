@@ -26,5 +26,6 @@ def sign(receipt: str, held: ExitStack, version: int) -> bool:
             raise InvalidArgumentError(f"the receipt {receipt!r} is not empty")
         if found.st_nlink:
             os.ftruncate(descriptor, version)  # A size needs no room in a full /dev/shm.
+            held.push(lambda failure, *_: os.ftruncate(descriptor, 0) if failure else None)
             return True
     return False

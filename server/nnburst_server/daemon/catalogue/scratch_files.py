@@ -6,19 +6,24 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 from shutil import copyfile, rmtree
 
-_FOLDER_PREFIX = "nnburst-version-"
+from nnburst_shared.system.driver_folders import LINK_TO_NAMES, PREFIX
 
 
 class ScratchFile:
     """It has no name, so it goes with this object or this process. Workers open it by `path`."""
 
-    def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self.descriptor = os.dup(file.fileno())
+    def __init__(self, existing: str = "") -> None:
+        try:  # Unlike a file from `tempfile`, this one can be given a name later.
+            flags = os.O_RDONLY if existing else os.O_TMPFILE | os.O_RDWR
+            self.descriptor = os.open(existing or tempfile.gettempdir(), flags, 0o600)
+        except OSError:
+            if existing:
+                raise
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
 
@@ -26,8 +31,8 @@ class ScratchFile:
 class ScratchFolder:
     """For a model with external weights, which engines find beside it. It goes with this object."""
 
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix=_FOLDER_PREFIX)
+    def __init__(self, existing: str = "", parent: str | None = None) -> None:
+        self.path = existing or tempfile.mkdtemp(prefix=PREFIX, dir=parent)
         self._descriptors: dict[str, int] = {}
         self._restoring = threading.Lock()
         weakref.finalize(self, _remove, self.path, self._descriptors)
@@ -37,6 +42,21 @@ class ScratchFolder:
         """The path for a new file."""
         os.makedirs(os.path.dirname(path := os.path.join(self.path, name)), exist_ok=True)
         return path
+
+    def add(self, original: str) -> str:
+        """Returns the path of a link to the file, or else of a copy."""
+        path = self.place(os.urandom(8).hex())
+        try:  # Only with a folder's descriptor does Python follow a link in /proc.
+            os.link(original, path, src_dir_fd=self._descriptors[os.curdir])
+        except OSError:
+            copyfile(original, path)
+        return path
+
+    def keep_for(self, names_folder: str) -> str:
+        """Has it outlive a daemon that dies, while those names are stored. Returns its path."""
+        with suppress(FileExistsError):
+            os.symlink(names_folder, os.path.join(self.path, LINK_TO_NAMES))
+        return self.path
 
     def keep(self, names: Iterable[str]) -> None:
         """Holds these files open, for `restore`."""
@@ -57,23 +77,11 @@ class ScratchFolder:
                     os.rename(part, self.place(name))
 
     def _lock(self) -> None:
-        """`sweep` passes over a locked folder, and so does systemd's cleaner."""
+        """A sweep passes over a locked folder, and so does systemd's cleaner."""
         if os.curdir in self._descriptors:
             os.close(self._descriptors.pop(os.curdir))
         self.keep([os.curdir])
         fcntl.flock(self._descriptors[os.curdir], fcntl.LOCK_SH)
-
-
-def sweep() -> None:
-    """Removes the folders of this user's drivers that were killed."""
-    with suppress(OSError):
-        for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
-            with suppress(OSError), ExitStack() as cleanup:  # Its driver lives.
-                cleanup.callback(os.close, descriptor := os.open(folder, os.O_DIRECTORY))
-                # An empty one may be so new that its driver has yet to lock it.
-                if os.fstat(descriptor).st_uid == os.geteuid() and os.listdir(descriptor):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    rmtree(folder)
 
 
 def _remove(folder: str, descriptors: dict[str, int]) -> None:

@@ -152,6 +152,11 @@ def store(head: bytes, pools: Sequence[Pool], is_model: bool) -> StoredBytes:
         return _stored.setdefault(file.scan, file)
 
 
+def store_file(path: str) -> StoredBytes:
+    with open(path, "rb") as file:
+        return store(file.read(), (), is_model=False)
+
+
 def open_pool(pool: Pool) -> BinaryIO:
     """Read it as a file. Reading a mapping that the client shrinks would kill the daemon."""
     return open(f"{SHM_DIRECTORY}/{Segment.attach(pool).name}", "rb")

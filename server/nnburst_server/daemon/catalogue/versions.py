@@ -67,6 +67,8 @@ class Version:
     call_timeout: float | None = None
     """For the followers of a Python object that give none."""
     number: int = 1
+    configured: str = ""
+    """A digest of what the driver's own settings said of the name, if they have it."""
 
     @property
     def is_object(self) -> bool:
@@ -80,6 +82,12 @@ class Version:
 
     def has_same_models(self, other: "Version") -> bool:
         return [spec.key for spec in self.replicas] == [spec.key for spec in other.replicas]
+
+    def repeats(self, earlier: "Version") -> bool:
+        ours, theirs = self.replicas[0].source, earlier.replicas[0].source
+        if isinstance(ours, ObjectSource) and isinstance(theirs, ObjectSource):
+            return ours is theirs or theirs.is_repeated_by(ours)
+        return self.has_same_models(earlier)
 
     def suits(self, overlay: Overlay) -> bool:
         return self.is_object == (overlay.replica is not None)

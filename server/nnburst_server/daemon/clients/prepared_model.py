@@ -27,6 +27,8 @@ class PreparedModelHandle:
         self.number = hold.number
         self.worker = replica.worker
         self._hold = hold
+        # Open streams go on with a replaced object, and may need more bursts.
+        self._lasting = replica if replica.model.object_source else None
         self._scheduling = scheduling
         self._models = models
         self._users = 1
@@ -34,7 +36,7 @@ class PreparedModelHandle:
     @property
     def replica(self) -> Replica:
         """If it follows a name, an update changes the replica, but not its worker."""
-        if not (replica := self._hold.replica):
+        if not (replica := self._hold.replica or self._lasting):
             raise DeadObjectError(f"{self._hold.name!r} has changed; prepare it again")
         return replica
 
@@ -63,4 +65,4 @@ class PreparedModelHandle:
             self._users -= 1
             if not self._users:
                 self.worker.post(control.ForgetState(self.number))
-                self._models.release(self._hold)
+                self._models.leave(self._hold)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors, past_limit
 from nnburst_shared.contract.names import check_name
-from nnburst_shared.contract.serve_options import HostAndPort, seconds, whole_number
+from nnburst_shared.contract.serve_options import HostAndPort, seconds, size, whole_number
 from nnburst_shared.contract.suggestions import suggestion
 from nnburst_shared.contract.types import FEATURE_LEVELS
 from nnburst_shared.system.option_paths import portable_options
@@ -63,6 +63,7 @@ _PORT = _Kind('a string such as "127.0.0.1:8000"', (str,), HostAndPort.parse)
 _LEVEL = _Kind("a whole number", (int,), partial(_one_of, FEATURE_LEVELS))
 _LOG_LEVELS = "debug", "info", "warning", "error"
 _STATE = _Kind('a table such as { "stateN" = "state" }', (dict,), items=(str,))
+_SIZE = _Kind('a size such as "4G"', (str, int), lambda value: size(str(value)))
 _OPTIONS = _Kind("a table", (dict,))
 _FLAGS = {
     "address": _SOCKET,
@@ -71,6 +72,7 @@ _FLAGS = {
     "state": _STATE._replace(convert=lambda pairs: list(pairs.items())),
     "idle_unload": _IDLE_SECONDS,
     "feature_level": _LEVEL,
+    "memory": _SIZE,
     "hang_timeout": _SECONDS,
     "threads": _count(limits.THREADS),
     "idle_exit": _IDLE_SECONDS,
@@ -108,6 +110,7 @@ _OF_AN_OBJECT = _OF_BOTH | {
     "replicas": _count(limits.REPLICAS),
     "concurrency": _count(limits.CONCURRENCY),
     "stateful": _SWITCH,
+    "max_memory": _SIZE,
     "call_timeout": _SECONDS,
 }
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)

@@ -1,6 +1,7 @@
 """Turns the models of the command line and the config file into names, and keeps them in step."""
 
 import argparse
+import hashlib
 import json
 import logging
 import os
@@ -23,8 +24,9 @@ from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.paths import portable_model, search_path
 
 from ..catalogue.loaded_model import Hold
-from ..catalogue.names import Patience, kept_if_possible
+from ..catalogue.names import kept_if_possible
 from ..catalogue.object_sources import Caller, ObjectSource
+from ..catalogue.patience import Patience
 from ..catalogue.sources import Source, WeightOptions, store, upload
 from ..catalogue.versions import ModelKey, ModelSpec, Version
 from ..driver import Driver
@@ -45,6 +47,10 @@ class _Wish(NamedTuple):
         sources = *self.sources, *other.sources
         objects = (source for source in sources if isinstance(source, ObjectSource))
         return is_equal and not any(source.reads.changed_file() for source in objects)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.digest + _canonical(self.keywords).encode()).hexdigest()
 
     def has_keywords(self, keywords: Mapping[str, Any]) -> bool:
         return _canonical(self.keywords) == _canonical(keywords)
@@ -69,7 +75,16 @@ class ServedModels:
     def start(self, driver: Driver) -> None:
         """Returns before they have loaded."""
         self._check_devices(driver, self._applied)
+        configured = {name: wish.fingerprint for name, wish in self._applied.items()}
+        for version, is_published in driver.names.stored.restore(
+            driver.devices.named, lambda v: v.configured == configured.get(v.name, "")
+        ):
+            driver.names.serve(version, is_published)
+            if version.is_object and (own := self._applied.get(version.name)):
+                self._applied[version.name] = own._replace(sources=[s for _, s in version.replicas])
         for name, wish in self._applied.items():
+            if name in driver.names.entries:
+                continue
             driver.names.serve(version := _version(driver, name, wish))
             if wish.keywords.keys() & {"timeout", "feature_level"}:
                 watch = partial(_enforce_limits, driver, version, wish.keywords.get("timeout"))
@@ -177,10 +192,10 @@ def _object_sources(name: str, keywords: Mapping[str, Any], config: Config) -> l
     plan = plan_object(partial(Surroundings, config.folder, path, {}), name=name, **own)
     stored, count = store(plan.content, (), is_model=False), len(plan.identities)
     caller = Caller(sys.executable, search_path(), dict(os.environ))
-    return [
-        ObjectSource(stored, identity, plan.label, plan.terms, plan.code, count, caller)
-        for identity in plan.identities
-    ]
+    first = ObjectSource(
+        stored, plan.identities[0], plan.label, plan.terms, plan.code, count, caller
+    )
+    return list(first.with_twins(name))
 
 
 def _version(driver: Driver, name: str, wish: _Wish, like: Version | None = None) -> Version:
@@ -212,6 +227,7 @@ def _version(driver: Driver, name: str, wish: _Wish, like: Version | None = None
         like.origin if like else None if is_object else first,
         min(keywords.get("feature_level", driver.feature_level), driver.feature_level),
         keywords.get("call_timeout"),
+        configured=wish.fingerprint,
     )
 
 

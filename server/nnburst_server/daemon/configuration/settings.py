@@ -20,6 +20,7 @@ _LIVE_FLAGS = {
     "max_batch",
     "state",
     "idle_unload",
+    "memory",
     "hang_timeout",
     "idle_exit",
     "log_level",
@@ -49,6 +50,7 @@ class Settings:
 
     def apply_to(self, driver: Driver) -> None:
         driver.models.set_idle_limit(self.arguments.idle_unload)
+        driver.models.budget.limit = self.arguments.memory
         self._models.start(driver)
         if self._path is not None:
             threading.Thread(target=self._obey_hang_ups, args=(driver,), daemon=True).start()
@@ -78,5 +80,6 @@ class Settings:
             elif value != getattr(self.arguments, flag):
                 _log.warning("%s has changed, which needs a restart of the driver", flag)
         start_logging(arguments.log_level)
+        driver.models.budget.limit = arguments.memory
         driver.given_hang_timeout = arguments.hang_timeout
         driver.models.set_idle_limit(arguments.idle_unload)

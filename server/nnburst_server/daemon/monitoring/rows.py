@@ -25,7 +25,7 @@ def rows(driver: Driver) -> list[Row]:
 
 def _rows_of(model: LoadedModel, driver: Driver) -> list[Row]:
     found, entries = [], driver.names.entries
-    versions = {(hold.name, hold.version) for hold in model.holds if hold.name}
+    versions = {(hold.name, hold.version) for hold in model.holds if hold.version}
     for name, number in sorted(versions):
         if (entry := entries.get(name)) and entry.version.number == number:
             is_first = entry.models[:1] == [model]
@@ -34,7 +34,7 @@ def _rows_of(model: LoadedModel, driver: Driver) -> list[Row]:
                 Row(name, model, counters + model.counters, restarts + model.restarts, number)
             )
     own = Row(model.name, model, model.counters, model.restarts)
-    if versions and all(hold.name for hold in model.holds):
+    if versions and all(hold.version for hold in model.holds):
         name, number = max(versions)
         own = own._replace(name=f"{name} (other version)", version=number, is_passing=True)
     return found or [own]

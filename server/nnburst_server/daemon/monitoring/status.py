@@ -50,7 +50,7 @@ def _describe_model(row: Row) -> pb.ModelStatus:
     return pb.ModelStatus(
         name=wire.encode_text(name),
         state=model.shown_state,
-        reason=wire.encode_text(str(model.error or "")),
+        reason=wire.encode_text(str(model.remark or model.error or "")),
         device=model.key.device.name,
         worker_pid=model.worker.pid if model.worker else 0,
         executions=counters.executions,

@@ -17,7 +17,7 @@ from nnburst_shared.contract.types import FEATURE_LEVELS
 from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.graph.types import DTYPES
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.clock import check_keep, deadline_after
 
 from ... import control
 from ...backends import DeviceInfo
@@ -227,6 +227,7 @@ class DeviceService:
         # Ray can bring the file to a node that lacks the name, but not the name's options.
         reply = _describe(replica, None if options else version.origin)
         options |= {"call_timeout": version.call_timeout} if version.call_timeout else {}
+        options |= {"follower": hold.number} if version.is_object else {}
         reply.version, reply.options_json = version.number, json.dumps(options)
         return reply
 
@@ -243,7 +244,9 @@ class DeviceService:
 
 
 def _new_hold(session: Session, model: pb.Model) -> Hold:
-    return Hold(session.client, None if model.may_unload else math.inf)
+    return Hold(
+        session.client, None if model.may_unload else math.inf, keep=check_keep(model.keep_seconds)
+    )
 
 
 def _describe(replica: Replica, source: Source | None) -> pb.PrepareModelReply:

@@ -3,22 +3,32 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from grpc import ServicerContext
 
 from nnburst_shared.contract import limits
-from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
+from nnburst_shared.contract.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    os_errors,
+    past_limit,
+)
 from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import Pool
 from nnburst_shared.contract.validation import check_pool
 from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.system.ownership import SHM_DIRECTORY
 from nnburst_shared.system.raw_tensors import dtype_of_onnx_type
+from nnburst_shared.system.segments import Segment
 
 from ...tensors.weights import Weight
 from ..catalogue import receipts
-from ..catalogue.names import Patience
+from ..catalogue.object_sources import ObjectSource
+from ..catalogue.object_states import ObjectStates, StateFile
+from ..catalogue.patience import Patience
 from ..catalogue.snapshots import snapshot
 from ..catalogue.sources import Source, open_pool
 from ..catalogue.updates import with_weights
@@ -40,8 +50,10 @@ class PublishingService:
         with driver.sessions.get(request.device.session), ExitStack() as files:
             name, device = check_name(request.name), driver.devices.named(request.device.name)
             patience = _patience(request, context, files)
-            if model.WhichOneof("kind") not in ("file", "graph"):
-                raise InvalidArgumentError("only a file or a graph can be published")
+            if model.WhichOneof("kind") not in ("file", "graph", "python_object"):
+                raise InvalidArgumentError(
+                    "only a file, a graph or a Python object can be published"
+                )
             if not 0 <= (idle_limit := request.idle_unload_seconds) <= math.inf:
                 raise InvalidArgumentError(f"idle_unload is seconds above 0, not {idle_limit}")
             options = decode_options(model.options, pb.PrepareModelConfig())
@@ -51,16 +63,31 @@ class PublishingService:
                 return pb.PublishReply(needs_content=True)
             if model.digest:
                 original.expect(model.digest)
-            source = snapshot(original)
+            if not 0 <= (call_timeout := request.call_timeout_seconds) <= math.inf:
+                raise InvalidArgumentError(f"call_timeout is seconds above 0, not {call_timeout}")
+            sources: Sequence[Source] = (
+                original.with_twins(name)
+                if isinstance(original, ObjectSource)
+                else [snapshot(original)]
+            )
             data = store_option_data(model.options)
-            spec = ModelSpec(ModelKey(source.identify().digest, device, options, data), source)
+            specs = [
+                ModelSpec(ModelKey(s.identify().digest, device, options, data), s) for s in sources
+            ]
             level = min(request.feature_level or driver.feature_level, driver.feature_level)
-            version = Version(name, [spec], idle_limit or None, feature_level=level)
+            version = Version(name, specs, idle_limit or None, None, level, call_timeout or None)
             return pb.PublishReply(version=driver.names.publish(version, patience, by_client=True))
 
     def update(self, request: pb.UpdateRequest, context: ServicerContext) -> pb.PublishReply:
         with self._driver.sessions.get(request.session) as session, ExitStack() as files:
             patience = _patience(request, context, files)
+            is_object = self._driver.names.find(request.name).is_object
+            if not request.HasField("state" if is_object else "data"):
+                return pb.PublishReply(is_object=is_object)
+            if is_object:
+                receive = partial(_receive_state, request)
+                number, states = self._driver.names.update_object(request.name, receive, patience)
+                return pb.PublishReply(version=number, is_object=True, spare=states.spare)
             check_pool(pool := Pool(request.data.name, request.data.size))
             weights, shared = _decode_weights(request), files.enter_context(open_pool(pool))
             data = dict.fromkeys(weights, shared)
@@ -95,6 +122,14 @@ def _patience(
 ) -> Patience:
     sign = partial(receipts.sign, request.receipt, files)
     return Patience(deadline_of(request), context.is_active, sign)
+
+
+def _receive_state(request: pb.UpdateRequest, states: ObjectStates) -> StateFile:
+    pool = Segment.attach(Pool(request.state.name, request.state.size))
+    with os_errors("cannot take the state over", ResourceExhaustedError):
+        state = StateFile(states.folder, request.keys)
+        os.rename(f"{SHM_DIRECTORY}/{pool.name}", state.offer)
+    return state
 
 
 def _decode_weights(request: pb.UpdateRequest) -> dict[str, Weight]:

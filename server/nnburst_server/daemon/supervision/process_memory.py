@@ -1,19 +1,73 @@
-"""What the kernel tells about the memory of workers."""
+"""What the kernel tells about the memory of workers, and of the machine."""
 
+import functools
 import math
+import mmap
 import re
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from ...contexts.host_facts import cgroup_folders
+
 # A large process takes a while to die.
 _RECENT_SECONDS = 5.0
 _KERNEL_COUNTS = "/proc/vmstat"
+_MEMINFO_KEYS = b"MemTotal:", b"MemAvailable:"
+_MOST_RESERVE = 1 << 30
+# The limit, the use, and the line in memory.stat for a cache that the kernel can drop.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", b"inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", b"total_inactive_file"),
+)
 
 
 def proportional_bytes(pid: int) -> int:
     """A process's memory, with its share of the pages that others have too."""
     return _read_number(f"/proc/{pid}/smaps_rollup", b"Pss:") << 10
+
+
+def resident_bytes(pid: int) -> int:
+    """Far quicker to read, but it counts shared pages whole."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return 0
+
+
+class MemoryMeter:
+    """The proportional bytes of a worker and the processes that it has started."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        self._resident = self._proportional = 0
+
+    def measure(self) -> int:
+        family = [self.pid]
+        for pid in family:
+            with suppress(OSError):
+                lists = Path(f"/proc/{pid}/task").glob("*/children")
+                family += [int(child) for path in lists for child in path.read_bytes().split()]
+        if abs((resident := sum(map(resident_bytes, family))) - self._resident) > resident // 100:
+            self._resident, self._proportional = resident, sum(map(proportional_bytes, family))
+        return self._proportional
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """What may still be used before the machine or a cgroup is down to a small reserve."""
+    total, available = (_read_number(root / "proc/meminfo", key) << 10 for key in _MEMINFO_KEYS)
+    rooms = [(total, available)]
+    for folder, (limit_file, use_file, cache) in _cgroup_files(root):
+        with suppress(OSError, ValueError):  # It says "max".
+            if (limit := int((folder / limit_file).read_bytes())) < total:
+                used = int((folder / use_file).read_bytes())
+                rooms.append((limit, limit - used + _read_number(folder / "memory.stat", cache)))
+    return min(room - min(size // 10, _MOST_RESERVE) for size, room in rooms)
+
+
+@functools.cache
+def _cgroup_files(root: Path) -> list[tuple[Path, tuple[str, str, bytes]]]:
+    folders = cgroup_folders("memory", root)
+    return [(f, files) for f in folders for files in _CGROUP_FILES if (f / files[0]).exists()]
 
 
 class OutOfMemoryKills:
@@ -33,7 +87,7 @@ class OutOfMemoryKills:
         return _read_number(_KERNEL_COUNTS, b"oom_kill")
 
 
-def _read_number(path: str, key: bytes) -> int:
+def _read_number(path: str | Path, key: bytes) -> int:
     with suppress(OSError):
         if found := re.search(rb"^%b +(\d+)" % key, Path(path).read_bytes(), re.MULTILINE):
             return int(found[1])

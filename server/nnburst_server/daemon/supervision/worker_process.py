@@ -28,7 +28,7 @@ from ...control import running_calls
 from ...system import processes
 from .hangs import HangJudge, HangLimit, Signs
 from .launcher import Child, Launcher, ObjectHost
-from .process_memory import OutOfMemoryKills
+from .process_memory import MemoryMeter, OutOfMemoryKills
 
 _IDLE_PING_SECONDS = 5.0
 _log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class WorkerProcess:
         self._launcher = launcher
         self._is_one_of_several = is_one_of_several
         self.pid = 0
+        self.memory = MemoryMeter()
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
         self.exit_reason = ""
@@ -69,6 +70,7 @@ class WorkerProcess:
         self.awaited: set[object] = set()
         """The slow commands for which somebody waits. A load is known by its model's number."""
         self.has_served = False
+        self.is_ending = False
         self._memory_kills = memory_kills
         self._call_table = -1
         self._threads = threads
@@ -124,7 +126,7 @@ class WorkerProcess:
 
     def kill(self, exit_reason: str) -> None:
         with self._lock:
-            self.exit_reason = self.exit_reason or exit_reason
+            self.exit_reason, self.is_ending = self.exit_reason or exit_reason, True
             if self.pid and not self.exited.is_set():
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
@@ -198,7 +200,7 @@ class WorkerProcess:
             processes.tie_group_to_pipe(process.pid, self._group_pipe)
         else:
             process = self._launcher.start_model_worker(arguments, tables, self._is_one_of_several)
-        self.pid = process.pid
+        self.pid = self.memory.pid = process.pid
         self._judge = HangJudge(process.pid, self._read_open_calls)
         if self.exit_reason:
             self.kill(self.exit_reason)

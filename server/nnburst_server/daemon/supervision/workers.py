@@ -58,6 +58,13 @@ class Workers:
         with self._lock:
             return max(1, len(self._models.keys() - self._of_gpu.values() - {leaving}))
 
+    def models_in(self, worker: WorkerProcess) -> int:
+        return self._models[worker]
+
+    def ending(self) -> list[WorkerProcess]:
+        """Those that are about to give their memory back."""
+        return [w for w in self._all if w.is_ending and not w.exited.is_set()]
+
     def probe(self) -> Future[dict[str, Capabilities]]:
         """Probes the devices in a worker that is then discarded, since it loads every runtime."""
         with self._lock:
@@ -116,6 +123,7 @@ class Workers:
             worker.answered.discard(model)
             self._models -= Counter([worker])
             is_reusable = may_reuse and is_healthy and not worker.is_for_object
+            worker.is_ending = bool(worker.exit_reason)  # It may have got another model.
             if not is_reusable and not self._models[worker]:
                 worker.kill(_NOT_NEEDED)
         return counters

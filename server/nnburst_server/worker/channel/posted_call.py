@@ -151,6 +151,13 @@ class PostedCall:
     def run_apart(self) -> None:
         self.runs_apart, self.batch_kind = True, None
 
+    def turn_away(self) -> None:
+        self.channel.mark_waiting()
+        self.channel.dismiss(-1)
+        if self.mode == RUN_ALONE:
+            self._tell_of_running_alone(False)
+        self.is_answered = True
+
     def run_later(self) -> None:
         self.channel.mark_waiting()
         self.is_paused = True

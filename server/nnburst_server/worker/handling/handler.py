@@ -72,6 +72,9 @@ class Call(Protocol[R_co]):
     def run_apart(self) -> None:
         """During a batch's `execute`: has the call executed again afterwards, by itself."""
 
+    def turn_away(self) -> None:
+        """Closes its burst without running it, so that its client makes it again elsewhere."""
+
     def run_later(self) -> None:
         """Has the call executed again, behind those that wait now."""
 
@@ -84,6 +87,11 @@ class ClientState(ABC):
     @property
     def is_irreplaceable(self) -> bool:
         """Whether the client would notice if the model were loaded anew."""
+        return False
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether it has an open stream."""
         return False
 
     @abstractmethod
@@ -150,6 +158,10 @@ class Handler(ABC, Generic[R]):
     @abstractmethod
     def native(self, call: Call[R]) -> NativeRun | None:
         """After a call has succeeded: how the C loop could answer the same request."""
+
+    def leave_if(self, may_go: Callable[[], bool], may_wait: bool) -> bool:
+        """Before it is unloaded. If it returns True, no call may give it something to lose."""
+        return may_go()
 
     def follow_load(self, load: Load) -> None:
         """Called a few times a second while the model is in use."""

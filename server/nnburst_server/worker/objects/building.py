@@ -7,13 +7,13 @@ import traceback
 from importlib import import_module
 from typing import Any
 
-from nnburst_shared.contract.errors import Error, InvalidArgumentError, os_errors
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.objects import hosting
 from nnburst_shared.objects.recipe import read_factory
 from nnburst_shared.objects.surroundings import PYTHON, Surroundings
 
 from ...backends import ModelFile
-from . import forks
+from . import directories, forks
 from .event_loop import EventLoop
 from .hosted import HostedObject
 from .importing import adopt, modules_found
@@ -32,10 +32,8 @@ def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
                 f"{file.label} was shared from Python {surroundings.python}, whose code does not "
                 f"run in {PYTHON}; share it again"
             )
-        with os_errors(
-            f"cannot build {file.label} in {surroundings.directory!r}", InvalidArgumentError
-        ):
-            os.chdir(surroundings.directory)
+        directories.move_to(surroundings.directory)
+        first_directory = os.stat(os.curdir)
         files = FileWatch(journal.add)
         sought = adopt(surroundings, files.note_module)
         try:
@@ -43,7 +41,7 @@ def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
                 hosting.importing = file.label
                 factory, args, kwargs = read_factory(recipe)
                 recipe.close()
-                files.mention((args, kwargs))
+                files.mention_arguments((args, kwargs))
                 factory = _find(factory) if isinstance(factory, str) else factory
                 hosting.importing = ""
                 files.mention(factory)
@@ -56,6 +54,8 @@ def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
             raise _build_failure(file, error) from None
         finally:
             journal.add(modules_found(surroundings, sought))
+    if os.path.samestat(first_directory, os.stat(os.curdir)):
+        directories.home = surroundings.directory
     return HostedObject(built, surroundings, journal.create_page())
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from nnburst_shared.objects import hosting
 
+from . import directories
 from .event_loop import EventLoop
 
 _LEAST_PAUSE_SECONDS = 0.02
@@ -20,9 +21,11 @@ class Caller(Protocol):
 class Callers:
     """Those of a call, a batch or a stream. A thread that the work has started may outlast them."""
 
-    __slots__ = ("are_gone", "waiting")
+    __slots__ = ("are_gone", "directory", "waiting")
 
-    def __init__(self, waiting: Sequence[Caller]) -> None:
+    def __init__(self, waiting: Sequence[Caller], directory: str = "") -> None:
+        self.directory = directory
+        """Theirs, or "" for the object's own."""
         self.waiting = waiting
         """Empty it when the work has ended."""
         self.are_gone = False
@@ -34,10 +37,13 @@ class Callers:
         return self.are_gone
 
     def enter(self) -> None:
-        """Has `nnburst.cancelled` answer for them, in the present context."""
+        """The present context works for them from now on."""
         hosting.callers.set(self)
         if hosting.has_one_turn:
             hosting.latest_callers = self
+        self.directory = self.directory or directories.home
+        if directories.has_others or self.directory != directories.home:
+            directories.enter(self.directory)
 
 
 class Canceller:

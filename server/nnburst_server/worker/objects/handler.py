@@ -2,14 +2,18 @@
 
 import ctypes
 import json
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.objects import messages
 from nnburst_shared.objects.messages import CALL, DELETE, PAGE, SET
-from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS
+from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_UPDATES
 
 from ... import control
 from ...native import DECLINED, ENGINE, RAN, NativeCall
@@ -24,9 +28,12 @@ from .holdings import Holder
 from .hosted import HostedObject
 from .lanes import Flow, Lanes, drive
 from .lone_calls import FIRST
+from .new_states import StateLoader
 from .performer import Performer
 from .row_calls import Member, RowRunner
+from .turns import Pause
 
+T = TypeVar("T")
 # The object may start threads at any time, and they must not inherit a pinned core.
 _USES_THREADS = ctypes.c_int64(1)
 
@@ -89,6 +96,8 @@ class ObjectHandler(Handler[ObjectRequest]):
         self.engine = hosted
         self.performer = Performer(hosted, lanes, self.counters)
         self.bursts = 0
+        self._is_leaving = False
+        self._states = StateLoader(hosted.built)
         self._rows = RowRunner(self.performer)
         self._batches = Batches(self._rows)
         self._paused: dict[ObjectCall, Callable[[None], None]] = {}
@@ -116,8 +125,8 @@ class ObjectHandler(Handler[ObjectRequest]):
         number, _, _, kind, thread, task = read_header(exchange.call)
         if turns.bulk_calls and self._must_wait_for_bulk(call, kind) and _is_wanted(call):
             return False
-        is_free = turns.is_free_for(kind, (thread, task)) or exchange.answered == number
-        if is_free or not _is_wanted(call):
+        is_free = turns.is_free_for(kind, (thread, task), call in self._paused)
+        if is_free or exchange.answered == number or not _is_wanted(call):
             return True
         turns.note_waiting(call)
         return False
@@ -131,6 +140,10 @@ class ObjectHandler(Handler[ObjectRequest]):
 
     def execute(self, calls: Sequence[ObjectCall]) -> None:
         self.performer.turns.waiting.difference_update(calls)
+        if self._is_leaving:
+            for call in (call for call in calls if not _has_reply(call)):
+                call.turn_away()
+            calls = [call for call in calls if _has_reply(call)]
         if self._paused and (go_on := self._paused.pop(calls[0], None)):
             return go_on(None)
         for call in calls:
@@ -149,13 +162,50 @@ class ObjectHandler(Handler[ObjectRequest]):
         native = NativeCall(engine, _USES_THREADS, _USES_THREADS, messages.INTERFACE)
         return NativeRun(native, counts_bytes=False)
 
+    def leave_if(self, may_go: Callable[[], bool], may_wait: bool) -> bool:
+        turns = self.performer.turns
+
+        def leave() -> bool:
+            self._is_leaving = not (turns.calls or turns.streams or turns.bulk_calls) and may_go()
+            if self._is_leaving:
+                turns.waiting.add(self)  # So the native loop answers nothing more.
+            return self._is_leaving
+
+        return may_go() and self._in_a_pause(leave, lambda: may_wait and not turns.streams)
+
     def obey(self, command: control.ModelCommand) -> object:
         if isinstance(command, control.SetCallTimeout):
             seconds = command.seconds
             self.engine.page.words[CALL_TIMEOUT_NS] = -1 if seconds is None else int(seconds * 1e9)
             return None
+        if isinstance(command, control.LoadState):
+            self._load_state(command)
+            return None
         # A made-up call could change the object.
         return None if isinstance(command, control.Warm) else super().obey(command)
+
+    def _load_state(self, command: control.LoadState) -> None:
+        def load() -> None:
+            if command.offer:
+                os.rename(command.offer, command.path)
+            self._states.load(command.path)
+            self.engine.page.words[HAS_UPDATES] = True
+
+        self._in_a_pause(load, lambda: not command.offer or os.path.exists(command.offer))
+
+    def _in_a_pause(self, work: Callable[[], T], is_wanted: Callable[[], bool]) -> T:
+        """For another thread than the main one."""
+        done: Future[T] = Future()
+
+        def attempt() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        pause = Pause(attempt, is_wanted)
+        self.performer.lanes.run_between_calls(partial(self.performer.turns.pause, pause))
+        return done.result()
 
     def _must_wait_for_bulk(self, call: ObjectCall, kind: int) -> bool:
         """No change may come between two pieces. Nor may new bulk calls keep it out for ever."""
@@ -194,11 +244,11 @@ class ObjectHandler(Handler[ObjectRequest]):
             self._paused[call] = go_on
             call.run_later()
 
-        self.performer.turns.bulk_calls += 1
+        self.performer.turns.count_bulk_call(1)
         try:
             yield from answer_in_pieces(self._rows, call.request.member, pause)
         finally:
-            self.performer.turns.bulk_calls -= 1
+            self.performer.turns.count_bulk_call(-1)
         call.check_wanted()
 
     def _answer_one(self, call: ObjectCall, reason: str) -> Flow[None]:
@@ -243,6 +293,10 @@ class _ObjectClient(ClientState):
     @property
     def is_irreplaceable(self) -> bool:
         return not all(held.has_path for held in self._holder.held.copy().values())
+
+    @property
+    def is_reading(self) -> bool:
+        return self._holder.streams > 0
 
     def bind(self, source: RequestSource) -> ObjectRequest:
         return ObjectRequest(source, self.handler.performer, self._holder)

@@ -88,7 +88,7 @@ class HostedObject:
             what = f"calling {name}" if kind == CALL else f"changing the attribute {name!r}"
             raise InvalidArgumentError(
                 f"{what} would change only one of the {self.settings.replicas} replicas; "
-                "do it in the factory, or share the object with replicas=1"
+                "do it in the factory or with nnburst.update, or share the object with replicas=1"
             )
 
 

@@ -56,7 +56,7 @@ class Performer:
 
     def answer(self, exchange: Exchange, holder: Holder, watch: Watch | None = None) -> Flow[None]:
         """Leaves the reply in the exchange."""
-        number, length, count, kind, caller, task = read_header(exchange.call)
+        _, length, count, kind, caller, task = read_header(exchange.call)
         thread, modes, finish, callers = None, None, None, Callers((exchange,))
         try:
             try:
@@ -67,6 +67,7 @@ class Performer:
             except BaseException as error:
                 packed = _unreadable(error)
             else:
+                callers.directory = call[6]
                 if call[4]:
                     yield from self.drop(holder, call[4])
                 modes = self.modes_for(call[5]) if self._own_modes else call[5]
@@ -77,7 +78,7 @@ class Performer:
                 else:
                     packed, thread = yield from self.run(kind, call, modes, callers, finish)
                 del call
-            self.reply(exchange, number, packed, holder, (caller, task), modes, thread)
+            self.reply(exchange, packed, holder, modes, callers.directory, thread)
             del packed
         finally:
             callers.waiting = ()
@@ -120,15 +121,15 @@ class Performer:
     def reply(
         self,
         exchange: Exchange,
-        number: int,
         packed: Packed,
         holder: Holder,
-        reader: Reader,
         modes: Modes,
+        directory: str,
         thread: ThreadLane | None,
     ) -> None:
+        number, _, _, _, caller, task = read_header(exchange.call)
         if packed[3]:
-            packed = self._hold(packed, number, holder, reader, modes, thread)
+            packed = self._hold(packed, number, holder, (caller, task), modes, directory, thread)
         if packed[0] in (RAISED, FAILED):
             self.counters.errors += 1
         exchange.write_reply(number, packed)
@@ -149,7 +150,7 @@ class Performer:
         self, kind: int, call: list[Any], modes: Modes, callers: Callers, finish: Finish[Any] | None
     ) -> Any:
         """Returns what `finish` does, a packed result or error, or a coroutine to await."""
-        address, name, args, kwargs, _, _ = call
+        address, name, args, kwargs, _, _, _ = call
         call.clear()
         callers.enter()
         hosted = self.hosted
@@ -215,6 +216,7 @@ class Performer:
         holder: Holder,
         reader: Reader,
         modes: Modes,
+        directory: str,
         thread: ThreadLane | None,
     ) -> Packed:
         """Keeps the parts and streams that a reply refers to."""
@@ -228,7 +230,8 @@ class Performer:
         for number, value, is_stream, has_path in () if holder.has_gone else packed[3]:
             if is_stream:
                 helpers = thread, self.lanes, self.packer, self.turns.end_stream
-                self.turns.add_stream(value := Stream(value, holder, reader, modes, *helpers))
+                value = Stream(value, holder, reader, modes, directory, *helpers)
+                self.turns.add_stream(value)
             self.hosted.holdings.add(number, Held(value, is_stream, has_path, holder, call))
         return packed
 

@@ -35,11 +35,12 @@ class Kind(NamedTuple):
 class RowCall:
     """A CALL_ON_ROWS, unpickled."""
 
-    __slots__ = ("dropped", "fields", "leaves", "modes", "name", "pad_names")
+    __slots__ = ("directory", "dropped", "fields", "leaves", "modes", "name", "pad_names")
 
     def __init__(self, fields: list[Any]) -> None:
         self.fields = fields
-        _, self.name, (_, _, self.leaves, self.pad_names, _), _, self.dropped, self.modes = fields
+        _, self.name, args, _, self.dropped, self.modes, self.directory = fields
+        _, _, self.leaves, self.pad_names, _ = args
 
     @classmethod
     def read(cls, exchange: Exchange, copies_shared: bool = False) -> "RowCall":
@@ -105,7 +106,7 @@ class RowRunner:
         self, call: RowCall, leaves: Sequence[Any], waiting: Sequence[Exchange], finish: Finish[Any]
     ) -> Flow[tuple[Any, ThreadLane | None]]:
         """Runs a call with other leaves, which the object may keep."""
-        performer, callers = self.performer, Callers(waiting)
+        performer, callers = self.performer, Callers(waiting, call.directory)
         try:
             unfold_call(fields := call.fields.copy(), leaves)
         except BaseException as error:
@@ -116,7 +117,5 @@ class RowRunner:
         return outcome
 
     def reply(self, member: Member, call: RowCall, packed: Packed, lane: ThreadLane | None) -> None:
-        (exchange, holder), performer = member, self.performer
-        number, _, _, _, thread, task = read_header(exchange.call)
-        modes = performer.modes_for(call.modes)
-        performer.reply(exchange, number, packed, holder, (thread, task), modes, lane)
+        modes = self.performer.modes_for(call.modes)
+        self.performer.reply(member.exchange, packed, member.holder, modes, call.directory, lane)

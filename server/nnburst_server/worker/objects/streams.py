@@ -47,6 +47,7 @@ class Stream:
         holder: Holder,
         reader: Reader,
         modes: Modes,
+        directory: str,
         thread: ThreadLane | None,
         lanes: Lanes,
         packer: Packer,
@@ -62,7 +63,7 @@ class Stream:
         self._scope, self._context = ModeScope(modes), contextvars.copy_context()
         self._packer, self._on_end, self._timed_work = packer, on_end, lanes.timed_work
         self._interest, self._canceller = _Interest(holder), lanes.canceller
-        self._callers = Callers((self._interest,))
+        self._callers = Callers((self._interest,), directory)
         self._ahead: deque[Packed] = deque()
         self._bytes_ahead = 0
         self._has_been_sent_to = False

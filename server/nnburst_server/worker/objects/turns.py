@@ -3,15 +3,26 @@
 While callers wait, the streams are read ahead, so that they end as soon as they can.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from nnburst_shared.objects.messages import NOTHING, RESUME, Reader, is_same_reader
 from nnburst_shared.objects.occupancy import ALIVE, RUNNING, STREAMING, Occupancy
 from nnburst_shared.system import forking
 
-from .lanes import Lanes, drive
+from .lanes import Flow, Lanes, drive
 from .streams import Stream
 
 STALL_SECONDS = 5.0
 _TICK_SECONDS = 0.05
+
+
+class Pause(NamedTuple):
+    """Work for which nobody may have the object. No call starts while it waits."""
+
+    work: Callable[[], None]
+    is_wanted: Callable[[], bool] = lambda: True
+    """If not, its work is called at once, and must leave the object alone."""
 
 
 class Turns:
@@ -21,6 +32,7 @@ class Turns:
         """Those that have begun to run in pieces. They have a turn only during a piece."""
         self.streams: set[Stream] = set()
         self.waiting: set[object] = set()
+        self._pauses: list[Pause] = []
         self._most = most
         self._lanes = lanes
         self._is_reading_ahead = self._is_ticking = False
@@ -29,10 +41,10 @@ class Turns:
         forking.watch(self._locks)
         self._is_watched = has_replicas
 
-    def is_free_for(self, kind: int, reader: Reader) -> bool:
+    def is_free_for(self, kind: int, reader: Reader, has_begun: bool = False) -> bool:
         return (
             kind in (RESUME, NOTHING)
-            or self.calls + len(self.streams) < self._most
+            or (self.calls + len(self.streams) < self._most and (has_begun or not self._pauses))
             or any(is_same_reader(stream.reader, reader) for stream in self.streams)
         )
 
@@ -46,8 +58,19 @@ class Turns:
             self._is_ticking = True
             self._lanes.loop.call_later(_TICK_SECONDS, self._lanes.run_between_calls, self._tick)
 
+    def pause(self, pause: Pause) -> None:
+        self._pauses.append(pause)
+        self.waiting.add(pause)
+        self._do_pauses()
+
+    def count_bulk_call(self, change: int) -> None:
+        self.bulk_calls += change
+        self.count_call(0)
+
     def count_call(self, change: int) -> None:
         self.calls += change
+        if self._pauses and not self.calls:
+            self._lanes.run_between_calls(self._do_pauses)
         if self._is_watched:
             self._show()
 
@@ -59,6 +82,15 @@ class Turns:
         self.streams.discard(stream)
         self.count_call(0)
 
+    def _do_pauses(self) -> None:
+        is_free = not (self.calls or self.streams or self.bulk_calls)
+        for pause in [pause for pause in self._pauses if is_free or not pause.is_wanted()]:
+            self._pauses.remove(pause)
+            self.waiting.discard(pause)
+            pause.work()
+        if self._pauses:
+            self.note_waiting(self._pauses[0])
+
     def _show(self) -> None:
         """For the callers that choose among replicas."""
         is_full = self.calls + len(self.streams) >= self._most
@@ -69,7 +101,11 @@ class Turns:
         self._is_reading_ahead = False
         for stream in list(self.streams):
             if self.waiting and stream.can_read_ahead:
-                drive(stream.read_ahead())
+                drive(self._read_one(stream))
+
+    def _read_one(self, stream: Stream) -> Flow[None]:
+        yield from stream.read_ahead()
+        self._do_pauses()
 
     def _tick(self) -> None:
         """It counts ticks and not the clock, since a long call keeps a reader from reading."""
@@ -84,3 +120,4 @@ class Turns:
                     "other callers waited; read it sooner, or share the object with `concurrency`"
                 )
                 drive(stream.close(reason))
+        self._do_pauses()

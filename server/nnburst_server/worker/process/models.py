@@ -1,6 +1,7 @@
 """A worker's models, and each client's state."""
 
 import gc
+import math
 import mmap
 import weakref
 from collections import Counter
@@ -87,19 +88,30 @@ class WorkerModels:
             self._scheduler.recall(channel)
 
     def dismiss_if_idle(self, number: int, since: float) -> bool:
-        handler = self.get(number)
-        posted = {c: c.posted for c in self._channels if c.burst.handler is handler}
-        is_idle = self._monitor.has_seen_all_calls(posted) and handler.counters.called_at <= since
-        clients = self._clients_of(handler).values()
-        if not is_idle or handler.is_irreplaceable or any(c.is_irreplaceable for c in clients):
+        handler, posted = self.get(number), dict[Channel, int]()
+
+        def may_go() -> bool:
+            posted.update({c: c.posted for c in self._channels if c.burst.handler is handler})
+            is_idle = (
+                self._monitor.has_seen_all_calls(posted) and handler.counters.called_at <= since
+            )
+            # A call that is on its way could make state.
+            may_be_busy = since == math.inf and not handler.interface.is_stateful
+            return (is_idle or may_be_busy) and not self._is_irreplaceable(handler)
+
+        if not handler.leave_if(may_go, may_wait=since == math.inf):
             return False
         self._dismissed.add(handler)
         for channel, sequence in posted.items():
             channel.dismiss(sequence)
+        self.finish_calls(number)
         return True
 
     def channels_of(self, owners: Collection[int]) -> list[Channel]:
         return [channel for channel in self._channels if channel.burst.settings.owner in owners]
+
+    def is_reading(self, owner: int) -> bool:
+        return bool((client := self._clients.get(owner)) and client.is_reading)
 
     def reset_state(self, owner: int) -> None:
         if client := self._clients.get(owner):
@@ -138,6 +150,9 @@ class WorkerModels:
             Counter(burst.handler.number for burst in bursts),
             shared_bytes,
             monotonic() - min(began) if began else 0.0,
+            frozenset(
+                n for n, model in self.loaded.copy().items() if self._is_irreplaceable(model)
+            ),
         )
 
     def _release_memory(self) -> None:
@@ -157,6 +172,10 @@ class WorkerModels:
             handler.release_memory()
         gc.collect()
         heap.trim()
+
+    def _is_irreplaceable(self, handler: Handler[Any]) -> bool:
+        clients = self._clients_of(handler).values()
+        return handler.is_irreplaceable or any(client.is_irreplaceable for client in clients)
 
     def _clients_of(self, handler: Handler[Any]) -> dict[int, ClientState]:
         return {owner: c for owner, c in self._clients.copy().items() if c.handler is handler}

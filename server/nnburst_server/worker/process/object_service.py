@@ -7,6 +7,7 @@ thread works, such as a database connection, or one that has turned off PyTorch'
 import atexit
 import os
 import queue
+import socket
 import sys
 import threading
 import traceback
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from nnburst_shared.objects import hosting
+from nnburst_shared.objects.status_page import REPLACED_UP_TO
 
 from ... import control
 from ...backends import DeviceInfo, DeviceType
@@ -28,6 +30,7 @@ from ..objects.lanes import Lanes
 from ..objects.watching.journal import Journal
 from ..scheduling.demand_table import DemandTable
 from ..scheduling.scheduler import Scheduler
+from .object_departures import ObjectDepartures
 from .service import Service
 
 
@@ -46,6 +49,7 @@ class ObjectService(Service):
         scheduler = Scheduler(1, calls, self._executors.append)
         devices = [DeviceInfo("cpu", DeviceType.CPU)]
         super().__init__(daemon, socket_path, cpu, demand, scheduler, devices, lambda: None)
+        self._departures = ObjectDepartures(self._models, self._awaits_burst)
 
     def run(self) -> None:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the object prints is logged.
@@ -80,10 +84,28 @@ class ObjectService(Service):
             super()._start(command, job)
 
     def _carry_out(self, command: control.Command) -> object:
+        match command:
+            case control.Dismiss(owners):
+                words = hosting.hosted.page.words
+                words[REPLACED_UP_TO] = max(words[REPLACED_UP_TO], *owners)
+                return None
+            case control.AwaitDeparture(owners):
+                self._departures.see_off(owners)
+            case control.OpenBurst(owner=owner):
+                with self._departures.lock:
+                    self._departures.check_present(owner)
+                    return super()._carry_out(command)
         result = super()._carry_out(command)
         if isinstance(command, control.Unload):
             atexit._run_exitfuncs()  # The worker is killed next.
         return result
+
+    def _greet(self, peer: socket.socket) -> None:
+        with self._departures.lock:
+            super()._greet(peer)
+
+    def _awaits_burst(self, owner: int) -> bool:
+        return any(burst.settings.owner == owner for burst in self._unclaimed.copy().values())
 
 
 def _spare_foreign_threads() -> None:

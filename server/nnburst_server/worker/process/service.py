@@ -38,6 +38,7 @@ _SLOW_COMMANDS = (
     control.LoadModel,
     control.ModelCommand,
     control.AwaitDeparture,
+    control.DismissIfIdle,
     control.Probe,
     control.Unload,
     control.ResetState,
@@ -154,6 +155,7 @@ class Service(ABC):
             case control.LoadModel():
                 return self._load(command)
             case control.Unload(model):
+                self._drop_unclaimed(lambda burst: burst.handler.number == model)
                 return self._models.unload(model)
             case control.ModelCommand(model):
                 return self._models.get(model).obey(command)
@@ -161,12 +163,11 @@ class Service(ABC):
                 self._drop_unclaimed(lambda burst: burst.settings.owner in owners)
                 for dismissed in self._models.channels_of(owners):
                     dismissed.dismiss(dismissed.posted)
-            case control.DismissIfIdle(model, since) if self._models.dismiss_if_idle(model, since):
-                self._drop_unclaimed(lambda burst: burst.handler.number == model)
-                return True
+            case control.DismissIfIdle(model, since):
+                return self._models.dismiss_if_idle(model, since)
             case control.Transfer(owners, model, version):
                 self._models.transfer(owners, model, version)
-                for burst in self._unclaimed.values():
+                for burst in self._unclaimed.copy().values():
                     if (owner := burst.settings.owner) in owners:
                         burst.switch(self._models.client(model, owner), version)
             case control.AwaitDeparture(owners, model):
@@ -220,7 +221,9 @@ class Service(ABC):
         capacity.check_room("another burst", capacity.FOR_NEWCOMERS)
 
     def _drop_unclaimed(self, is_affected: Callable[[Burst], bool]) -> None:
-        self._unclaimed = {t: b for t, b in self._unclaimed.items() if not is_affected(b)}
+        for ticket, burst in self._unclaimed.copy().items():
+            if is_affected(burst):
+                self._unclaimed.pop(ticket, None)
 
     def _mappings_of(self, client: int) -> ClientMappings:
         return self._mappings.setdefault(client, ClientMappings())
@@ -237,6 +240,7 @@ class Service(ABC):
         ticket = greeting[:-1]
         try:
             burst = self._unclaimed.pop(ticket)
+            self._models.get(burst.handler.number)  # Raises if it has been dismissed.
             self._channels[ticket] = self._scheduler.accept(peer, greeting[-1], burst)
-        except (KeyError, OSError):
+        except (KeyError, OSError, errors.DeadObjectError):
             peer.close()

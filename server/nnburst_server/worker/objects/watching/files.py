@@ -14,14 +14,12 @@ from nnburst_shared.objects.reads import FileRead, FileWritten, Record
 from nnburst_shared.system.ownership import SHM_DIRECTORY
 from nnburst_shared.system.paths import is_installed
 
-from .native_reads import NativeReads, held_files
+from .directory import DirectoryWatch
+from .native_reads import NativeReads, held_files, plain_texts_in
 from .readers import find_reader, is_own
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _NOT_DATA = "/proc/", "/sys/", "/usr/lib/", f"{SHM_DIRECTORY}/nnburst-"
-# They read source for a traceback, or search the path for packages.
-_BYSTANDERS = {"linecache", "zipimport", "importlib.metadata"}
-_IMPORTER = {"importlib._bootstrap_external", "_frozen_importlib_external"}
 
 
 class _WatchedStat:
@@ -40,6 +38,7 @@ class _WatchedStat:
 class FileWatch:
     def __init__(self, tell: Callable[[Record], None]) -> None:
         self._native = NativeReads()
+        self._directory = DirectoryWatch()
         self._tell = tell
         self._noted: dict[str, FileRead] = {}
         self._written: set[str] = set()
@@ -60,7 +59,15 @@ class FileWatch:
         on_reads: dict[str, Callable[..., None]]
         on_reads = dict.fromkeys(("os.listdir", "os.scandir"), self._on_listing)
         on_reads["exec"] = self._on_exec
+        on_reads |= dict.fromkeys(("os.mkdir", "os.chdir"), lambda path, *_: self._see_path(path))
+        on_reads |= dict.fromkeys(("subprocess.Popen", "os.system"), self._directory.see_program)
         on_events |= on_reads
+        plain_getcwd = os.getcwd
+
+        def getcwd() -> str:
+            if self._is_building:
+                handle(self._directory.see_query)
+            return plain_getcwd()
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in on_events:
@@ -70,11 +77,15 @@ class FileWatch:
         for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
             able.add(stat)
         sys.addaudithook(audit)
-        os.stat, self._is_building = stat, True
+        os.stat, os.getcwd, self._is_building = stat, getcwd, True
         try:
             yield
+        except BaseException:
+            self._directory.see_texts(self._native.mentions)  # It may have missed any of them.
+            self._tell(self._directory.finish())
+            raise
         finally:
-            os.stat, self._is_building = plain_stat, False
+            os.stat, os.getcwd, self._is_building = plain_stat, plain_getcwd, False
             for event in on_reads:
                 del on_events[event]
         self._settle()
@@ -82,6 +93,10 @@ class FileWatch:
     def mention(self, value: object) -> None:
         """It may hold the paths of files that native code will read."""
         self._handle(self._native.mention, value)
+
+    def mention_arguments(self, arguments: object) -> None:
+        self.mention(arguments)
+        self._handle(self._directory.see_texts, plain_texts_in(arguments))
 
     def note_module(self, path: str) -> None:
         self._handle(self._note, path)
@@ -96,14 +111,19 @@ class FileWatch:
             finally:
                 self._busy.is_set = False
 
+    def _see_path(self, given: Any) -> None:
+        if self._is_building:
+            self._directory.see_path(given)
+
     def _on_open(self, given: Any, _: object, flags: int) -> None:
+        self._see_path(given)
         if flags & _WRITING:
             self._forget(given, is_log=bool(flags & os.O_APPEND))
         elif self._is_building and _is_data(path := _absolute(given)):
             reader = find_reader()
             # A library looks for many files in vain, such as caches that others fill later.
             is_used = os.path.isfile(path) or (reader.is_own and not os.path.exists(path))
-            if is_used and not reader.through & _BYSTANDERS:
+            if is_used and not reader.is_bystander:
                 self._note(path)
 
     def _on_rename(self, old: Any, new: Any, *_: object) -> None:
@@ -116,10 +136,12 @@ class FileWatch:
             self._native.see_module(path, code)
 
     def _on_listing(self, given: Any) -> None:
+        self._see_path(given or ".")
         if _is_data(path := _absolute(given or ".")) and _is_for_own_code():
             self._note(path)
 
     def _on_look(self, given: Any) -> None:
+        self._see_path(given)
         if not _is_data(path := _absolute(given)):
             return
         if os.path.isfile(path):
@@ -136,6 +158,7 @@ class FileWatch:
     def _forget(self, given: Any, is_log: bool = False) -> None:
         path = _absolute(given)
         if self._is_building:
+            self._see_path(given)
             self._written.add(path)
             if is_log:
                 self._logs.add(path)
@@ -145,7 +168,14 @@ class FileWatch:
 
     def _settle(self) -> None:
         read_only, writable = held_files()
-        for path in (self._native.finish() | read_only) - self._written:
+        native = self._native.finish() | read_only
+        unseen = (path for path in native | writable if path not in self._noted)
+        data = (
+            path for path in unseen if os.path.isfile(path) and not path.endswith((".py", ".pyc"))
+        )
+        self._directory.see_native_files(data, self._native.mentions)
+        self._tell(self._directory.finish())
+        for path in native - self._written:
             if _is_data(path) and os.path.isfile(path) and not path.endswith(".py"):
                 self._note(path)
         for path, read in self._noted.copy().items():
@@ -166,4 +196,4 @@ def _is_data(path: str) -> bool:
 
 def _is_for_own_code() -> bool:
     reader = find_reader()
-    return reader.is_own and not reader.through & (_BYSTANDERS | _IMPORTER)
+    return reader.is_own and not (reader.is_bystander or reader.is_importing)

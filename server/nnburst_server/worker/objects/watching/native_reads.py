@@ -34,16 +34,16 @@ class NativeReads:
         self._descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watches: dict[int, set[str]] = {}
         self._folders: set[str] = set()
-        self._mentions: set[str] = set()
+        self.mentions: set[str] = set()
         self._named_folders: set[str] = set()
         self._unwatched: set[str] = set()
         self._see_folder(os.getcwd())
 
     def mention(self, value: object) -> None:
-        for text in set(_texts_in(value)) - self._mentions:
+        for text in set(_texts_in(value)) - self.mentions:
             if len(text) > _LONGEST_MENTION or "\0" in text or not text.strip("./"):
                 continue
-            self._mentions.add(text)
+            self.mentions.add(text)
             with suppress(OSError, ValueError):
                 if os.path.isfile(path := os.path.abspath(os.path.expanduser(text))):
                     self.see_file(path)
@@ -63,7 +63,7 @@ class NativeReads:
 
     def finish(self) -> set[str]:
         found = self._unwatched
-        pieces = {os.path.basename(text) for text in self._mentions}
+        pieces = {os.path.basename(text) for text in self.mentions}
         pieces = {piece for piece in pieces if len(piece) >= _SHORTEST_MENTION}
         for number, name in set(self._events()):
             for watched in self._watches.get(number, ()):
@@ -118,7 +118,11 @@ def held_files() -> tuple[set[str], set[str]]:
     return {path for path in held - writable if path.startswith(os.sep)}, writable
 
 
-def _texts_in(root: object) -> Iterator[str]:
+def plain_texts_in(root: object) -> Iterator[str]:
+    return _texts_in(root, with_code=False)
+
+
+def _texts_in(root: object, with_code: bool = True) -> Iterator[str]:
     """Those in data, and those that the user's own code holds or reads as globals."""
     values, seen = [root], set()
     for value in islice(values, _MOST_VALUES):
@@ -127,6 +131,8 @@ def _texts_in(root: object) -> Iterator[str]:
         seen.add(id(value))
         if issubclass(kind, str | PurePath):
             yield str(value)
+        elif not with_code and (callable(value) or type(value) is CodeType):
+            continue
         elif type(value) is CodeType:
             values += value.co_consts
         elif type(value) is FunctionType:

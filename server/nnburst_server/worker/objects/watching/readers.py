@@ -22,6 +22,15 @@ class Reader(NamedTuple):
         return is_own(self.frame.f_code.co_filename) and not self.package.startswith("nnburst")
 
     @property
+    def is_bystander(self) -> bool:
+        """Whether it reads source for a traceback, or searches the path for packages."""
+        return bool(self.through & {"linecache", "zipimport", "importlib.metadata"})
+
+    @property
+    def is_importing(self) -> bool:
+        return bool(self.through & {"importlib._bootstrap_external", "_frozen_importlib_external"})
+
+    @property
     def is_being_imported(self) -> bool:
         """Whether it is a library that sets itself up."""
         frame: FrameType | None = self.frame
