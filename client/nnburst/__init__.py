@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from . import hal
     from ._api.bound_call import BoundCall
     from ._api.inside import cancelled, report_unbatched
+    from ._api.language_model import language_model
     from ._api.model import Model, load
     from ._api.proxy import SharedObject, release
     from ._api.publishing import publish, unpublish, update
@@ -44,6 +45,7 @@ _MODULE_OF = {
     "SharedObject": "._api.proxy",
     "cancelled": "._api.inside",
     "empty": "._api.shared_arrays",
+    "language_model": "._api.language_model",
     "load": "._api.model",
     "patch_onnxruntime": "._integrations.patching",
     "publish": "._api.publishing",
@@ -76,6 +78,7 @@ __all__ = [
     "cancelled",
     "empty",
     "hal",
+    "language_model",
     "load",
     "patch_onnxruntime",
     "publish",

@@ -1,0 +1,1 @@
+"""What `language_model` builds. Only a worker imports it, and it uses only public nnburst."""
