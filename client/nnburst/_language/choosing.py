@@ -1,5 +1,6 @@
 """Decides whether a model's requests can be batched and still get `model.generate`'s answers."""
 
+import gc
 import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .batching import BatchingEngine
 
 Engine: TypeAlias = "BatchingEngine | SerialEngine"
+_Trial = tuple[Request, list[Any]]
 
 _OLDEST = 5, 17
 _HONOURED = re.compile(
@@ -23,33 +25,39 @@ _HONOURED = re.compile(
     "|num_beams|num_return_sequences|length_penalty|early_stopping|renormalize_logits"
     "|.*cache.*|.*compile.*|.*assistant.*|target_lookbehind|output_.*|return_.*|_.*|.*_version"
 )
+_LACK_OF_MEMORY = re.compile("MemoryError|out of memory|allocate memory")
 _NEUTRAL_AT_ONE = re.compile(".*repetition_penalty|typical_p|guidance_scale|num_beam_groups")
 
 
 async def choose_engine(model: Any, tokenizer: Any, cache_tokens: int | None) -> tuple[Engine, str]:
     """Also returns the reason, if it runs one request at a time."""
     if not (reason := _known_obstacle(model)):
-        from .batching import BatchingEngine
-
         trials = _trials(model)
         # Some models cannot be captured, such as those whose experts are chosen on the host.
         for uses_graphs in (True, False) if model.device.type == "cuda" else (False,):
-            with ExitStack() as undo:
-                undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-                try:
-                    engine = BatchingEngine(model, cache_tokens, uses_graphs)
-                    undo.callback(engine.close)
-                    await _try(engine, trials)
-                except Exception as error:
-                    is_memory = isinstance(error, MemoryError) or "memory" in str(error)
-                    if cache_tokens and is_memory:
-                        message = f"cache_tokens={cache_tokens} does not fit: {error}"
-                        raise InvalidArgumentError(message) from error
-                    reason = f"transformers cannot batch {type(model).__name__}: {error!s:.300}"
-                else:
-                    undo.pop_all()
-                    return engine, ""
+            try:
+                return await _tried_engine(model, cache_tokens, uses_graphs, trials), ""
+            except Exception as error:
+                if cache_tokens and _LACK_OF_MEMORY.search(repr(error)):
+                    message = f"cache_tokens={cache_tokens} does not fit: {error}"
+                    raise InvalidArgumentError(message) from error
+                reason = f"transformers cannot batch {type(model).__name__}: {error!s:.300}"
+            gc.collect()  # Frees that engine's cache.
     return SerialEngine(model, tokenizer, cache_tokens), reason
+
+
+async def _tried_engine(
+    model: Any, cache_tokens: int | None, uses_graphs: bool, trials: list[_Trial]
+) -> Engine:
+    from .batching import BatchingEngine  # An older transformers lacks what it imports.
+
+    with ExitStack() as undo:
+        undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+        engine = BatchingEngine(model, cache_tokens, uses_graphs)
+        undo.callback(engine.close)
+        await _compare(engine, trials)
+        undo.pop_all()
+    return engine
 
 
 def _known_obstacle(model: Any) -> str:
@@ -76,7 +84,7 @@ def _other_settings(config: Any) -> list[str]:
     ]
 
 
-def _trials(model: Any) -> list[tuple[Request, list[Any]]]:
+def _trials(model: Any) -> list[_Trial]:
     """Short requests, each with the scores that `model.generate` has at each step."""
     vocabulary, trials = model.get_input_embeddings().num_embeddings, []
     for length in 3, 8:
@@ -87,7 +95,7 @@ def _trials(model: Any) -> list[tuple[Request, list[Any]]]:
     return trials
 
 
-async def _try(engine: "BatchingEngine", trials: list[tuple[Request, list[Any]]]) -> None:
+async def _compare(engine: Engine, trials: list[_Trial]) -> None:
     """The engine takes some models that it gets wrong, so it must show that it agrees."""
     with ExitStack() as stack:
         answers = [stack.enter_context(engine.running(request, False)) for request, _ in trials]

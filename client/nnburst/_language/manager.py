@@ -20,6 +20,8 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING, FIFOScheduler
 
+from .linear import use_onednn_on_amd
+
 _PAGE_TOKENS = 32
 _SPARE_PAGES = 3  # The engine asks for pages before it needs them.
 
@@ -51,6 +53,7 @@ def new_manager(model: Any, cache_tokens: int, uses_graphs: bool) -> Any:
         config.num_blocks *= layers.total() // math.gcd(*layers.values())
     if "flash" in attention:
         config.max_blocks_per_request = 0  # Its path for decoding needs pages of 256 tokens.
+    use_onednn_on_amd(model)
     ends = model.generation_config.eos_token_id
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1 if ends is None else ends)
     manager = model.init_continuous_batching(greedy, config)
