@@ -21,6 +21,12 @@ def need_module(name):
     return importlib.import_module(name)
 
 
+def need_hub_model(name):
+    """Only CI downloads it."""
+    cached = need_module("huggingface_hub").try_to_load_from_cache(name, "model.safetensors")
+    need(IN_CI or isinstance(cached, str), name)
+
+
 @functools.cache
 def _has_opencl():
     probe = "import pyopencl; assert pyopencl.get_platforms()"
