@@ -13,6 +13,7 @@ from . import (
     failures,
     gpu,
     graphs,
+    language,
     latency,
     publishing,
     scaling,
@@ -58,6 +59,8 @@ OTHER_PARTS = {
     "cuda": cuda.against_private_copies,
     "cuda-bert": cuda_bert.against_private_copies,
     "share-cuda": sharing.bert_on_cuda,
+    "language": language.on_the_cpu,
+    "language-cuda": language.on_cuda,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
