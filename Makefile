@@ -2,9 +2,10 @@ PYTHON ?= python3
 PYTHONS ?= 3.11 3.12 3.13 3.14
 BIN := .venv/bin
 OLDEST := .venv-oldest
+NEWEST := .venv-transformers
 C_SOURCES := $(shell find client server shared -name '*.[ch]')
 
-.PHONY: setup demo test test-slow test-sanitized lint bytecode bench bench-memory bench-peers soak stubs check-stubs wheel check-package fuzz
+.PHONY: setup demo test test-slow test-transformers test-sanitized lint bytecode bench bench-language bench-memory bench-peers soak stubs check-stubs wheel check-package fuzz
 
 setup: .venv/ready
 
@@ -22,6 +23,18 @@ test: bytecode
 test-slow: bytecode
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow $(ARGS)
 
+# optimum-onnx holds .venv at transformers 4. This one has the newest, and takes the rest from .venv.
+$(NEWEST)/ready: .venv/ready
+	$(BIN)/python -m venv $(NEWEST)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> $$(echo $(NEWEST)/lib/*/site-packages)/base.pth
+	$(NEWEST)/bin/pip install --quiet --no-warn-conflicts --upgrade transformers
+	touch $@
+
+test-transformers: bytecode $(NEWEST)/ready
+	$(NEWEST)/bin/python -m pytest --numprocesses=2 --dist=loadfile \
+		$(addprefix tests/integration/test_language_,requests.py engines.py) $(ARGS)
+
 test-sanitized: setup
 	tools/test_sanitized.sh $(BIN)/python $(ARGS)
 
@@ -37,6 +50,9 @@ bytecode: setup
 
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-language: bytecode $(NEWEST)/ready
+	$(NEWEST)/bin/python -m benchmarks --only language $(ARGS)
 
 bench-memory: bytecode
 	$(BIN)/python -m benchmarks.memory $(ARGS)
