@@ -19,11 +19,11 @@ import pytest
 import nnburst
 from tests.support import real_models
 from tests.support.drivers import PLUGIN, ROOT, client
-from tests.support.needs import IN_CI, need, need_opencl
+from tests.support.needs import IN_CI, need, need_hub_model, need_opencl
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 PAGES = [ROOT / "README.md", *GUIDES, *sorted((ROOT / "docs").glob("*.md"))]
-HEAVY = re.compile("sentence_transformers|import torch|distilgpt2/")
+HEAVY = re.compile("sentence_transformers|import torch|distilgpt2/|language_model|answer_service")
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
@@ -50,7 +50,7 @@ def each_of(pages):
 def provide(page, folder):
     """Puts the files that a page expects its reader to have into the folder."""
     text = code(page)
-    for module in "flask", "magika", "sentence_transformers", "torch":
+    for module in "fastapi", "flask", "magika", "sentence_transformers", "torch":
         need(module not in text or find_spec(module), module)
     for program in "curl", "jq":
         need(f"{program} " not in text or shutil.which(program), program)
@@ -59,6 +59,9 @@ def provide(page, folder):
     if "minilm" in text.lower():
         need(path := real_models.minilm(download=IN_CI), "MiniLM")
         (folder / "minilm.onnx").symlink_to(path)
+    if re.search("language_model|answer_service", text):
+        need(find_spec("transformers"), "transformers")
+        need_hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     if "distilgpt2/" in text:
         need(find_spec("optimum"), "optimum")
         real_models.export_distilgpt2(folder / "distilgpt2")
@@ -121,7 +124,7 @@ def test_commands_of_a_guide(page, serve, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     script = "".join(block for block in blocks(page, "sh") if not block.startswith("pip install"))
-    printed = run_shell(script.replace(":8000", f":{port}"), folder)
+    printed = run_shell(re.sub(r"\b8000\b", str(port), script), folder)
     shown = "...".join(["", *map(str.strip, blocks(page, "text")), ""])
     assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
