@@ -15,6 +15,7 @@ from . import (
     graphs,
     language,
     latency,
+    life_cycle,
     publishing,
     scaling,
     sequences,
@@ -50,9 +51,12 @@ PARTS = {
     "share-batching": sharing.sentence_encoder,
     "share-policy": sharing_rows.policy,
     "share-bulk": sharing_rows.bulk,
+    "second-run": life_cycle.second_run,
+    "share-updates": life_cycle.updates,
 }
 OTHER_PARTS = {
     "curves": curves.throughput_by_clients,
+    "budget": life_cycle.tight_budget,
     "share-peers": sharing_peers.sentence_encoder,
     "scaling-apart": scaling.from_another_session,
     "opencl": gpu.against_pytorch,

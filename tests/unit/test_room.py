@@ -44,7 +44,15 @@ def test_the_least_recently_used_go_but_no_more_than_needed():
 def test_a_cgroups_limit_counts_and_its_cache_does_not(tmp_path, membership, files):
     written = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     stat = next(reversed(written)).rpartition("/")[0] + "/memory.stat"
-    written[stat] = "active_file 7\ninactive_file 50\ntotal_inactive_file 50"
+    written[stat] = "\n".join(
+        f"{key} {size}\ntotal_{key} {size}"
+        for key, size in (
+            ("active_file", 7),
+            ("inactive_file", 46),
+            ("file_mapped", 3),
+            ("mapped_file", 3),
+        )
+    )
     written |= {
         "proc/self/cgroup": membership,
         "proc/meminfo": "MemTotal: 9 kB\nMemAvailable: 8 kB",

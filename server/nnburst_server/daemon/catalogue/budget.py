@@ -60,6 +60,7 @@ class MemoryBudget:
         with self._changed:
             self._loads[model] = _Load(grown_at=monotonic())
             self._waiting.remove(model)
+            self._changed.notify_all()
 
     def watch(self, model: LoadedModel) -> float:
         """Called while it loads. Returns the seconds until the next call."""

@@ -154,6 +154,7 @@ class Names:
                 raise InvalidArgumentError(f"{name!r} has just become a file; try again")
             state, number = receive(source.states), (old.number or 1 + source.states.updates) + 1
             patience.settle(name, number)
+            on_record = source.states.files  # They must stay until the record has changed.
             first = object_updates.load_first(models, old.replicas[0], name, state, patience)
             object_updates.load_others(models, old.replicas, source.states, state, first)
             if entry := self.entries.get(name):
@@ -162,6 +163,7 @@ class Names:
                     for hold in (*entry.holds, *self._followers(name)):
                         hold.version = number
                 self._store(name)
+            del on_record
             return number, source.states
 
     def unpublish(self, name: str, patience: Patience) -> None:

@@ -15,10 +15,14 @@ _RECENT_SECONDS = 5.0
 _KERNEL_COUNTS = "/proc/vmstat"
 _MEMINFO_KEYS = b"MemTotal:", b"MemAvailable:"
 _MOST_RESERVE = 1 << 30
-# The limit, the use, and the line in memory.stat for a cache that the kernel can drop.
+# The limit, the use, and the lines of memory.stat for the page cache and its mapped part.
 _CGROUP_FILES = (
-    ("memory.max", "memory.current", b"inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", b"total_inactive_file"),
+    ("memory.max", "memory.current", (b"active_file", b"inactive_file", b"file_mapped")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        (b"total_active_file", b"total_inactive_file", b"total_mapped_file"),
+    ),
 )
 
 
@@ -56,16 +60,17 @@ def free_bytes(root: Path = Path("/")) -> int:
     """What may still be used before the machine or a cgroup is down to a small reserve."""
     total, available = (_read_number(root / "proc/meminfo", key) << 10 for key in _MEMINFO_KEYS)
     rooms = [(total, available)]
-    for folder, (limit_file, use_file, cache) in _cgroup_files(root):
+    for folder, (limit_file, use_file, keys) in _cgroup_files(root):
         with suppress(OSError, ValueError):  # It says "max".
             if (limit := int((folder / limit_file).read_bytes())) < total:
                 used = int((folder / use_file).read_bytes())
-                rooms.append((limit, limit - used + _read_number(folder / "memory.stat", cache)))
+                *cache, mapped = (_read_number(folder / "memory.stat", key) for key in keys)
+                rooms.append((limit, limit - used + max(0, sum(cache) - mapped)))
     return min(room - min(size // 10, _MOST_RESERVE) for size, room in rooms)
 
 
 @functools.cache
-def _cgroup_files(root: Path) -> list[tuple[Path, tuple[str, str, bytes]]]:
+def _cgroup_files(root: Path) -> list[tuple[Path, tuple[str, str, tuple[bytes, ...]]]]:
     folders = cgroup_folders("memory", root)
     return [(f, files) for f in folders for files in _CGROUP_FILES if (f / files[0]).exists()]
 

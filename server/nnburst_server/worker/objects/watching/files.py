@@ -60,7 +60,9 @@ class FileWatch:
         on_reads = dict.fromkeys(("os.listdir", "os.scandir"), self._on_listing)
         on_reads["exec"] = self._on_exec
         on_reads |= dict.fromkeys(("os.mkdir", "os.chdir"), lambda path, *_: self._see_path(path))
-        on_reads |= dict.fromkeys(("subprocess.Popen", "os.system"), self._directory.see_program)
+        on_reads |= dict.fromkeys(
+            ("subprocess.Popen", "os.system", "os.fork"), self._directory.see_program
+        )
         on_events |= on_reads
         plain_getcwd = os.getcwd
 
