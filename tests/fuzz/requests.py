@@ -1,6 +1,7 @@
 """A request that passes validation lies within its pools, and survives encoding."""
 
 from nnburst_shared.contract import validation, wire
+from nnburst_shared.contract.channel_messages import decode_invocation
 from nnburst_shared.contract.types import (
     Argument,
     ExecutionConfig,
@@ -33,9 +34,9 @@ def seeds():
 
 
 def run(data):
-    invocation = wire.decode_invocation(data)
+    invocation = decode_invocation(data)
     request = check(invocation)
-    assert wire.decode_invocation(wire.encode_invocation(invocation)) == invocation
+    assert decode_invocation(wire.encode_invocation(invocation)) == invocation
     longer = [(*(extent + 1 for extent in t.shape[:1]), *t.shape[1:]) for t in request.inputs]
     check(validation.reshape(INTERFACE, invocation, longer))
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnburst_shared.contract import shapes, wire
+from nnburst_shared.contract.channel_messages import decode_invocation
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.types import (
     Argument,
@@ -83,7 +84,7 @@ def test_whatever_is_accepted_lies_within_its_pool(position, wild):
 def test_wire_round_trip(arguments, hints, flag):
     config = ExecutionConfig(flag, 7 if flag else None, tuple(hints))
     original = invocation(arguments)._replace(config=config, growable_outputs=flag)
-    assert wire.decode_invocation(wire.encode_invocation(original)) == original
+    assert decode_invocation(wire.encode_invocation(original)) == original
 
 
 @given(st.data())
@@ -92,7 +93,7 @@ def test_damaged_message_is_an_error_or_a_valid_request(data):
     encoded = bytearray(wire.encode_invocation(valid))
     encoded[data.draw(st.integers(0, len(encoded) - 1))] = data.draw(st.integers(0, 255))
     try:
-        checked = check_invocation(INTERFACE, wire.decode_invocation(bytes(encoded)))
+        checked = check_invocation(INTERFACE, decode_invocation(bytes(encoded)))
     except Error as error:
         assert error.status.name == "INVALID_ARGUMENT"
     else:

@@ -3,7 +3,6 @@
 import struct
 
 from ..contract.limits import MESSAGE_BYTES
-from ..proto import hal_pb2 as pb
 
 # Each has a pair of cache lines to itself, since processors fetch lines in pairs.
 REQUEST_HEAD = slice(0, 64)
@@ -35,7 +34,5 @@ CHANNEL_NUMBER = struct.Struct("=I")
 REPEATED, KEPT, NOT_KEPT, UNBOUND, SHAPES = range(1, 6)
 RESHAPED = 0x100
 """Added to the mode of a call that brings its inputs' shapes."""
-RUN: int = pb.RUN
-RUN_ALONE: int = pb.RUN_ALONE
-COLLECT: int = pb.COLLECT
-CHECK: int = pb.CHECK
+RUN, RUN_ALONE, COLLECT, CHECK = range(4)
+"""A call's modes, as in hal.proto."""

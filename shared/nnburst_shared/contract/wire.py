@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 from ..proto import hal_pb2 as pb
-from . import errors, limits
+from . import errors
+from .channel_messages import encode_text as encode_text
+from .channel_messages import status_code
 from .elements import dtype_named, name_of
 from .errors import Error, InvalidArgumentError, OutputInsufficientSizeError
 from .types import (
     Argument,
-    ExecutionConfig,
     ExecutionResult,
     ExtensionPrefix,
     Hint,
@@ -27,19 +26,11 @@ from .types import (
 
 PlainRequest = pb.ExecuteRequest | pb.ExecuteFencedRequest | pb.BurstExecuteRequest
 """The requests of the methods that take no ExecutionConfig."""
-_LONGEST_TEXT = 8192
-
-
-def encode_text(text: str) -> str:
-    # Paths that are not UTF-8 hold surrogates, which protobuf refuses.
-    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
 
 
 def encode_status(error: Error) -> pb.Status:
-    code = pb.ErrorStatus.ValueType(error.status)
-    is_sendable = error.status != errors.ErrorStatus.DEAD_OBJECT
     return pb.Status(
-        code=code if is_sendable else pb.GENERAL_FAILURE, message=encode_text(str(error))
+        code=pb.ErrorStatus.ValueType(status_code(error)), message=encode_text(str(error))
     )
 
 
@@ -133,23 +124,6 @@ def encode_invocation(invocation: Invocation) -> bytes:
         raise InvalidArgumentError(f"a request field has the wrong type or size: {error}") from None
 
 
-def decode_invocation(encoded: bytes) -> Invocation:
-    try:
-        message = pb.Invocation.FromString(encoded)
-    except DecodeError:
-        raise InvalidArgumentError("the request is not an Invocation message") from None
-    request = message.request
-    return Invocation(
-        tuple(map(_decode_argument, request.inputs)),
-        tuple(map(_decode_argument, request.outputs)),
-        tuple(Pool(entry.pool.name, entry.pool.size, entry.token) for entry in request.pools),
-        tuple(message.memory_identifier_tokens),
-        _decode_config(message.config),
-        request.growable_outputs,
-        request.reshapable_inputs,
-    )
-
-
 def config_fields(config: pb.ExecutionConfig, has_config: bool) -> dict[str, Any]:
     """What stands for a config in a request: itself, or else the fields of a PlainRequest."""
     if has_config:
@@ -224,25 +198,3 @@ def _encode_argument(argument: Argument | None) -> pb.RequestArgument:
     pool_index, offset, length, dimensions, padding = argument
     location = pb.DataLocation(pool_index=pool_index, offset=offset, length=length, padding=padding)
     return pb.RequestArgument(location=location, dimensions=encode_shape(dimensions))
-
-
-def _decode_argument(message: pb.RequestArgument) -> Argument | None:
-    at = message.location
-    argument = Argument(at.pool_index, at.offset, at.length, decode_shape(message), at.padding)
-    if not message.has_no_value:
-        return argument
-    if any(argument):
-        raise InvalidArgumentError("an argument without a value has a location or dimensions")
-    return None
-
-
-def _decode_config(config: pb.ExecutionConfig) -> ExecutionConfig:
-    timeout = loop_timeout_of(config)
-    if timeout < -1:
-        raise InvalidArgumentError(f"a loop timeout is -1 or more, not {timeout}")
-    return ExecutionConfig(
-        config.measure_timing,
-        None if timeout == -1 else min(timeout, limits.LOOP_TIMEOUT_NS),
-        decode_hints(config.execution_hints),
-        decode_prefixes(config.extension_name_to_prefix),
-    )

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..contract import limits, wire
+from ..contract import limits
+from ..contract.channel_messages import encode_text
 from ..contract.errors import InvalidArgumentError
 from ..contract.names import replica_identity
 from ..contract.sizes import parse_size
@@ -101,7 +102,7 @@ def plan_object(
             "have the factory make such things itself"
         ) from None
     identities = [replica_identity(identity, number) for number in range(replicas)]
-    return ObjectPlan(identities, wire.encode_text(name or label), terms, content, code, max_batch)
+    return ObjectPlan(identities, encode_text(name or label), terms, content, code, max_batch)
 
 
 def _checked_factory(factory: object) -> str | Callable[..., Any]:

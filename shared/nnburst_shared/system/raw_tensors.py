@@ -10,17 +10,21 @@ import numpy as np
 
 from ..contract.elements import dtype_named, name_of
 from ..contract.types import Array
-from ..proto import hal_pb2 as pb
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 
 
 @functools.cache
 def onnx_type(dtype: np.dtype[Any]) -> int:
+    from ..proto import hal_pb2 as pb  # A shared object's worker may have no protobuf.
+
     return pb.ElementType.Value(name_of(dtype).upper())
 
 
+@functools.cache
 def dtype_of_onnx_type(number: int) -> np.dtype[Any]:
+    from ..proto import hal_pb2 as pb
+
     return dtype_named(pb.ElementType.Name(pb.ElementType.ValueType(number)).lower())
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from nnburst_shared.contract import wire
+from nnburst_shared.contract.channel_messages import decode_invocation
 from nnburst_shared.contract.types import NO_TOKEN, Array, ExecutionResult, Invocation
 from nnburst_shared.contract.validation import check_invocation
 
@@ -61,7 +61,7 @@ class Burst:
         with self._lock:
             if request := self.slots.move_here(slot, encoded):
                 return request
-        invocation = wire.decode_invocation(encoded)
+        invocation = decode_invocation(encoded)
         if not self.settings.takes_hints:
             config = invocation.config._replace(hints=(), extension_name_to_prefix=())
             invocation = invocation._replace(config=config)

@@ -17,10 +17,11 @@ from nnburst_shared.channel.mailbox import (
     RUN,
     SLOTS,
 )
-from nnburst_shared.contract import errors, wire
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract import errors
+from nnburst_shared.contract.channel_messages import encode_reply
+from nnburst_shared.contract.errors import Error, ErrorStatus, InvalidArgumentError
 from nnburst_shared.contract.limits import MESSAGE_BYTES
-from nnburst_shared.proto import hal_pb2 as pb
+from nnburst_shared.contract.types import ExecutionResult
 from nnburst_shared.system import sockets
 
 from ...control.running_calls import LENGTH_AT, pack_inputs
@@ -30,7 +31,6 @@ from .burst import Burst
 
 _unpack_call = mailbox.CALL.unpack_from
 _NO_INPUTS = pack_inputs(())
-_MISSED_DEADLINE = pb.MISSED_DEADLINE_TRANSIENT
 
 CallFields = tuple[int, int, bool, int, bytes]
 """A call's slot, its mode, whether it is reshaped, its deadline, and its body."""
@@ -191,23 +191,26 @@ class Channel(ChannelEnd):
     def fail(self, slot: int, exception: Exception) -> None:
         self.burst.handler.counters.errors += 1
         self.burst.cancellation.wait()
-        self.reply(slot, wire.encode_failure(errors.from_exception(exception)))
+        self.reply(slot, errors.from_exception(exception))
 
-    def reply(self, slot: int, reply: pb.ExecutionReply, is_quiet: bool = False) -> None:
-        # A request that only ran out of time is kept, so that its next call is quick.
-        status, reply.version = reply.status.code, self.burst.answering_version
-        has_failed = status != pb.NONE or not reply.output_sufficient_size
+    def reply(self, slot: int, outcome: ExecutionResult | Error, is_quiet: bool = False) -> None:
+        if isinstance(outcome, Error):
+            # A request that only ran out of time is kept, so that its next call is quick.
+            has_failed = outcome.status != ErrorStatus.MISSED_DEADLINE_TRANSIENT
+        else:
+            has_failed = not all(shape.is_sufficient for shape in outcome.output_shapes)
+        version = self.burst.answering_version
         # After an earlier version's results, the next reply must be whole, to bring its version.
-        if (has_failed and status != _MISSED_DEADLINE) or reply.version != self.burst.version:
+        if has_failed or version != self.burst.version:
             self.burst.empty_slot(slot)
         kind = mailbox.KEPT if slot in self.burst.slots.requests else mailbox.NOT_KEPT
-        self.publish(kind, reply.SerializeToString(), is_quiet)
+        self.publish(kind, encode_reply(outcome, version), is_quiet)
 
     def publish(self, kind: int, body: bytes, is_quiet: bool = False) -> None:
         """After a quiet reply, `must_be_woken` tells whether its caller is asleep."""
         if len(body) > MESSAGE_BYTES:
             error = errors.past_limit("bytes in a reply", len(body), MESSAGE_BYTES)
-            kind, body = mailbox.NOT_KEPT, wire.encode_failure(error).SerializeToString()
+            kind, body = mailbox.NOT_KEPT, encode_reply(error, 0)
         self._record[LENGTH_AT] = 0
         if body:
             self._mailbox[REPLY_BODY_AT : REPLY_BODY_AT + len(body)] = body

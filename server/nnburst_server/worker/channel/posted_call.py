@@ -5,7 +5,6 @@ from time import monotonic
 
 from nnburst_shared.channel import mailbox
 from nnburst_shared.channel.mailbox import CHECK, COLLECT, RUN, RUN_ALONE
-from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Array, ExecutionResult, Timing
 from nnburst_shared.system.clock import now
@@ -134,7 +133,7 @@ class PostedCall:
         elif self._is_reshaped and (shapes := request.packed_output_shapes(result)):
             channel.publish(mailbox.SHAPES, shapes, wakes_with_batch)
         else:
-            channel.reply(self._slot, wire.encode_result(result), wakes_with_batch)
+            channel.reply(self._slot, result, wakes_with_batch)
         self._conclude(result)
 
     def fail(self, error: Exception) -> None:
