@@ -5,6 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
+from nnburst_shared.contract.elements import is_foreign
 from nnburst_shared.contract.types import Array
 
 # Kernels add in another order for other shapes, and a deep model compounds the difference.
@@ -31,7 +32,8 @@ def agree(alone: Sequence[Array], together: Sequence[Array], epsilon: float) -> 
 
 def epsilon_of(array: Array) -> float:
     """0 for a type that is exact."""
+    library = import_module("ml_dtypes") if is_foreign(array.dtype) else np
     try:
-        return float(import_module("ml_dtypes").finfo(array.dtype).eps)
+        return float(library.finfo(array.dtype).eps)
     except ValueError:
         return 0.0
