@@ -101,5 +101,10 @@ if not TYPE_CHECKING:
             return import_module(".hal", __name__)
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = found = getattr(import_module(_MODULE_OF[name], __name__), name)
+        try:
+            globals()[name] = found = getattr(import_module(_MODULE_OF[name], __name__), name)
+        except Exception as error:  # A protobuf of the wrong version raises no ImportError.
+            if not import_module("nnburst_shared.objects.environments").is_lent():
+                raise
+            return import_module("._api.unavailable", __name__).Unavailable(name, error)
         return found

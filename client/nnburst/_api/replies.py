@@ -1,8 +1,10 @@
 """Turns a shared object's reply into a value or an exception."""
 
+import builtins
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from nnburst_shared.contract import errors
@@ -43,14 +45,24 @@ def load_with_references(
 def raise_failure(kind: int, value: Any) -> NoReturn:
     if kind == FAILED:
         raise getattr(errors, value[0])(value[1])
-    pickled, buffers, summary, text = value
+    pickled, buffers, bases, summary, text = value
     try:
         error = pickle.loads(pickled, buffers=buffers) if pickled else None
     except Exception as failure:
-        error, summary = None, f"{summary} (this process cannot unpickle it: {failure!r})"
+        summary = f"{summary} (this process cannot unpickle it: {failure!r})"
+        error = _built_in_error(bases, summary)
     if not isinstance(error, BaseException):
         error = GeneralFailureError(f"the object raised {summary}")
     try:
         raise error from WorkerTraceback(f"\n{text}")
     finally:
         del error  # Its traceback has this frame, and the cycle would keep the arguments.
+
+
+def _built_in_error(bases: Sequence[str], message: str) -> object:
+    """For a class that only the worker has. So `except ValueError` still catches its subclass."""
+    for name in bases:
+        with suppress(AttributeError, TypeError):  # It is a later Python's, or needs more.
+            if name not in ("Exception", "BaseException", "object"):
+                return getattr(builtins, name)(message)
+    return None

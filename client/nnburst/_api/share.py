@@ -36,6 +36,8 @@ def share(
     stateful: bool | None = None,
     threads: int | None = None,
     max_memory: int | str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    requirements: Sequence[str] | None = None,
     keep: float = 0,
     wait: bool = True,
     address: Address | None = None,
@@ -52,7 +54,8 @@ def share(
     that building may take, and `call_timeout` those of each call. Without `wait`, the first use
     waits for the building. With only a `name`, it gets the object that is published, configured or
     shared under that name. The object outlives its last client by `keep` seconds. A worker that has
-    grown past `max_memory` is replaced.
+    grown past `max_memory` is replaced. The worker runs in the virtual environment or interpreter
+    `python`, or in an environment that uv makes for `requirements`.
     """
     extensions.warn_once_if_missing(copying.EXTENSION)
     deadline_after(timeout), deadline_after(call_timeout)  # Refuses a bad one now.
@@ -67,6 +70,8 @@ def share(
         "stateful": stateful,
         "threads": threads,
         "max_memory": max_memory,
+        "python": python,
+        "requirements": requirements,
     }
     engine: dict[str, Any] = {"keep": keep} if check_keep(keep) else {}
     sources: Sequence[hal.PythonObject | hal.FollowedName]
@@ -98,7 +103,8 @@ def share(
 def given_settings(settings: Mapping[str, Any]) -> list[str]:
     """Those that are not at their defaults."""
     defaults = share.__kwdefaults__ or {}
-    return [name for name, value in settings.items() if value not in (defaults[name], [], {})]
+    given = [name for name, value in settings.items() if value not in (defaults[name], [], {})]
+    return given + ["requirements"] * (settings["requirements"] == [])
 
 
 def describe_object(

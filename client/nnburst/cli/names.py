@@ -21,7 +21,7 @@ from .table import printable
 _KEYWORDS = "device", "threads", "options", "signature", "max_batch", "state", "pad"
 _OBJECT_KEYWORDS = (
     *("factory", "args", "kwargs", "replicas", "concurrency", "stateful"),
-    *("max_memory", "call_timeout"),
+    *("max_memory", "call_timeout", "python", "requirements"),
 )
 
 
@@ -97,6 +97,14 @@ def add_publish_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--stateful", action=argparse.BooleanOptionalAction)
     group.add_argument("--max-memory", type=size, metavar="SIZE")
     group.add_argument("--call-timeout", type=seconds, metavar="SECONDS")
+    group.add_argument("--python", metavar="PATH", help="a virtual environment or an interpreter")
+    group.add_argument(
+        "--requirement",
+        dest="requirements",
+        action="append",
+        metavar="PACKAGE",
+        help="for an environment that uv makes (repeatable)",
+    )
 
 
 def publish(arguments: argparse.Namespace) -> None:

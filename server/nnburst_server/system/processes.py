@@ -7,6 +7,9 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+WANTED_ENVIRONMENT = "_NNBURST_ENVIRONMENT"
+"""A variable that has a worker move to another Python. It holds `python` and `requirements`."""
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ARGUMENTS_FIELD = 45  # Of /proc/self/stat, counted from the process's state.
 _libc = ctypes.CDLL(None)

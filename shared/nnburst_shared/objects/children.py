@@ -8,10 +8,9 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
 from .classes import reduce_class
 from .fingerprint import MAIN_NAMES
+from .portable import PortablePickler
 from .scripts import MARK, mark_globals
 
 
@@ -27,7 +26,7 @@ def _reduce_for_child(_: object, value: Any) -> Any:
         return _in_child, (reduce_class(value, (), is_author=False),)
     mark = mark_globals(value)
     pieces: list[bytes] = []
-    pickler = cloudpickle.Pickler(SimpleNamespace(write=pieces.append))
+    pickler = PortablePickler(SimpleNamespace(write=pieces.append))
     pickler.globals_ref[id(value.__globals__)] = _Globals(mark)
     pickler.dump(value)
     return _in_child, ((_load_function, (mark, b"".join(pieces))),)

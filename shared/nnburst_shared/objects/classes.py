@@ -12,9 +12,7 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
-from . import scripts
+from . import portable, scripts
 from .fingerprint import MAIN_NAMES, fingerprint, members_of
 from .functions import closure_of, globals_of, is_generated
 
@@ -65,7 +63,7 @@ def reduce_class(kind: type, by_value: tuple[Any, ...], is_author: bool) -> tupl
         _definitions[kind] = b""
         # It came by value, but its globals may have changed since. The other side may know it.
         with suppress(pickle.PicklingError, TypeError):
-            _definitions[kind] = cloudpickle.dumps(kind)
+            _definitions[kind] = portable.dumps(kind)
     name = kind.__qualname__ if kind.__module__ in MAIN_NAMES and not is_author else ""
     return find_class, (key, name, _definitions[kind])
 

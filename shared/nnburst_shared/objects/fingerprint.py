@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
+from ..system.paths import is_installed
+from .portable import cloudpickle
 from .tensors import is_plain_tensor, tensor_bytes
 
 MAIN_NAMES = "__main__", "__mp_main__"
@@ -21,11 +21,13 @@ _INCIDENTAL = {"__slotnames__", "__annotations_cache__", "__firstlineno__", "_ab
 _MODULE_FACTS = {"__file__", "__name__", "__package__", "__path__"}
 
 
-def fingerprint(value: object, modules: Iterable[str] = ()) -> bytes:
+def fingerprint(value: object, modules: Iterable[str] = (), with_packages: bool = True) -> bytes:
     """It covers the places from which the modules that the value names would be imported."""
     (pickler := _Canonical()).dump(value)
     packages = {name.partition(".")[0] for name in (*modules, *pickler.modules)}
     origins = [_origin(name) for name in sorted(packages.difference(MAIN_NAMES))]
+    if not with_packages:
+        origins = [origin for origin in origins if origin and not is_installed(str(origin))]
     pickler.hash.update(repr(origins).encode())
     return pickler.hash.digest()
 

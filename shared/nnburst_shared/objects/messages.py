@@ -40,8 +40,8 @@ outlines, their leaves, each leaf's name in `pad`, and the real `args`. None sta
 VALUE, METHOD, ENDED, RAISED, FAILED = range(5)
 """A reply's kinds.
 
-METHOD has whether it is a coroutine. RAISED has (pickle, buffers, summary, traceback). FAILED has
-(an nnburst error's name, its message).
+METHOD has whether it is a coroutine. RAISED has (pickle, buffers, the names of its built-in
+classes, summary, traceback). FAILED has (an nnburst error's name, its message).
 """
 WITH_REFERENCES = 8
 """Added to a kind if a pickled list of `Description`s comes first. The value's persistent ids are

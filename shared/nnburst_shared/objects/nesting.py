@@ -10,13 +10,13 @@ import functools
 import sys
 from collections import UserDict
 from collections.abc import Callable, Container, Sequence
-from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..contract.types import Array
+from .tensors import find_torch
 
 _LEAF, _TENSOR_AS_ARRAY, _OTHER, _TUPLE, _DICT, _REDUCED = range(6)
 _NAMED_TUPLE, _LIST, _ARRAY, _TENSOR, _TABLE = range(6, 11)
@@ -86,8 +86,10 @@ def unfold(outline: Outline, leaves: Sequence[Any], is_own: bool = False) -> Any
 def _make(node: Outline, leaves: list[Any], is_own: bool) -> Any:
     sort = node[0]
     if sort == _TENSOR_AS_ARRAY and type(array := leaves[node[1]]) is np.ndarray:
-        tensor = (sys.modules.get("torch") or import_module("torch")).from_numpy(array)
-        leaves[node[1]] = tensor if is_own else tensor.clone()
+        if torch := find_torch():
+            leaves[node[1]] = torch.from_numpy(array) if is_own else torch.from_numpy(array).clone()
+        elif not is_own:
+            leaves[node[1]] = array.copy()
     if sort <= _OTHER:
         return node[1] if sort == _OTHER else leaves[node[1]]
     items = [_make(item, leaves, is_own) for item in node[2:]]

@@ -6,13 +6,13 @@ from pickle import PickleBuffer
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from numpy import ndarray
 
 from ..contract.types import Array
 from .classes import reduce_class
 from .nesting import Folded, reduce_guarded, unfold
+from .portable import PortablePickler, reduce_portably
 from .scripts import make_function, name_in_main
 from .tensors import (
     copy_tensor,
@@ -28,11 +28,12 @@ from .tensors import (
 _dump = pickle.Pickler.dump
 _out_of_band: Any = PickleBuffer
 _DTYPE_NAMES = {np.dtype(code): code for code in "?bBhHiIlLefdFD"}
+_SCALAR_CODES = {dtype.type: code for dtype, code in _DTYPE_NAMES.items()}
 _INLINE_BYTES = 2048
 _LARGE_PICKLE_BYTES = 16 << 10
 
 
-class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ValuePickler(PortablePickler):
     """For one thread at a time. The client and the worker each have a subclass."""
 
     brings_tensors_to_host = False
@@ -63,7 +64,11 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if type(value) is Folded:
             return unfold, tuple(value)
-        return NotImplemented if value is _array or value is unfold else self.reduce_object(value)
+        if value is _array or value is unfold or value is _scalar:
+            return NotImplemented
+        if code := _SCALAR_CODES.get(type(value)):
+            return _scalar, (code, value.tobytes())
+        return reduce_portably(value) or self.reduce_object(value)
 
     def reduce_object(self, value: Any) -> Any:
         if isinstance(value, BaseException):
@@ -72,7 +77,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_tensor(value)
         if isinstance(value, list | dict) and (guarded := reduce_guarded(value)):
             return guarded
-        reduced = super().reducer_override(value)
+        reduced = self.reduce_code(value)
         if reduced is NotImplemented or value.__module__ == "builtins":
             return reduced
         if isinstance(value, type):
@@ -96,7 +101,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             content = bytearray(array.data) if is_inline else _out_of_band(array)
             return _array, (array.shape, name, content)
         if dtype.hasobject:
-            return NotImplemented
+            return reduce_portably(array) or NotImplemented
         if not array.nbytes:
             return ndarray, (array.shape, dtype)
         if not flags.forc and self.is_shared(address := array.ctypes.data):
@@ -125,9 +130,14 @@ def _array(shape: tuple[int, ...], dtype: str, content: Any) -> Array:
     return ndarray(shape, dtype, content)
 
 
+def _scalar(dtype: str, content: bytes) -> Any:
+    return ndarray((), dtype, content)[()]
+
+
 # A number is much quicker to look up than a name. The first spells "nnb".
 copyreg.add_extension(__name__, _array.__name__, 0x6E6E62)
 copyreg.add_extension(unfold.__module__, unfold.__name__, 0x6E6E63)
+copyreg.add_extension(__name__, _scalar.__name__, 0x6E6E64)
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -1,6 +1,7 @@
 """Turns the keywords of `share` into what the driver needs to find or build an object."""
 
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,7 @@ from ..contract.channel_messages import encode_text
 from ..contract.errors import InvalidArgumentError
 from ..contract.names import replica_identity
 from ..contract.sizes import parse_size
+from .environments import checked_requirements, find_interpreter, without_packages
 from .fingerprint import (
     MAIN_NAMES,
     fingerprint,
@@ -61,6 +63,8 @@ def plan_object(
     stateful: bool | None = None,
     threads: int | None = None,
     max_memory: int | str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    requirements: Sequence[str] | None = None,
 ) -> ObjectPlan:
     factory = _checked_factory(factory)
     rows = _checked_rows(batched)
@@ -78,8 +82,13 @@ def plan_object(
     settings["pad"] = _checked_pad(pad, max_batch, stateful)
     stated = settings | {"batched": rows or batched, "threads": threads}
     stated["max_memory"] = None if max_memory is None else parse_size(max_memory, "max_memory")
-    terms = {key: repr(value) for key, value in stated.items()}
     label, surroundings = _label(factory), find_surroundings()._replace(**settings, rows=rows)
+    surroundings = _in_environment(surroundings, python, requirements)
+    stated |= {
+        "python": surroundings.interpreter or None,
+        "requirements": surroundings.requirements,
+    }
+    terms = {key: repr(value) for key, value in stated.items()}
     pickle_main_by_value()
     try:
         content, definitions = write_recipe(surroundings, factory, args, kwargs)
@@ -87,7 +96,9 @@ def plan_object(
         identity: str | bytes
         if name is None:
             modules = [factory.partition(":")[0]] if isinstance(factory, str) else []
-            identity = fingerprint((factory, arguments, terms), modules)
+            identity = fingerprint(
+                (factory, arguments, terms), modules, not surroundings.has_own_packages
+            )
             code = {}
         else:
             identity = name
@@ -103,6 +114,14 @@ def plan_object(
         ) from None
     identities = [replica_identity(identity, number) for number in range(replicas)]
     return ObjectPlan(identities, encode_text(name or label), terms, content, code, max_batch)
+
+
+def _in_environment(caller: Surroundings, python: object, requirements: object) -> Surroundings:
+    if python is not None:
+        caller = caller._replace(interpreter=find_interpreter(python, caller.directory))
+    if requirements is not None:
+        caller = caller._replace(requirements=checked_requirements(requirements))
+    return without_packages(caller) if caller.has_own_packages else caller
 
 
 def _checked_factory(factory: object) -> str | Callable[..., Any]:

@@ -6,10 +6,9 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, BinaryIO
 
-import cloudpickle
-
 from . import classes, scripts
 from .fingerprint import fingerprint
+from .portable import PortablePickler
 from .surroundings import Surroundings
 
 
@@ -41,13 +40,13 @@ def read_factory(file: BinaryIO) -> tuple[Any, Any, Any]:
     return factory, args, kwargs
 
 
-class _NotingDefinitions(cloudpickle.Pickler):  # type: ignore[misc]
+class _NotingDefinitions(PortablePickler):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, protocol=5)
         self.definitions: list[type | FunctionType] = []
 
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
+    def reduce_code(self, value: Any) -> Any:
+        reduced = super().reduce_code(value)
         if reduced is not NotImplemented and value.__module__ != "builtins":
             self.definitions.append(value)
         return reduced

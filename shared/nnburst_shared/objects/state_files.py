@@ -10,16 +10,15 @@ import json
 import math
 import pickle
 import struct
-import sys
 from collections.abc import Mapping, MutableMapping
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from ..contract.elements import dtype_named
 from ..contract.errors import InvalidArgumentError
 from ..contract.types import Array
-from .tensors import is_plain_tensor
+from .tensors import find_torch, is_plain_tensor
 
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 64
@@ -28,7 +27,7 @@ _TENSOR = "torch."
 
 class PackedState:
     def __init__(self, state: Mapping[str, Any]) -> None:
-        import cloudpickle  # Slow to import, and only objects need it.
+        from . import portable  # Slow to import, and only objects need it.
 
         rest = copy.copy(state) if isinstance(state, dict) else dict(state)
         self._table: list[tuple[str, str, tuple[int, ...], int]] = []
@@ -40,7 +39,7 @@ class PackedState:
                 self._table.append((key, dtype, tuple(value.shape), end))
                 rest[key], end = None, _aligned(end + value.nbytes)
         try:
-            table, pickled = json.dumps(self._table).encode(), cloudpickle.dumps(rest)
+            table, pickled = json.dumps(self._table).encode(), portable.dumps(rest)
         except Exception as error:
             raise InvalidArgumentError(f"the state cannot be pickled: {error}") from None
         self._head = _LENGTHS.pack(len(table), len(pickled)) + table + pickled
@@ -68,7 +67,8 @@ def read_state(memory: Array) -> MutableMapping[str, Any]:
 def _view(elements: Array, dtype: str, shape: Any, offset: int) -> Any:
     if not dtype.startswith(_TENSOR):
         return np.ndarray(shape, dtype, elements, offset)
-    torch = sys.modules.get("torch") or import_module("torch")
+    if not (torch := find_torch()):
+        return np.ndarray(shape, dtype_named(dtype.removeprefix(_TENSOR)), elements, offset)
     kind, count = getattr(torch, dtype.removeprefix(_TENSOR)), math.prod(shape)
     return torch.frombuffer(elements, dtype=kind, count=count, offset=offset).view(shape)
 

@@ -29,6 +29,15 @@ class Surroundings(NamedTuple):
     concurrency: int = 1
     stateful: bool | None = None
     python: str = PYTHON
+    interpreter: str = ""
+    """The worker's, or with `requirements` what that is made from. "" is the caller's."""
+    requirements: Sequence[str] | None = None
+    packages_at: int = 0
+    """Where in `path` the folders of another environment belong."""
+
+    @property
+    def has_own_packages(self) -> bool:
+        return bool(self.interpreter) or self.requirements is not None
 
     @classmethod
     def read(cls, recipe: BinaryIO) -> Self:

@@ -1,8 +1,11 @@
 """PyTorch's tensors as plain memory. PyTorch is imported only to rebuild one.
 
+A process that has no PyTorch gets arrays in their place.
+
 Nothing here calls `Tensor.numpy` on a user's tensor, since that tensor could not be resized again.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -10,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..contract.elements import dtype_named
 from ..contract.types import Array
 
 _ARRAY_DTYPES = {f"torch.{dtype.name}": dtype.str for dtype in map(np.dtype, "?bBhHiIqQefdFD")}
@@ -25,6 +29,21 @@ class Span:
 
 class TensorContent(Span):
     """A tensor's elements in order."""
+
+
+def find_torch() -> Any:
+    """None if it is not installed."""
+    return sys.modules.get("torch") or _import_torch()
+
+
+@functools.cache
+def _import_torch() -> Any:
+    try:
+        return import_module("torch")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        return None
 
 
 def is_tensor(value: object) -> bool:
@@ -92,7 +111,8 @@ def shared_span(tensor: Any, is_shared: Callable[[int], bool]) -> Array | None:
 
 def copy_tensor(content: Any, device: str, dtype: str, shape: Sequence[int], *kind: bool) -> Any:
     """In memory of PyTorch's own, since no other can be resized."""
-    torch = import_module("torch")
+    if not (torch := find_torch()):
+        return np.ndarray(shape, dtype_named(dtype), content).copy()
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     tensor_bytes(tensor).data[:] = memoryview(content)
     return _of_kind(tensor if device == "cpu" else tensor.to(device), *kind)
@@ -101,7 +121,9 @@ def copy_tensor(content: Any, device: str, dtype: str, shape: Sequence[int], *ki
 def view_tensor(
     content: Any, strides: Sequence[int], dtype: str, shape: Sequence[int], *kind: bool
 ) -> Any:
-    torch = import_module("torch")
+    if not (torch := find_torch()):
+        size = (element := dtype_named(dtype)).itemsize
+        return np.ndarray(shape, element, content, 0, [stride * size for stride in strides])
     flat = torch.from_numpy(np.frombuffer(content, np.uint8)).view(getattr(torch, dtype))
     return _of_kind(flat.as_strided(shape, strides).detach(), *kind)
 

@@ -28,15 +28,19 @@ def chosen_path(address: Address | None) -> str | None:
     return _check_length(os.path.abspath(os.path.expanduser(path)))
 
 
-def default_path() -> str:
-    """This user's socket for this environment and release, in a directory of their own."""
-    user = os.geteuid()
+def runtime_directory() -> str:
+    """One that only this user can enter. It is made if it is missing."""
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     parent = runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir()
-    directory = os.path.abspath(f"{parent}/nnburst-{user}")
+    make_private_directory(directory := os.path.abspath(f"{parent}/nnburst-{os.geteuid()}"))
+    return directory
+
+
+def default_path() -> str:
+    """This user's socket for this environment and release, in a directory of their own."""
+    user, directory = os.geteuid(), runtime_directory()
     environment = os.fsencode(f"{os.path.realpath(sys.prefix)} {__version__}")
     path = f"{directory}/{hashlib.sha256(environment).hexdigest()[:8]}.sock"
-    make_private_directory(directory)
     try:
         owner = os.lstat(path).st_uid
     except FileNotFoundError:

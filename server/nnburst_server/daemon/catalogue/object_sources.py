@@ -1,17 +1,20 @@
 """A Python object's recipe, and whether the object suits another caller."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.names import replica_identity
+from nnburst_shared.objects.environments import UV_CHOICES
 from nnburst_shared.objects.reads import Reads, describe_change
 from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.paths import is_installed
 
 from ...backends import ModelFile
 from ...control import CALLERS_PYTHONPATH
+from ...system.processes import WANTED_ENVIRONMENT
 from ..supervision.launcher import ObjectHost
 from .object_states import ObjectStates
 from .object_variables import differing_variable
@@ -90,7 +93,8 @@ class ObjectSource(Source):
         )
 
     def differing_variable(self, other: "ObjectSource") -> str:
-        return differing_variable(self._variables, other._variables, self.reads)
+        also = () if self._surroundings.requirements is None else UV_CHOICES
+        return differing_variable(self._variables, other._variables, self.reads, also)
 
     def suits(self, other: "ObjectSource") -> bool:
         """Whether `other` would be built as this one was, as far as its building has got."""
@@ -127,8 +131,11 @@ class ObjectSource(Source):
         variables["PYTHONPATH"] = os.pathsep.join(usable)
         variables.pop(_POLLING, None)  # How a worker waits is for the driver to say.
         variables |= {name: value for name, value in os.environ.items() if name == _POLLING}
+        if (wanted := self._surroundings).has_own_packages:
+            variables[WANTED_ENVIRONMENT] = json.dumps([wanted.interpreter, wanted.requirements])
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-        return ObjectHost(self.caller.interpreter, encoded, self.reads.add)
+        may_install = wanted.requirements is not None
+        return ObjectHost(self.caller.interpreter, encoded, self.reads.add, may_install)
 
     def _suits_directory(self, other: "ObjectSource") -> bool:
         theirs, (matters, tried) = other._surroundings.directory, self.reads.directory

@@ -1,7 +1,7 @@
 """Which environment variables belong to an object's identity."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nnburst_shared.objects.reads import Reads
 from nnburst_shared.system.paths import is_installed
@@ -21,11 +21,13 @@ _INCIDENTAL = re.compile(
 )
 
 
-def differing_variable(ours: Mapping[str, str], theirs: Mapping[str, str], reads: Reads) -> str:
-    """The name of one that would make another object, or ""."""
+def differing_variable(
+    ours: Mapping[str, str], theirs: Mapping[str, str], reads: Reads, also: Collection[str]
+) -> str:
+    """The name of one that would make another object, or "". Those in `also` always count."""
     for name in sorted({name for name, _ in ours.items() ^ theirs.items()}):
         read = reads.variables.get(name)
-        is_seen = read or reads.has_listed_variables or _NATIVE.fullmatch(name)
+        is_seen = read or reads.has_listed_variables or _NATIVE.fullmatch(name) or name in also
         counts = (read and read.is_by_own_code) or (is_seen and not _INCIDENTAL.fullmatch(name))
         if counts and _value(ours, name, reads) != _value(theirs, name, reads):
             return name

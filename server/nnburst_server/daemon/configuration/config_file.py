@@ -111,6 +111,8 @@ _OF_AN_OBJECT = _OF_BOTH | {
     "concurrency": _count(limits.CONCURRENCY),
     "stateful": _SWITCH,
     "max_memory": _SIZE,
+    "python": _PATH,
+    "requirements": _Kind('an array such as ["transformers<5"]', (list, str), items=(str,)),
     "call_timeout": _SECONDS,
 }
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)

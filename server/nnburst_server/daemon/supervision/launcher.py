@@ -38,6 +38,8 @@ class ObjectHost(NamedTuple):
     environment: Mapping[bytes, bytes]
     note: Callable[[Record], None]
     """Gets what the worker has read."""
+    may_install: bool
+    """Whether it may wait for uv before it starts."""
 
 
 class Template(NamedTuple):

@@ -3,12 +3,15 @@
 import functools
 import inspect
 import os
+import sys
 import traceback
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.objects import hosting
+from nnburst_shared.objects.reads import FileRead, Record
 from nnburst_shared.objects.recipe import read_factory
 from nnburst_shared.objects.surroundings import PYTHON, Surroundings
 
@@ -27,14 +30,16 @@ _LONGEST_TRACEBACK = 7000
 def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
     with open(file.path, "rb") as recipe:
         surroundings = Surroundings.read(recipe)
-        if surroundings.python != PYTHON:
+        if surroundings.python != PYTHON and not surroundings.has_own_packages:
             raise InvalidArgumentError(
                 f"{file.label} was shared from Python {surroundings.python}, whose code does not "
                 f"run in {PYTHON}; share it again"
             )
         directories.move_to(surroundings.directory)
         first_directory = os.stat(os.curdir)
-        files = FileWatch(journal.add)
+        files = FileWatch(
+            journal.add if surroundings.requirements is None else _outside_cache(journal)
+        )
         sought = adopt(surroundings, files.note_module)
         try:
             with files.building(), watch_variables(journal.add, files.mention):
@@ -57,6 +62,16 @@ def build(file: ModelFile, loop: EventLoop, journal: Journal) -> HostedObject:
     if os.path.samestat(first_directory, os.stat(os.curdir)):
         directories.home = surroundings.directory
     return HostedObject(built, surroundings, journal.create_page())
+
+
+def _outside_cache(journal: Journal) -> Callable[[Record], None]:
+    """The requirements stand for the files of their environment, which may be made again."""
+
+    def add(record: Record) -> None:
+        if not (isinstance(record, FileRead) and record.path.startswith(sys.prefix + os.sep)):
+            journal.add(record)
+
+    return add
 
 
 def _find(name: str) -> Any:

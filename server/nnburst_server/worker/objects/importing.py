@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import cache_from_source, spec_from_file_location
 from types import ModuleType
@@ -10,18 +10,19 @@ from types import ModuleType
 import numpy
 
 from nnburst_shared.objects import children, scripts
+from nnburst_shared.objects.environments import OWN_PACKAGES
 from nnburst_shared.objects.reads import ModulesFound
-from nnburst_shared.objects.surroundings import Surroundings
+from nnburst_shared.objects.surroundings import PYTHON, Surroundings
 from nnburst_shared.system.paths import is_installed, module_files
 
 from ...control import CALLERS_PYTHONPATH
 
-_THIS_PRODUCT = "nnburst", "nnburst_server", "nnburst_shared"
-
 
 def adopt(surroundings: Surroundings, depends_on: Callable[[str], None]) -> set[str]:
     """`depends_on` is told of each file before it is read. Returns the names that are sought."""
-    sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
+    path, has_own_packages = surroundings.path, surroundings.has_own_packages
+    at = surroundings.packages_at if has_own_packages else len(path)
+    sys.path[:] = dict.fromkeys([*path[:at], *sys.path, *path[at:]])
     sys.argv[1:] = []
     if given := os.environ.pop(CALLERS_PYTHONPATH, ""):
         os.environ["PYTHONPATH"] = given
@@ -37,7 +38,7 @@ def adopt(surroundings: Surroundings, depends_on: Callable[[str], None]) -> set[
         ):
             sys.modules.pop(name, None)
     depends_on(numpy.__file__)
-    sys.meta_path.insert(0, finder := _Finder(surroundings.modules, depends_on))
+    sys.meta_path.insert(0, finder := _Finder(surroundings, depends_on))
     return finder.sought
 
 
@@ -50,9 +51,13 @@ def modules_found(surroundings: Surroundings, sought: set[str]) -> ModulesFound:
 
 
 class _Finder:
-    def __init__(self, own_modules: Mapping[str, str], depends_on: Callable[[str], None]) -> None:
+    def __init__(self, surroundings: Surroundings, depends_on: Callable[[str], None]) -> None:
         self.sought: set[str] = set()
-        self._own_modules = own_modules
+        self._has_own_packages = surroundings.has_own_packages
+        # An extension that was compiled for the caller's Python could crash another.
+        tag = f".cpython-{surroundings.python.replace('.', '')}-"
+        modules, is_same = surroundings.modules.items(), surroundings.python == PYTHON
+        self._own_modules = {name: file for name, file in modules if is_same or tag not in file}
         self._depends_on = depends_on
 
     def find_spec(
@@ -67,7 +72,7 @@ class _Finder:
         )
         spec = self._as_the_caller_has_it(name, next(filter(None, specs), None))
         package = name.partition(".")[0]
-        if spec and spec.has_location and spec.origin and package not in _THIS_PRODUCT:
+        if spec and spec.has_location and spec.origin and package not in OWN_PACKAGES:
             is_own = not is_installed(spec.origin)
             # An upgrade replaces a package's first file too.
             if is_own or (name == package and name not in sys.stdlib_module_names):
@@ -77,6 +82,8 @@ class _Finder:
         return spec
 
     def _as_the_caller_has_it(self, name: str, found: ModuleSpec | None) -> ModuleSpec | None:
+        if self._has_own_packages and found and is_installed(found.origin or ""):
+            return found  # Even if the caller has an editable copy of that package.
         file = self._own_modules.get(name)
         if file and not (found and found.origin == file):
             return spec_from_file_location(name, file) or found

@@ -127,8 +127,9 @@ class Packer:
             pickled, buffers = _CopyPickler().dumps(error)
         except Exception as cause:
             pickled, buffers, summary = b"", [], f"{summary} (it cannot be pickled: {cause})"
+        bases = [base.__name__ for base in type(error).__mro__ if base.__module__ == "builtins"]
         content = [bytearray(buffer.raw()) for buffer in buffers]
-        return RAISED, pickle.dumps((pickled, content, summary, text)), (), ()
+        return RAISED, pickle.dumps((pickled, content, bases, summary, text)), (), ()
 
     def _with_references(
         self,
