@@ -136,6 +136,8 @@ class WorkerProcess:
         if not self._judge:  # The launcher has its own limit.
             return
         is_starting = not self.started.done()
+        if is_starting and self._host and self._host.may_install:  # uv has its own limits too.
+            return
         signs = Signs(
             is_responsive=self._ping is None or self._ping.done(),
             is_loading=is_starting or self.loads_under_way > 0,
