@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import venv
 import warnings
 from importlib.resources import files
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -30,6 +32,12 @@ def use():
     np.testing.assert_array_equal(patched.run(None, EIGHT)[0], expected)
     with nnburst.share(lambda: np.arange(4)) as numbers:
         assert numbers.sum() == 6
+    with tempfile.TemporaryDirectory() as other:
+        venv.create(other, symlinks=True)
+        for part in Path(np.__file__).parents[1].glob("numpy*"):
+            (next(Path(other).glob("lib/*/site-packages")) / part.name).symlink_to(part)
+        with nnburst.share("numpy:arange", args=[4], python=other) as numbers:
+            assert numbers.sum() == 6
     nnburst.publish("reader", MODEL, max_batch=4)
     nnburst.update("reader", {"bias": 1000 * np.eye(10, dtype=np.float32)[3]})
     with nnburst.load("reader") as reader:
