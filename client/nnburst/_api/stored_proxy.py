@@ -1,17 +1,22 @@
 """A proxy as plain data, for its pickle."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.system.address import chosen_path
 from nnburst_shared.system.paths import is_installed
 
 from .. import hal
+from .._calls import ray_transfer
 from .._calls.load_spec import LoadSpec
 from .._calls.resilient_object import Ingredients, ResilientObject
 from .object_handle import ObjectHandle
 
 _FORMAT = 3
+_SECONDS_BETWEEN_TASKS = 60
+"""Ray ends a worker that is idle or has used a GPU, and the next one is to find the object."""
 
 
 def dump(handle: ObjectHandle) -> tuple[Any, ...]:
@@ -21,6 +26,8 @@ def dump(handle: ObjectHandle) -> tuple[Any, ...]:
         source, (files, checksums) = tuple(shared.spec.source), shared.ingredients
         # A pickle holds no variable, since some are secrets. And it must outlast an upgrade.
         spec = vars(shared.spec) | {"source": source if shared.spec.followed else source[:-1]}
+        origin = shared.origin_for_pickle
+        spec["origin"] = origin and tuple(origin)
         own_files = [file for file in files if not is_installed(file[0])]
         replicas.append((spec, shared.changed_page, own_files, checksums))
     is_name = bool(handle.callers[0].shared.spec.followed)
@@ -35,15 +42,25 @@ def load(version: int, *state: Any) -> ObjectHandle:
     )
     kind = hal.FollowedName if is_name else hal.PythonObject
     objects = [
-        ResilientObject(
-            LoadSpec(**spec | {"source": kind(*spec["source"])}), changed, Ingredients(*read)
-        )
+        ResilientObject(_spec_here(spec, kind(*spec["source"])), changed, Ingredients(*read))
         for spec, changed, *read in replicas
     ]
     handle = ObjectHandle(objects, timeout, call_timeout)
     if "batched" in facts:  # Otherwise the first use asks the worker.
         handle.use_facts(facts)
     return handle
+
+
+def _spec_here(stored: dict[str, Any], source: hal.PythonObject | hal.FollowedName) -> LoadSpec:
+    """On another node of a Ray cluster, the object is that node's own."""
+    spec = replace(LoadSpec(**stored), source=source, origin=None)
+    origin = stored.get("origin") and ray_transfer.Origin(*stored["origin"])
+    node = ray_transfer.current_node()
+    if not origin or node in (None, origin.node):
+        # It keeps such an origin, in case it is sent on from here.
+        return replace(spec, origin=origin) if origin and origin.must_stay and node else spec
+    engine = spec.engine | {"keep": max(spec.engine.get("keep", 0), _SECONDS_BETWEEN_TASKS)}
+    return replace(spec, address=chosen_path(None), engine=engine, origin=origin)
 
 
 def _from_earlier_format(

@@ -43,7 +43,7 @@ class LoadSpec:
         return vars(self) | {
             "source": str(self.source) if is_served else self.source,
             "is_served": is_served,
-            "origin": origin and tuple(origin),
+            "origin": origin and (origin.node, origin.reference),
         }
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Lets a Model that Ray carries to another node find its content there."""
+"""Lets a Model or a proxy that Ray carries to another node find its content there."""
 
 import os
 import sys
@@ -20,6 +20,8 @@ class Origin(NamedTuple):
     node: str
     reference: bytes
     """A pickled reference to the model's files in the object store, or b""."""
+    must_stay: bool = False
+    """Whether it is an object that has something to lose."""
 
 
 def current_node() -> str | None:

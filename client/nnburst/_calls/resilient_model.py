@@ -153,7 +153,8 @@ class ResilientPreparedModel:
         if not spec.digest or prepared.version:
             self.spec = replace(spec, digest=prepared.digest)
             self.files = ray_transfer.ModelFiles(prepared.paths)
-        if spec.origin and not self._is_kept_for_ray and ray_transfer.is_in_worker():
+        may_be_kept = spec.origin and not (spec.origin.must_stay or self._is_kept_for_ray)
+        if may_be_kept and ray_transfer.is_in_worker():
             _keep_loaded(spec, deadline)
 
 
@@ -162,8 +163,9 @@ def interface_of(prepared: hal.PreparedModel) -> Interface:
 
 
 def _keep_loaded(spec: LoadSpec, deadline: int | None) -> None:
-    """Ray unpickles a Model for each task. Its worker process holds the model in between."""
-    key = repr((spec.digest, spec.address, spec.device, spec.engine))
+    """Ray unpickles a Model or a proxy for each task. Its worker holds the model in between."""
+    content = spec.digest or spec.followed or getattr(spec.source, "identity", None)
+    key = repr((content, spec.address, spec.device, spec.engine))
     kept = _kept_for_ray.pop(key, None)
     if not kept or not kept.is_connected:
         kept = ResilientPreparedModel(spec, is_kept_for_ray=True)

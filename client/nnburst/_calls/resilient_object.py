@@ -21,6 +21,7 @@ from nnburst_shared.objects.status_page import (
 from nnburst_shared.objects.surroundings import Surroundings
 
 from .. import hal
+from . import ray_transfer
 from .load_spec import LoadSpec
 from .resilient_model import ResilientPreparedModel
 
@@ -74,6 +75,18 @@ class ResilientObject(ResilientPreparedModel):
         return self._changed_elsewhere
 
     @property
+    def origin_for_pickle(self) -> ray_transfer.Origin | None:
+        """Its node in a Ray cluster."""
+        if (origin := self.spec.origin) and origin.must_stay:
+            return origin
+        if not (node := ray_transfer.current_node()):
+            return None
+        is_stateful = getattr(self.spec.source, "terms", {}).get("stateful") == "True"
+        is_updated = self.page and self.page.words[HAS_UPDATES]
+        must_stay = bool(self.changed_page or is_stateful or is_updated)
+        return ray_transfer.Origin(node, b"", must_stay)
+
+    @property
     def is_replaced(self) -> bool:
         """Whether its name has moved on. It serves only open streams and parts from then on."""
         return bool((page := self.page) and 0 < self._follower <= page.words[REPLACED_UP_TO])
@@ -111,6 +124,15 @@ class ResilientObject(ResilientPreparedModel):
     def report_loss(self) -> None:
         """For a loss that has reached only a background thread."""
         self._lost_states = [None]
+
+    def _prepare(self, deadline: int | None) -> None:
+        origin = self.spec.origin
+        if origin and origin.must_stay and ray_transfer.current_node() not in (None, origin.node):
+            raise InvalidArgumentError(
+                f"the object has state that only its own Ray node has ({origin.node}); run the "
+                "task there, or share the object with stateful=False if no call changes it"
+            )
+        super()._prepare(deadline)
 
     def _check_ingredients(self) -> None:
         files, checksums = self.ingredients
