@@ -19,11 +19,14 @@ import pytest
 import nnburst
 from tests.support import real_models
 from tests.support.drivers import PLUGIN, ROOT, client
+from tests.support.environments import uv_cache
 from tests.support.needs import IN_CI, need, need_hub_model, need_opencl
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 PAGES = [ROOT / "README.md", *GUIDES, *sorted((ROOT / "docs").glob("*.md"))]
-HEAVY = re.compile("sentence_transformers|import torch|distilgpt2/|language_model|answer_service")
+HEAVY = re.compile(
+    "sentence_transformers|import torch|distilgpt2/|language_model|answer_service|requirements="
+)
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
@@ -54,12 +57,14 @@ def provide(page, folder):
         need(module not in text or find_spec(module), module)
     for program in "curl", "jq":
         need(f"{program} " not in text or shutil.which(program), program)
+    if "requirements=" in text:
+        uv_cache()
     if '"opencl"' in text:
         need_opencl()
     if "minilm" in text.lower():
         need(path := real_models.minilm(download=IN_CI), "MiniLM")
         (folder / "minilm.onnx").symlink_to(path)
-    if re.search("language_model|answer_service", text):
+    if re.search("language_model|answer_service|requirements=", text):
         need(find_spec("transformers"), "transformers")
         need_hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     if "distilgpt2/" in text:
