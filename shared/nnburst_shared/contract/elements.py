@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +13,7 @@ from .types import Array, Shape
 
 STRING = np.dtype(object)
 ALIGNMENT = 64
+IS_NUMPY_1 = np.__version__.startswith("1.")
 _LENGTH = struct.Struct("<I")
 
 
@@ -36,6 +38,15 @@ def byte_size(dtype: np.dtype[Any], shape: Shape) -> int:
 def is_foreign(dtype: np.dtype[Any]) -> bool:
     """Whether it is one of the types that NumPy lacks, such as bfloat16."""
     return dtype.type.__module__ != "numpy"
+
+
+def array_of(numbers: Sequence[Any], dtype: np.dtype[Any]) -> Array:
+    """Raises OverflowError for an integer that does not fit. NumPy 1 would wrap it around."""
+    if IS_NUMPY_1 and dtype.kind in "iu" and numbers:
+        for number in min(numbers), max(numbers):
+            if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+                raise OverflowError(f"Python integer {number} out of bounds for {dtype}")
+    return np.array(numbers, dtype)
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:

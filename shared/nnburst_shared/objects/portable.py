@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..contract.elements import IS_NUMPY_1
 from ..contract.errors import InvalidArgumentError
 from ..contract.types import Array
 from .environments import LENT_CLOUDPICKLE, is_lent
@@ -22,7 +23,7 @@ from .tensors import find_torch
 
 cloudpickle: Any = import_module(LENT_CLOUDPICKLE if is_lent() else "cloudpickle")
 
-_NUMPY_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+_NUMPY_CORE = "numpy.core" if IS_NUMPY_1 else "numpy._core"
 _MODULES_HERE = {
     "cloudpickle.": f"{cloudpickle.__name__}.",
     f"{LENT_CLOUDPICKLE}.": f"{cloudpickle.__name__}.",

@@ -5,10 +5,8 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nnburst_shared.contract import shapes
-from nnburst_shared.contract.elements import name_of
+from nnburst_shared.contract.elements import array_of, name_of
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import UNKNOWN, Interface, OutputShape, Shape, TensorSpec
 
@@ -166,6 +164,6 @@ def _packed(tensor: pb.ModelInferRequest.InferInputTensor, spec: TensorSpec) -> 
         return b"".join(struct.pack("<I", len(value)) + value for value in values)
     steps = (values[start : start + _VALUES_AT_ONCE] for start in range(0, count, _VALUES_AT_ONCE))
     try:
-        return b"".join(np.array(step, spec.dtype).tobytes() for step in steps)
+        return b"".join(array_of(step, spec.dtype).tobytes() for step in steps)
     except OverflowError as error:
         raise InvalidArgumentError(f"input {spec.name!r}: {error}") from None

@@ -9,7 +9,13 @@ import numpy as np
 from google.protobuf.message import Message
 
 from nnburst_shared.contract import limits, strict_json
-from nnburst_shared.contract.elements import STRING, decode_strings, dtype_named, encode_strings
+from nnburst_shared.contract.elements import (
+    STRING,
+    array_of,
+    decode_strings,
+    dtype_named,
+    encode_strings,
+)
 from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
 from nnburst_shared.contract.suggestions import suggestion
 from nnburst_shared.contract.types import UNKNOWN, Interface
@@ -216,6 +222,6 @@ def _packed(data: list[Any], tensor: pb.ModelInferRequest.InferInputTensor, what
         return encode_strings(np.array(data, STRING))
     try:
         with np.errstate(over="raise"):
-            return np.array(data, dtype).tobytes()
+            return array_of(data, dtype).tobytes()
     except (OverflowError, FloatingPointError, TypeError):
         raise InvalidArgumentError(f"{what} has a value too large for {tensor.datatype}") from None
