@@ -86,6 +86,12 @@ def test_streams_and_batches_work_and_tensors_arrive_as_arrays(guest, gate, driv
     assert max(row["batch_sizes"]) > 1
 
 
+def test_an_update_with_tensors_reaches_it_as_arrays(share, other, name, driver):
+    torch, shared = need_module("torch"), share(Guest, name=name, python=other)
+    nnburst.update(name, {"w": torch.ones(2, 3, dtype=torch.half)}, address=driver.address)
+    np.testing.assert_array_equal(shared.state["w"], np.ones((2, 3), np.half), strict=True)
+
+
 def test_it_hears_that_its_caller_has_left(guest, other, driver):
     keywords = {"python": other, "batched": ["sums"], "address": driver.address}
     with nnburst.share(Guest, call_timeout=0.2, **keywords) as hasty:
