@@ -10,6 +10,7 @@ from . import (
     cuda,
     cuda_bert,
     curves,
+    environments,
     failures,
     gpu,
     graphs,
@@ -56,6 +57,7 @@ PARTS = {
 }
 OTHER_PARTS = {
     "curves": curves.throughput_by_clients,
+    "environments": environments.across_environments,
     "budget": life_cycle.tight_budget,
     "share-peers": sharing_peers.sentence_encoder,
     "scaling-apart": scaling.from_another_session,

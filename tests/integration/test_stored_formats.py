@@ -1,7 +1,7 @@
 """Each stored format opens, from a sample that an earlier commit wrote. Never write one again.
 
 04fe084 wrote model1, graph and cache1, d4762ef wrote cache1-graph, 2e42196 wrote model2, proxy1
-and proxy2, and the commit that added proxy3 wrote it.
+and proxy2, and the commits that added proxy3 and names1 wrote those. In names1, words stand for paths.
 Their driver's socket and `served.onnx`, which adds 1, lay in `_WRITTEN_IN`.
 """
 
@@ -58,6 +58,23 @@ def test_a_pickled_proxy(unpickle, sample):
         pytest.skip("its factory opens only under the Python that pickled it")
     with unpickle(sample) as counter, pickle.loads(pickle.dumps(counter)) as again:
         assert counter.most_common() == again.most_common() == [("a", 2), ("b", 1)]
+
+
+def test_the_names_of_a_dead_driver(folder):
+    shutil.copytree(SAMPLES / "names1", folder, dirs_exist_ok=True)
+    (folder / "driver.sock.names").mkdir(0o700)
+    for record in (folder / "records").iterdir():
+        text = record.read_text().replace("FOLDER", str(folder)).replace("ROOT", str(ROOT))
+        (folder / "driver.sock.names" / record.name).write_text(
+            text.replace("PYTHON", sys.executable)
+        )
+    with Driver(folder) as driver:
+        for name, added in ("single", 2), ("external", 1):
+            with nnburst.load(name, address=driver.address) as model:
+                assert (model.run([0, 0, 0, 0])["y"][0], model.version) == (added, added)
+        if sys.version_info[:2] == (3, 11):  # A factory opens only under the Python that stored it.
+            with nnburst.share(name="object", address=driver.address) as weights:
+                assert weights.values() == [3] * 3
 
 
 @pytest.mark.parametrize("feature_level", [7, 8])
