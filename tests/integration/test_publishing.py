@@ -178,9 +178,10 @@ def test_a_version_outlives_its_files(
     # One more folder keeps the name for the next daemon.
     eventually(lambda: len(list(temporary.glob("nnburst-version-*"))) == 1 + has_external_weights)
     own.kill()
-    own.start()
-    assert answer(model) == 4
-    own.kill()
+    if not is_served:  # A served file that has changed takes its name back.
+        own.start()
+        assert answer(model) == 4
+        own.kill()
     shutil.rmtree(f"{own.path}.names")
     start_driver(prefix=["env", f"TMPDIR={temporary}"])
     assert not list(temporary.glob("nnburst-version-*"))
