@@ -61,23 +61,31 @@ class Launcher:
             self._watch(self._await_template, template, partial(_wait, template.pid))
 
     def start_model_worker(
-        self, arguments: Sequence[str | int], tables: Sequence[int], is_one_of_several: bool
+        self,
+        arguments: Sequence[str | int],
+        tables: Sequence[int],
+        output: int,
+        is_one_of_several: bool,
     ) -> Child:
         """An executed worker dies with the thread that calls this, so the thread must stay."""
         with self._lock:
             forked = (
-                self._fork([is_one_of_several, "model", *arguments], tables)
+                self._fork([is_one_of_several, "model", *arguments], tables, output)
                 if self._may_fork
                 else None
             )
-            return forked or self._execute(["model", *arguments], tables, _model_environment())
+            return forked or self._execute(
+                ["model", *arguments], tables, output, _model_environment()
+            )
 
     def start_object_worker(
-        self, arguments: Sequence[str | int], tables: Sequence[int], host: ObjectHost
+        self, arguments: Sequence[str | int], tables: Sequence[int], output: int, host: ObjectHost
     ) -> Child:
         """It is always executed, since libraries read the environment as they are imported."""
         with self._lock:
-            return self._execute(["object", *arguments], tables, host.environment, host.interpreter)
+            return self._execute(
+                ["object", *arguments], tables, output, host.environment, host.interpreter
+            )
 
     def collect_orphans(self) -> None:
         """The daemon also adopts the processes that its workers leave behind."""
@@ -96,12 +104,14 @@ class Launcher:
         self._may_fork = False
         self._end_template()
 
-    def _fork(self, arguments: Sequence[str | int], tables: Sequence[int]) -> Child | None:
+    def _fork(
+        self, arguments: Sequence[str | int], tables: Sequence[int], output: int
+    ) -> Child | None:
         near, far = Pipe()
         with suppress(EOFError, OSError):
             with far:
                 requests = (self._template or self._start_template()).requests
-                descriptors = sys.stdout.fileno(), sys.stderr.fileno(), far.fileno(), *tables
+                descriptors = output, output, far.fileno(), *tables
                 socket.send_fds(requests, [json.dumps(arguments).encode()], descriptors)
             if near.poll(_FORK_SECONDS):
                 self._awaited.add(pid := near.recv())
@@ -115,6 +125,7 @@ class Launcher:
         self,
         arguments: Sequence[str | int],
         tables: Sequence[int],
+        output: int,
         environment: Mapping[bytes, bytes],
         python: str = sys.executable,
     ) -> Child:
@@ -122,7 +133,7 @@ class Launcher:
         with far:
             descriptors = far.fileno(), *tables
             arguments = *arguments, *descriptors
-            process = _run_worker_module(arguments, descriptors, environment, python)
+            process = _run_worker_module(arguments, descriptors, environment, python, output)
         self._awaited.add(process.pid)
         return Child(process.pid, near, partial(self._collect, process.pid, process.wait))
 
@@ -182,10 +193,13 @@ def _run_worker_module(
     descriptors: Sequence[int],
     environment: Mapping[bytes, bytes],
     python: str = sys.executable,
+    output: int | None = None,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [python, "-P", "-m", "nnburst_server.worker", *map(str, arguments)],
         stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
         pass_fds=descriptors,
         # A terminal's Ctrl-C is for the daemon to handle. A new session would also be a new
         # scheduling group, in which hand-offs cost twice as much.
