@@ -71,6 +71,8 @@ def test_constants():
     facts |= {"MOST_RANK": RANK, "BUCKETS": latencies.BUCKETS}
     facts["sizeof(Record)"] = running_calls._RECORD.size
     facts["offsetof(Record, length)"] = 8 * running_calls.LENGTH_AT
+    facts["offsetof(Record, began)"] = 8 * running_calls.BEGAN_AT
+    facts["offsetof(Record, method)"] = 8 * running_calls.METHOD_AT
     assert_in_c("loop.h", facts)
 
 

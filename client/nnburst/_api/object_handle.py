@@ -63,12 +63,14 @@ class ObjectHandle:
                 f"{self.label} is used while its own worker imports its module; use it in a "
                 'function, or under `if __name__ == "__main__":`'
             )
-        if job := self._building:
-            while not job.wait(None):
-                pass
-            self._building = None  # After a failure, the next use tries again.
-            job.raise_error()
-        self._prepare(deadline_after(self.timeout))
+        specs: list[Any] = [caller.shared.spec for caller in self.callers]
+        with hal.showing_progress([spec.source for spec in specs], specs[0].address):
+            if job := self._building:
+                while not job.wait(None):
+                    pass
+                self._building = None  # After a failure, the next use tries again.
+                job.raise_error()
+            self._prepare(deadline_after(self.timeout))
         self._adapt()
 
     def use_facts(self, facts: dict[str, Any]) -> None:

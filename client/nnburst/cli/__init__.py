@@ -10,7 +10,7 @@ from nnburst_shared.contract import serve_options
 from nnburst_shared.contract.errors import Error
 
 from ..hal._launch import DAEMON_COMMAND
-from . import bench, conformance, control, inspection, names, run
+from . import bench, conformance, control, inspection, logs, names, run
 
 
 def main() -> int:
@@ -54,6 +54,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         ),
         ("unpublish", "take a name away", names.unpublish, names.add_name),
         ("status", "show the driver's devices and models", control.status, control.add_options),
+        ("logs", "show what the driver or a model has printed", logs.logs, logs.add_options),
         ("stop", "stop the driver once its running calls end", control.stop, None),
         ("bench", "time each transport beside the engine", bench.bench, bench.add_options),
         ("conformance", "run HAL test vectors", conformance.conformance, conformance.add_options),

@@ -8,7 +8,8 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -16,11 +17,13 @@ from nnburst_shared.contract import strict_json
 from nnburst_shared.contract.errors import (
     DeadObjectError,
     DeviceUnavailableError,
+    Error,
+    InvalidArgumentError,
     MissedDeadlineError,
 )
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import driver_folders
-from nnburst_shared.system.address import socket_path
+from nnburst_shared.system.address import running_drivers, socket_path
 from nnburst_shared.system.clock import deadline_after
 from nnburst_shared.system.lockfile import LockFile
 
@@ -29,9 +32,9 @@ from ..hal._rpc import Rpc
 from ..hal._session import ClientSession
 from .table import print_table, printable
 
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS, _GREETING_SECONDS = 5, 2
 _WATCH_SECONDS = 1.0
-_MOST_PIDS = 8
+_MOST_PIDS, _MOST_METHODS = 8, 3
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _COLUMNS = (
     "name",
@@ -41,6 +44,8 @@ _COLUMNS = (
     "version",
     "memory",
     "clients",
+    "running",
+    "waiting",
     "bursts",
     "executions",
     "per_second",
@@ -57,6 +62,7 @@ _COLUMNS = (
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--all", action="store_true", help="show every driver of this user")
     parser.add_argument("--watch", action="store_true", help="show it anew every second")
 
 
@@ -66,6 +72,7 @@ def read_status(path: str) -> dict[str, Any]:
     return {
         **_fields(reply),
         "log": os.fsdecode(reply.log) or None,
+        "environment": os.fsdecode(reply.environment) or None,
         "listen": reply.listen or None,
         "http": reply.http or None,
         "metrics": reply.metrics or None,
@@ -85,6 +92,9 @@ def read_status(path: str) -> dict[str, Any]:
                 "version": model.version or None,
                 "options": json.loads(model.options_json or "{}"),
                 "client_pids": list(model.client_pids),
+                "running": [
+                    {"method": c.method or None, "seconds": c.seconds} for c in model.running
+                ],
                 "placement": dict(model.placement),
                 "batch_sizes": dict(sorted(model.batch_sizes.items())),
                 "ran_alone": dict(Counter(dict(model.ran_alone)).most_common()),
@@ -95,26 +105,78 @@ def read_status(path: str) -> dict[str, Any]:
 
 
 def status(arguments: argparse.Namespace) -> None:
-    path = socket_path(arguments.address)
-    found = read_status(path)
+    if arguments.all and arguments.address:
+        raise InvalidArgumentError("--all shows every driver; leave out either it or --address")
+    path = "" if arguments.all else socket_path(arguments.address)
+
+    def read() -> list[dict[str, Any]]:
+        return _read_all() if arguments.all else [read_status(path)]
+
+    drivers = read()
     while True:
         if arguments.watch and sys.stdout.isatty() and not arguments.json:
             print(_CLEAR_SCREEN, end="")
         if arguments.json:
+            found = {"drivers": drivers} if arguments.all else drivers[0]
             print(strict_json.dumps(found, indent=None if arguments.watch else 2), flush=True)
         else:
-            _show(copy.deepcopy(found))
+            _show_all(copy.deepcopy(drivers))
         if not arguments.watch:
             return
-        before, began = found, time.monotonic()
+        counts = {(m["name"], m["worker_pid"]): m["executions"] for m in _models(drivers)}
+        began = time.monotonic()
         time.sleep(_WATCH_SECONDS)
-        found = read_status(path)
-        counts = {(m["name"], m["worker_pid"]): m["executions"] for m in before["models"]}
-        for model in found["models"]:
+        for model in _models(drivers := read()):
             calls = model["executions"] - counts.get(
                 (model["name"], model["worker_pid"]), model["executions"]
             )
             model["per_second"] = round(calls / (time.monotonic() - began))
+
+
+def _models(drivers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [model for driver in drivers for model in driver.get("models", ())]
+
+
+def _read_all() -> list[dict[str, Any]]:
+    """A driver that does not answer has only its `address` and an `error`."""
+
+    def read(private: str, path: str) -> dict[str, Any]:
+        found: dict[str, Any] = {"address": f"unix:{path}"}
+        try:
+            # A status may take seconds. Any driver refuses this at once, unless it is stuck.
+            with closing(Rpc(private)) as rpc, suppress(InvalidArgumentError):
+                request = pb.OpenSessionRequest(lease_ns=-2)
+                rpc.call(
+                    "IDriver/openSession",
+                    request,
+                    pb.OpenSessionReply,
+                    deadline_after(_GREETING_SECONDS),
+                )
+            return read_status(private) | found
+        except DeadObjectError:
+            return {}
+        except MissedDeadlineError:
+            return found | {
+                "error": f"it did not answer in {_GREETING_SECONDS} s; is it suspended?"
+            }
+        except Error as error:
+            return found | {"error": str(error)}
+
+    drivers = running_drivers()
+    with ThreadPoolExecutor(max(1, len(drivers))) as threads:
+        answers = filter(None, threads.map(read, drivers, drivers.values()))
+        return sorted(answers, key=lambda driver: driver["address"])
+
+
+def _show_all(drivers: list[dict[str, Any]]) -> None:
+    if not drivers:
+        print("no drivers", flush=True)
+    for place, driver in enumerate(drivers):
+        print("\n" * bool(place), end="")
+        if "error" in driver:
+            print(printable(f"nnburst at {driver['address']}: {driver['error']}"), flush=True)
+        else:
+            _show(driver)
 
 
 def _show(found: dict[str, Any]) -> None:
@@ -123,7 +185,7 @@ def _show(found: dict[str, Any]) -> None:
         f"feature level {found['feature_level']}, polling {'on' if found['polling'] else 'off'}, "
         f"clients: {found['clients']}"
     )
-    for name in "log", "listen", "http", "metrics":
+    for name in "environment", "log", "listen", "http", "metrics":
         if found[name]:
             print(f"{name}: {printable(found[name])}")
     print()
@@ -135,7 +197,8 @@ def _show(found: dict[str, Any]) -> None:
         requests = sum(size * count for size, count in sizes.items())
         model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
         model["memory"] = f"{model['memory_bytes'] / 1e6:.0f} MB" if model["memory_bytes"] else None
-        model["clients"] = _listed(model["client_pids"])
+        model["clients"] = _listed(model["client_pids"], _MOST_PIDS)
+        model["running"] = _summed_up(model["running"])
         model["options"] = (
             " ".join(f"{k}={json.dumps(v)}" for k, v in model["options"].items()) or None
         )
@@ -190,9 +253,21 @@ def _reaching(path: str) -> Iterator[int | None]:
         ) from None
 
 
-def _listed(pids: list[int]) -> str | None:
-    others = f",+{len(pids) - _MOST_PIDS}" if len(pids) > _MOST_PIDS else ""
-    return ",".join(map(str, pids[:_MOST_PIDS])) + others or None
+def _listed(items: Sequence[object], most: int) -> str | None:
+    others = f",+{len(items) - most}" if len(items) > most else ""
+    return ",".join(map(str, items[:most])) + others or None
+
+
+def _summed_up(running: list[dict[str, Any]]) -> str | None:
+    """Each method with its number of calls, and the age of the oldest."""
+    ages: dict[str, list[float]] = {}
+    for call in running:
+        ages.setdefault(call["method"] or "run", []).append(call["seconds"])
+    shown = [
+        f"{method}{f'*{len(found)}' * (len(found) > 1)}:{_duration(max(found))}"
+        for method, found in ages.items()
+    ]
+    return _listed(shown, _MOST_METHODS)
 
 
 def _duration(seconds: float) -> str:

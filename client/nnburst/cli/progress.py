@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from time import monotonic
 
 from nnburst_shared.system.closing import Closing
-
-from .table import printable
+from nnburst_shared.system.terminal import (
+    ERASE_LINE,
+    QUIET_SECONDS,
+    is_terminal,
+    live_line,
+    printable,
+)
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0
-_QUIET_SECONDS = 1.0
-_ERASE_LINE = "\r\x1b[K"
 
 
 class Progress(Closing):
@@ -20,7 +23,7 @@ class Progress(Closing):
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
-        self._due = monotonic() + _QUIET_SECONDS
+        self._due = monotonic() + QUIET_SECONDS
 
     def show(self, text: str) -> None:
         if monotonic() >= self._due:
@@ -35,17 +38,25 @@ class Progress(Closing):
         self._write("", end="")
 
     def _write(self, text: str, end: str) -> None:
-        print(_ERASE_LINE * self._is_terminal + text, end=end, file=sys.stderr, flush=True)
+        print(ERASE_LINE * self._is_terminal + text, end=end, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def while_preparing(model: str) -> Iterator[None]:
     began, done = monotonic(), threading.Event()
 
+    def describe() -> str:
+        return f"preparing {printable(model)}: {monotonic() - began:.0f} s"
+
+    if is_terminal():
+        with live_line(describe):
+            yield
+        return
+
     def tick() -> None:
         with Progress() as progress:
             while not done.wait(_TERMINAL_SECONDS):
-                progress.show(f"preparing {printable(model)}: {monotonic() - began:.0f} s")
+                progress.show(describe())
 
     ticker = threading.Thread(target=tick)
     ticker.start()

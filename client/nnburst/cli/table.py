@@ -1,9 +1,6 @@
 from collections.abc import Sequence
 
-
-def printable(value: object) -> str:
-    """Escapes what a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+from nnburst_shared.system.terminal import printable as printable
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -26,6 +26,7 @@ from nnburst_shared.system.clock import deadline_after
 
 from ._buffer import Buffer
 from ._builder import ModelBuilder
+from ._building import showing_progress
 from ._burst import Burst, Execution
 from ._connection import Connection, connect
 from ._device import Cache, Device, Role
@@ -77,5 +78,6 @@ __all__ = [
     "connect",
     "deadline_after",
     "resolve_source",
+    "showing_progress",
     "tensor",
 ]

@@ -31,6 +31,7 @@ from nnburst_shared.system.clock import check_deadline, check_keep
 from nnburst_shared.system.paths import portable_path
 
 from ._buffer import Buffer
+from ._building import showing_progress
 from ._model_sender import ModelSender, NeedsContentError
 from ._prepared_model import PreparedModel
 from ._session import ClientSession
@@ -206,7 +207,11 @@ class Device:
             return reply.version
 
         sender = ModelSender(threads, options, signature, max_batch, state, pad)
-        return sender.send(model, publish)
+        if not isinstance(model, PythonObject):
+            return sender.send(model, publish)
+        replicas = [FollowedName(name, replica=number) for number in range(model.replicas)]
+        with showing_progress(replicas, self._session.rpc.path):
+            return sender.send(model, publish)
 
     def prepare_model_from_cache(
         self, cache: Cache, *, deadline: int | None = None

@@ -18,8 +18,8 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.contract.handshake import ADDRESS_IN_USE, ON_DEMAND, READY
 from nnburst_shared.contract.sizes import parse_size
 from nnburst_shared.proto import hal_pb2 as pb
-from nnburst_shared.system import waiting
-from nnburst_shared.system.address import log_path
+from nnburst_shared.system import log_files, waiting
+from nnburst_shared.system.address import make_private_directory
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ._session import ClientSession
@@ -83,7 +83,8 @@ def _pause(deadline: int | None) -> None:
 
 def _start(path: str, deadline: int | None) -> None:
     """Returns once a driver listens, or has been found to hold the address already."""
-    log = Path(log_path(path))
+    make_private_directory(log_files.folder_of(path))
+    (log := Path(log_files.drivers_log(path))).touch(0o600)
     options = [f"--address={path}", f"--idle-exit={_IDLE_SECONDS}", ON_DEMAND]
     if memory := os.environ.get(_MEMORY_VARIABLE):
         options.append(f"--memory={parse_size(memory, _MEMORY_VARIABLE)}")

@@ -20,6 +20,7 @@ DEMAND_TABLE_BYTES = 16 << 10
 """Of the memory in which the workers of a driver tell one another their load."""
 CALLERS_PYTHONPATH = "_NNBURST_PYTHONPATH"
 """An object's worker starts with a PYTHONPATH of the daemon's making, and then takes this one."""
+LOG_FORMAT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
 WARMING_SECONDS = 10.0
 """The longest that a new version's first run is waited for."""
 
@@ -289,6 +290,6 @@ class Report:
 
 
 def start_logging(level: str | int) -> None:
-    """The daemon and its workers share stderr, so they share a format."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+    """The daemon and its workers share a log, so they share a format."""
+    logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("nnburst_server").setLevel(level.upper() if isinstance(level, str) else level)

@@ -1,11 +1,13 @@
 """The daemon's state, and its housekeeping."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 from nnburst_shared.contract import defaults
 from nnburst_shared.system import driver_folders, ownership
+from nnburst_shared.system.address import ADDRESS_LINK, PRIVATE_SOCKET
 
 from .address_claim import AddressClaim
 from .catalogue.models import Catalogue
@@ -17,6 +19,7 @@ from .clients.sessions import Sessions
 from .supervision.devices import Devices
 from .supervision.hangs import HangLimit
 from .supervision.launcher import Launcher
+from .supervision.logs import Logs
 from .supervision.workers import Workers
 
 
@@ -28,20 +31,23 @@ class Driver:
         hang_timeout: float | None,
         threads: int,
         launcher: Launcher,
+        logs: Logs,
     ) -> None:
         self.address = address
         self.lowered_limits: dict[int, int] = {}
         self.feature_level = feature_level
         self.given_hang_timeout = hang_timeout
-        self.log_path = self.listen_address = self.http_address = self.metrics_address = ""
+        self.logs = logs
+        self.listen_address = self.http_address = self.metrics_address = ""
         self.stop_requested = threading.Event()
         self._changed = threading.Condition()
         self._claim = ownership.claim()
-        self.private_socket = f"{self._claim.path}-grpc"
+        self.private_socket = self._claim.path + PRIVATE_SOCKET
+        os.symlink(address.path, self._claim.path + ADDRESS_LINK)  # For `status --all`.
         self.sessions = Sessions()
         self.fences = Fences()
         self.lifelines = Lifelines(f"{self._claim.path}-lifeline", self.sessions)
-        self.workers = Workers(self._claim.path, threads, launcher, self._on_worker_exit)
+        self.workers = Workers(self._claim.path, threads, launcher, logs, self._on_worker_exit)
         self.devices = Devices(self.workers)
         self.models = Catalogue(self.workers, self._changed)
         self.names = Names(self.models, StoredNames(address))
@@ -64,6 +70,7 @@ class Driver:
             self.models.budget.tick,
             self.names.retry_mended_files,
             self.names.stored.repair,
+            self.logs.tend,
             ownership.sweep,
         ]
 

@@ -14,7 +14,6 @@ from time import monotonic
 from nnburst_shared.contract import handshake
 from nnburst_shared.contract.errors import Error, os_errors
 from nnburst_shared.system import address, extensions, ownership
-from nnburst_shared.system.lockfile import remove
 
 from .address_claim import AddressClaim, AddressInUseError
 from .chores import Chores
@@ -23,6 +22,7 @@ from .driver import Driver
 from .rpc.inference.runner import InferenceRunner
 from .rpc.server import Servers
 from .supervision.launcher import Launcher, Template
+from .supervision.logs import Logs
 
 _LONGEST_TICK_SECONDS = 0.5
 _log = logging.getLogger(__name__)
@@ -53,12 +53,18 @@ def _serve(
     is_default = arguments.on_demand or not address.chosen_path(arguments.address)
     claim = AddressClaim(path, is_default)
     cleanup.callback(claim.release)
+    logging.root.handlers = [logs := Logs(claim, arguments.on_demand)]
     if not extensions.are_built("nnburst_server.native._library"):
         _log.warning(extensions.MISSING)
     ownership.sweep()
     with os_errors(f"cannot use {ownership.SHM_DIRECTORY}", Error):
         driver = Driver(
-            claim, arguments.feature_level, arguments.hang_timeout, arguments.threads, launcher
+            claim,
+            arguments.feature_level,
+            arguments.hang_timeout,
+            arguments.threads,
+            launcher,
+            logs,
         )
     cleanup.callback(driver.close)
     driver.lowered_limits = lowered_limits
@@ -76,13 +82,10 @@ def _serve(
     if arguments.listen:
         servers.start_remote(arguments.listen, settings.guard)
         _log.info("serving the Open Inference Protocol on %s", driver.listen_address)
-    if arguments.on_demand:
-        driver.log_path = address.log_path(path)
     gc.freeze()  # Keeps the imported modules out of collections.
     servers.start_local(path, is_default)
     _log.info("listening on %r", f"unix:{path}")
     if arguments.on_demand:
-        cleanup.callback(lambda: remove(driver.log_path) if claim.is_held else None)
         _tell_starter(handshake.READY)
 
     interval = min(_LONGEST_TICK_SECONDS, driver.hang_timeout / 4)
@@ -90,7 +93,6 @@ def _serve(
     chores = Chores(
         signals.obey,
         restore_address,
-        partial(_restore_log, driver),
         *driver.chores(interval),
         runner.tidy,
         servers.wake_watchers,
@@ -121,14 +123,6 @@ def _serve(
         # Without a hard limit, a caller that waits for ever would keep the driver from stopping.
         if not driver.hang_limit.is_hard and monotonic() > give_up_at:
             driver.workers.kill_all()
-
-
-def _restore_log(driver: Driver) -> None:
-    """Starts a new log file if a cleaner of temporary files has deleted the old one."""
-    if driver.log_path and not os.path.exists(driver.log_path) and driver.address.is_held:
-        with suppress(OSError), open(driver.log_path, "ab") as log:
-            for output in sys.stdout, sys.stderr:
-                os.dup2(log.fileno(), output.fileno())
 
 
 class _Signals:
@@ -162,4 +156,5 @@ def _tell_starter(outcome: bytes) -> None:
     """Tells the client that started this driver, and lets go of its pipe."""
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), outcome)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    with open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdout.fileno())

@@ -82,7 +82,7 @@ void dismiss(Call *call) {
 }
 
 /* Tells the client and the daemon, should the worker die, that this call may be the cause. */
-void mark_started(Call *call) {
+void mark_started(Call *call, int64_t began) {
     Request *request = call->request;
     Record *record = call->channel->record;
     atomic_store_explicit(&call->channel->mailbox->started, call->sequence, memory_order_relaxed);
@@ -94,6 +94,7 @@ void mark_started(Call *call) {
         record->words[used++] = input->rank;
         for (int64_t axis = 0; axis < input->rank; axis++) record->words[used++] = input->extents[axis];
     }
+    record->began = (double)began * 1e-9;
     record->length = 1 + used;
 }
 
@@ -146,6 +147,7 @@ int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended)
     int tries_alone = outcome == FAILED && members > 1; /* So that only a bad call fails. */
     request->has_failed = !is_answered && outcome != DECLINED && !tries_alone;
     if (tries_alone) channel->runs_alone = call->sequence;
+    if (is_answered) channel->record->method[0] = 0;
     channel->answered_at = ended;
     if (is_answered) count_run(channel, request, members, began, ended - began);
     else atomic_store(&channel->mailbox->started, 0);

@@ -24,11 +24,11 @@ static void choose_core(Loop *loop, Executor *executor, Call *call, int is_quick
     }
 }
 
-static int run(Call *calls, int count, int executor) {
+static int run(Call *calls, int count, int executor, int64_t began) {
     Request *members[MOST_MEMBERS], *first = calls->request;
     for (int n = 0; n < count; n++) {
         members[n] = calls[n].request;
-        mark_started(&calls[n]);
+        mark_started(&calls[n], began);
         if (count > 1) calls[n].channel->sequence = -1; /* So that no caller cancels the others' run. */
     }
     if (count == 1 && first->engine) return first->engine(first, executor);
@@ -58,7 +58,7 @@ static int answer(Loop *loop, Executor *executor, Channel *channel) {
     int count = batcher ? gather(loop, executor, calls, is_quick) : 1, fates[MOST_MEMBERS];
     if (batcher) began = now_ns();
     choose_core(loop, executor, calls, is_quick);
-    int outcome = !batcher || is_trusted(calls, count) ? run(calls, count, executor->number) : DECLINED;
+    int outcome = !batcher || is_trusted(calls, count) ? run(calls, count, executor->number, began) : DECLINED;
     int64_t ended = now_ns();
     if (batcher) end_batch(loop, executor, batcher, count, outcome);
     for (int n = 0; n < count; n++) fates[n] = conclude(&calls[n], outcome, count, began, ended);

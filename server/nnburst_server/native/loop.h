@@ -25,11 +25,13 @@ typedef struct {
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
 } Batcher;
 
-/* What the daemon reads of a channel after a crash. running_calls.py has the layout. */
-enum { RECORD_WORDS = 60 };
+/* What the daemon reads of a channel for `status`, and after a crash. running_calls.py has the layout. */
+enum { RECORD_WORDS = 51 };
 typedef struct {
     int64_t model, client, pid;
     volatile int64_t length, words[RECORD_WORDS];
+    volatile double began;
+    volatile char method[64];
 } Record;
 
 typedef struct {
@@ -94,7 +96,7 @@ static inline int has_call(Channel *channel) {
 /* call.c */
 int admit(Loop *loop, Executor *executor, Channel *channel, Call *call, int64_t now);
 void dismiss(Call *call);
-void mark_started(Call *call);
+void mark_started(Call *call, int64_t began);
 int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended);
 void send_reply(Loop *loop, Call *call, int is_quick, int members);
 

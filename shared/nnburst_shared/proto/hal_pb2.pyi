@@ -534,6 +534,7 @@ class DriverStatus(google.protobuf.message.Message):
     LISTEN_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     HTTP_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
     pid: builtins.int
     version: builtins.str
     feature_level: builtins.int
@@ -541,12 +542,14 @@ class DriverStatus(google.protobuf.message.Message):
     """Whether the workers have the polling extension."""
     clients: builtins.int
     log: builtins.bytes
-    """The file that a driver started on demand logs to. Otherwise empty."""
+    """The file with the latest of what the driver and its workers have printed and logged."""
     listen: builtins.str
     """The Open Inference Protocol's and the metrics' HOST:PORT, if they are on."""
     metrics: builtins.str
     http: builtins.str
     """The same for the protocol's REST form."""
+    environment: builtins.bytes
+    """The folder of the Python environment that the driver runs in."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStatus]: ...
     @property
@@ -565,8 +568,9 @@ class DriverStatus(google.protobuf.message.Message):
         listen: builtins.str = ...,
         metrics: builtins.str = ...,
         http: builtins.str = ...,
+        environment: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "feature_level", b"feature_level", "http", b"http", "listen", b"listen", "log", b"log", "metrics", b"metrics", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clients", b"clients", "devices", b"devices", "environment", b"environment", "feature_level", b"feature_level", "http", b"http", "listen", b"listen", "log", b"log", "metrics", b"metrics", "models", b"models", "pid", b"pid", "polling", b"polling", "version", b"version"]) -> None: ...
 
 global___DriverStatus = DriverStatus
 
@@ -672,6 +676,8 @@ class ModelStatus(google.protobuf.message.Message):
     COMPUTE_P50_SECONDS_FIELD_NUMBER: builtins.int
     COMPUTE_P99_SECONDS_FIELD_NUMBER: builtins.int
     RAN_ALONE_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it is published under, or else its file's stem."""
     state: builtins.str
@@ -712,6 +718,8 @@ class ModelStatus(google.protobuf.message.Message):
     queue_p99_seconds: builtins.float
     compute_p50_seconds: builtins.float
     compute_p99_seconds: builtins.float
+    waiting: builtins.int
+    """The calls that have not started, and that their callers still wait for."""
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -727,6 +735,10 @@ class ModelStatus(google.protobuf.message.Message):
     @property
     def ran_alone(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """For a shared object that batches: how many calls have run alone, for each reason."""
+
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunningCall]:
+        """The calls and streams that are under way, the oldest first. Each call of a batch is one."""
 
     def __init__(
         self,
@@ -759,10 +771,76 @@ class ModelStatus(google.protobuf.message.Message):
         compute_p50_seconds: builtins.float = ...,
         compute_p99_seconds: builtins.float = ...,
         ran_alone: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        running: collections.abc.Iterable[global___RunningCall] | None = ...,
+        waiting: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "ran_alone", b"ran_alone", "reason", b"reason", "restarts", b"restarts", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "ran_alone", b"ran_alone", "reason", b"reason", "restarts", b"restarts", "running", b"running", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "waiting", b"waiting", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
+
+@typing.final
+class RunningCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """A shared object's method or attribute, cut to 64 bytes. Empty for any other model."""
+    seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["method", b"method", "seconds", b"seconds"]) -> None: ...
+
+global___RunningCall = RunningCall
+
+@typing.final
+class BuildingRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDENTITIES_FIELD_NUMBER: builtins.int
+    @property
+    def identities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Of PythonObjects, such as the replicas of one."""
+
+    def __init__(
+        self,
+        *,
+        identities: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["identities", b"identities"]) -> None: ...
+
+global___BuildingRequest = BuildingRequest
+
+@typing.final
+class BuildingReply(google.protobuf.message.Message):
+    """Empty if none of them is being built."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """Since the building began."""
+    output: builtins.str
+    """The latest line that it has printed, finished or not."""
+    @property
+    def status(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status | None = ...,
+        seconds: builtins.float = ...,
+        output: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["output", b"output", "seconds", b"seconds", "status", b"status"]) -> None: ...
+
+global___BuildingReply = BuildingReply
 
 @typing.final
 class PublishRequest(google.protobuf.message.Message):

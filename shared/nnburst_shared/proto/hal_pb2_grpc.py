@@ -59,6 +59,11 @@ class IDriverStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.DriverStatus.FromString,
                 _registered_method=True)
+        self.getBuilding = channel.unary_unary(
+                '/nnburst.hal.IDriver/getBuilding',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.BuildingRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.BuildingReply.FromString,
+                _registered_method=True)
         self.stop = channel.unary_unary(
                 '/nnburst.hal.IDriver/stop',
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
@@ -116,6 +121,13 @@ class IDriverServicer(object):
 
     def getDriverStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def getBuilding(self, request, context):
+        """How far the building of a Python object has got. It returns at once.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -178,6 +190,11 @@ def add_IDriverServicer_to_server(servicer, server):
                     servicer.getDriverStatus,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.Empty.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.DriverStatus.SerializeToString,
+            ),
+            'getBuilding': grpc.unary_unary_rpc_method_handler(
+                    servicer.getBuilding,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.BuildingRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.BuildingReply.SerializeToString,
             ),
             'stop': grpc.unary_unary_rpc_method_handler(
                     servicer.stop,
@@ -318,6 +335,33 @@ class IDriver(object):
             '/nnburst.hal.IDriver/getDriverStatus',
             nnburst__shared_dot_proto_dot_hal__pb2.Empty.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.DriverStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def getBuilding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/getBuilding',
+            nnburst__shared_dot_proto_dot_hal__pb2.BuildingRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.BuildingReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -75,6 +75,12 @@ class IDriverStub:
         nnburst_shared.proto.hal_pb2.DriverStatus,
     ]
 
+    getBuilding: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.BuildingRequest,
+        nnburst_shared.proto.hal_pb2.BuildingReply,
+    ]
+    """How far the building of a Python object has got. It returns at once."""
+
     stop: grpc.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.Empty,
         nnburst_shared.proto.hal_pb2.StatusReply,
@@ -137,6 +143,12 @@ class IDriverAsyncStub:
         nnburst_shared.proto.hal_pb2.Empty,
         nnburst_shared.proto.hal_pb2.DriverStatus,
     ]
+
+    getBuilding: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.BuildingRequest,
+        nnburst_shared.proto.hal_pb2.BuildingReply,
+    ]
+    """How far the building of a Python object has got. It returns at once."""
 
     stop: grpc.aio.UnaryUnaryMultiCallable[
         nnburst_shared.proto.hal_pb2.Empty,
@@ -208,6 +220,14 @@ class IDriverServicer(metaclass=abc.ABCMeta):
         request: nnburst_shared.proto.hal_pb2.Empty,
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.DriverStatus, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.DriverStatus]]: ...
+
+    @abc.abstractmethod
+    def getBuilding(
+        self,
+        request: nnburst_shared.proto.hal_pb2.BuildingRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.BuildingReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.BuildingReply]]:
+        """How far the building of a Python object has got. It returns at once."""
 
     @abc.abstractmethod
     def stop(

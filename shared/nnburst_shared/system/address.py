@@ -1,5 +1,6 @@
 """Where a driver listens."""
 
+import glob
 import hashlib
 import os
 import stat
@@ -10,8 +11,11 @@ from urllib.parse import quote
 
 from .. import __version__
 from ..contract.errors import DeviceUnavailableError, InvalidArgumentError, os_errors
+from .ownership import SHM_DIRECTORY
 
 ADDRESS_VARIABLE = "NNBURST_ADDRESS"
+PRIVATE_SOCKET, ADDRESS_LINK = "-grpc", "-address"
+"""How the names of two of a driver's entries in /dev/shm end."""
 _LONGEST_PATH = 107
 
 Address = str | os.PathLike[str]
@@ -51,7 +55,7 @@ def default_path() -> str:
 
 
 def make_private_directory(directory: str) -> None:
-    with os_errors(f"cannot use {directory!r} for the driver's socket", DeviceUnavailableError):
+    with os_errors(f"cannot use {directory!r} for the driver's files", DeviceUnavailableError):
         with suppress(FileExistsError):
             os.mkdir(directory, 0o700)
         found = os.lstat(directory)
@@ -63,9 +67,18 @@ def socket_path(address: Address | None) -> str:
     return chosen_path(address) or default_path()
 
 
-def log_path(path: str) -> str:
-    """The log of a driver that was started on demand."""
-    return f"{path}.log"
+def running_drivers() -> dict[str, str]:
+    """This user's, of any environment, and perhaps some that have died.
+
+    It maps each one's private socket to its address. An earlier release has no link to that.
+    """
+    found = {}
+    for private in glob.glob(f"{SHM_DIRECTORY}/nnburst-*{PRIVATE_SOCKET}"):
+        with suppress(OSError):
+            if os.lstat(private).st_uid == os.geteuid():
+                found[private] = private
+                found[private] = os.readlink(private.removesuffix(PRIVATE_SOCKET) + ADDRESS_LINK)
+    return found
 
 
 def grpc_target(path: str) -> str:

@@ -47,7 +47,6 @@ _REMINDER_SECONDS = 5.0
 _IDLE_CHECK_SECONDS = 0.1, 5.0
 """The least and the most between two attempts to unload a model."""
 _numbers = itertools.count(1)
-_log = logging.getLogger(__name__)
 
 
 class Replica(NamedTuple):
@@ -138,6 +137,8 @@ class LoadedModel:
         self.name = source.name
         self.object_source = source if isinstance(source, ObjectSource) else None
         self.holds: set[Hold] = set()
+        self.log_names: set[str] = set()
+        """All names under which it has been held."""
         self.life = ModelLife()
         self.crashes = CrashHistory()
         self.replica: Replica | None = None
@@ -163,6 +164,8 @@ class LoadedModel:
         """For `status`."""
         self.eviction: Eviction | None = None
         self.evicted_at = -math.inf
+        self.loading_since = monotonic()
+        self._log = logging.LoggerAdapter(logging.getLogger(__name__), {"models": self.log_names})
         self._ready_at = 0.0
         self._cannot_be_kept = False
         self._budget = budget
@@ -257,10 +260,12 @@ class LoadedModel:
         while self._wait_until_due():
             number, worker, is_idle = next(_numbers), None, False
             predecessor, self._predecessor = self._predecessor, None
+            self.loading_since = monotonic()
             try:
                 if not (predecessor and predecessor.is_update):
                     self._budget.admit(self)
                 worker = self.worker = self._acquire_worker(predecessor)
+                worker.output.names[number] = self.log_names
                 source, content = self._find_content()
                 interface = self._load(worker, number, content, predecessor)
                 predecessor = None  # Or each version would keep all those before it.
@@ -272,6 +277,8 @@ class LoadedModel:
                     self._budget.finish(self)
                     is_idle = self._serve(replica)
             except Exception as exception:
+                if worker:
+                    worker.output.flush()
                 self._fail(errors.from_exception(exception), worker, number)
             if worker:
                 self._workers.release(worker, number, may_reuse=not is_idle)
@@ -318,7 +325,7 @@ class LoadedModel:
         is_beside = old and old.worker is worker
         sharers = self._workers.models_on_cpu(old.worker if old and not is_beside else None)
         earlier = old.number if old and is_beside and predecessor and predecessor.is_update else 0
-        _log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
+        self._log.debug("loading %r on %s in worker %d", self.name, device.name, worker.pid)
         command = control.LoadModel(
             number, content.file, device.name, options, sharers, content.weights, earlier
         )
@@ -341,7 +348,7 @@ class LoadedModel:
                 self._changed.wait_for(lambda: future.done() or self.retired, pause)
             if monotonic() - reminded_at > _REMINDER_SECONDS:
                 reminded_at = monotonic()
-                _log.info("%r is still loading, after %.0f s", self.name, reminded_at - began)
+                self._log.info("%r is still loading, after %.0f s", self.name, reminded_at - began)
         if not future.done():
             return None
         try:
@@ -361,7 +368,7 @@ class LoadedModel:
                     return
                 if not (missing := [file for file in files if file not in loaded]):
                     level = logging.INFO if self.interface is None or self.error else logging.DEBUG
-                    _log.log(level, "%r is ready in worker %d", self.name, replica.worker.pid)
+                    self._log.log(level, "%r is ready in worker %d", self.name, replica.worker.pid)
                     self.life.move(LOADED)
                     if source:
                         source.is_built = True
@@ -415,7 +422,7 @@ class LoadedModel:
         try:
             (kept := snapshot(self._find_content()[0])).expect(self.key.digest)
         except Error as error:
-            _log.warning("%r stays loaded while it is idle: %r", self.name, str(error))
+            self._log.warning("%r stays loaded while it is idle: %r", self.name, str(error))
             self._cannot_be_kept = True
             return
         with self._changed:
@@ -435,9 +442,9 @@ class LoadedModel:
                 self._ready_at = monotonic()  # So that it is not asked again at once.
                 return False
             if eviction:
-                _log.info("%r is unloaded, since %s", self.name, eviction.reason)
+                self._log.info("%r is unloaded, since %s", self.name, eviction.reason)
             else:
-                _log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
+                self._log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
             self.life.move(UNLOAD)
             self.past_counters, self.replica, self.worker = self.counters, None, None
             worker.is_ending |= self._workers.models_in(worker) == 1
@@ -473,4 +480,4 @@ class LoadedModel:
             self.error, self.replica, self.worker = error.with_traceback(None), None, None
             self._changed.notify_all()
             if not self._workers.closed:
-                _log.warning("%r failed: %r%s", self.name, str(error), calls)
+                self._log.warning("%r failed: %r%s", self.name, str(error), calls)

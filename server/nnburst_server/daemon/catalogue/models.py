@@ -159,6 +159,7 @@ class Catalogue:
                 self.release(hold)
             hold.model = model
             model.holds.add(hold)
+            model.log_names.add(hold.name or model.name)
             model.add_source(source)
             self.changed.notify_all()
             return model

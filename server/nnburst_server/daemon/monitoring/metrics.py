@@ -1,7 +1,7 @@
 """Prometheus metrics. Workers count as they go, and are asked only when somebody scrapes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import (
@@ -17,6 +17,7 @@ from nnburst_shared.contract import wire
 from ...statistics.counters import Counters
 from ...statistics.latencies import BUCKETS, start_of
 from ..driver import Driver
+from .activity import activities
 from .rows import rows
 
 _LABELS = "model", "device"
@@ -39,6 +40,10 @@ _GAUGES = {
     "streams": "Clients' models that hold state",
     "state_bytes": "The state that they hold",
 }
+_OF_RUNNING_CALLS: list[tuple[str, str, Callable[[list[float]], float]]] = [
+    ("running_calls", "Calls and streams that are under way", len),
+    ("running_seconds", "The age of the oldest of them", max),
+]
 
 
 def registry_of(driver: Driver) -> CollectorRegistry:
@@ -73,6 +78,27 @@ class _DriverCollector(Collector):
         for phase in "queue", "compute":
             yield _latency_histogram(phase, counted)
         yield GaugeMetricFamily("nnburst_clients", "Open sessions", len(self._driver.sessions))
+        yield from self._activity()
+
+    def _activity(self) -> Iterator[Metric]:
+        with self._driver.models.changed:
+            shown = rows(self._driver)
+        waiting: Counter[_Labels] = Counter()
+        ages: dict[tuple[str, ...], list[float]] = defaultdict(list)
+        for row, activity in zip(shown, activities(shown), strict=True):
+            labels = wire.encode_text(row.name), row.model.key.device.name
+            waiting[labels] += activity.waiting
+            for method, seconds in activity.running:
+                ages[*labels, method].append(seconds)
+        family = GaugeMetricFamily("nnburst_waiting_calls", "Calls that wait", labels=_LABELS)
+        for labels, count in waiting.items():
+            family.add_metric(labels, count)
+        yield family
+        for name, description, summarise in _OF_RUNNING_CALLS:
+            family = GaugeMetricFamily(f"nnburst_{name}", description, labels=[*_LABELS, "method"])
+            for with_method, found in ages.items():
+                family.add_metric(with_method, summarise(found))
+            yield family
 
     def _add_up(
         self,

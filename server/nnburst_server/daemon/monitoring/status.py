@@ -2,15 +2,20 @@
 
 import json
 import os
+import sys
+from time import monotonic
 
 from nnburst_shared import __version__
 from nnburst_shared.contract import wire
 from nnburst_shared.proto import hal_pb2 as pb
 
+from ...control.running_calls import Activity
 from ...statistics.latencies import quantile
+from ..catalogue.model_states import LOADING
 from ..catalogue.versions import describe_options
 from ..driver import Driver
 from ..supervision.process_memory import proportional_bytes
+from .activity import activities
 from .rows import Row, rows
 
 
@@ -18,13 +23,16 @@ def describe(driver: Driver) -> pb.DriverStatus:
     devices = driver.devices.usable()
     driver.workers.refresh_reports()
     with driver.models.changed:
-        models = list(map(_describe_model, rows(driver)))
+        models = list(map(_describe_model, shown := rows(driver)))
+    for model, activity in zip(models, activities(shown), strict=True):
+        model.MergeFrom(_describe_activity(activity))
     memory = {pid: proportional_bytes(pid) for pid in {model.worker_pid for model in models}}
     for model in models:
         model.memory_bytes = memory[model.worker_pid]
     return pb.DriverStatus(
         pid=os.getpid(),
         version=__version__,
+        environment=os.fsencode(sys.prefix),
         feature_level=driver.feature_level,
         polling=driver.workers.first_started.result().polling,
         clients=len(driver.sessions),
@@ -37,11 +45,26 @@ def describe(driver: Driver) -> pb.DriverStatus:
             for device, capabilities in devices
         ],
         models=models,
-        log=os.fsencode(driver.log_path),
+        log=os.fsencode(driver.logs.path),
         listen=driver.listen_address,
         http=driver.http_address,
         metrics=driver.metrics_address,
     )
+
+
+def describe_building(driver: Driver, identities: set[bytes]) -> pb.BuildingReply:
+    with driver.models.changed:
+        for model in reversed(driver.models.loaded.values()):
+            source = model.object_source
+            if source and source.identity in identities and model.life.state is LOADING:
+                output = model.worker.output.latest_line if model.worker else ""
+                return pb.BuildingReply(seconds=monotonic() - model.loading_since, output=output)
+    return pb.BuildingReply()
+
+
+def _describe_activity(activity: Activity) -> pb.ModelStatus:
+    running = [pb.RunningCall(method=name, seconds=age) for name, age in activity.running]
+    return pb.ModelStatus(running=running, waiting=activity.waiting)
 
 
 def _describe_model(row: Row) -> pb.ModelStatus:

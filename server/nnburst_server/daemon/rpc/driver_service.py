@@ -43,6 +43,11 @@ class DriverService(PublishingService):
     def getDriverStatus(self, request: pb.Empty, context: ServicerContext) -> pb.DriverStatus:
         return status.describe(self._driver)
 
+    def getBuilding(
+        self, request: pb.BuildingRequest, context: ServicerContext
+    ) -> pb.BuildingReply:
+        return status.describe_building(self._driver, set(request.identities))
+
     def vacateAddress(self, request: pb.Empty, context: ServicerContext) -> pb.StatusReply:
         if not self._driver.lowered_limits:
             raise InvalidArgumentError("only a driver with lowered limits gives up its address")

@@ -18,7 +18,7 @@ _VITAL = {
     *("ServerLive", "ServerReady", "ModelReady", "ServerMetadata", "Check"),
     *("renewSession", "stop", "signal"),
 }
-_OPERATING = {"openSession", "closeSession", "getDriverStatus", "release", "cancel"}
+_OPERATING = {"openSession", "closeSession", "getDriverStatus", "getBuilding", "release", "cancel"}
 
 
 class Methods:

@@ -28,7 +28,9 @@ from ...control import running_calls
 from ...system import processes
 from .hangs import HangJudge, HangLimit, Signs
 from .launcher import Child, Launcher, ObjectHost
+from .logs import Logs
 from .process_memory import MemoryMeter, OutOfMemoryKills
+from .worker_output import WorkerOutput
 
 _IDLE_PING_SECONDS = 5.0
 _log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class WorkerProcess:
         threads: int,
         demand_table: int,
         on_exit: Callable[[], None],
+        logs: Logs,
         memory_kills: OutOfMemoryKills,
         launcher: Launcher,
         is_one_of_several: bool,
@@ -56,6 +59,7 @@ class WorkerProcess:
         self._is_one_of_several = is_one_of_several
         self.pid = 0
         self.memory = MemoryMeter()
+        self.output = WorkerOutput(logs)
         self.started: Future[control.Started] = Future()
         self.exited = threading.Event()
         self.exit_reason = ""
@@ -86,6 +90,8 @@ class WorkerProcess:
         self._judge: HangJudge | None = None
         self._cancelled: dict[bytes, int] = {}
         """For each open burst, its latest call that was cancelled."""
+        self._opening: dict[bytes, int] = {}
+        """The model of each burst that the worker has yet to open."""
         self._group_pipe: tuple[int, int] | None = None
         threading.Thread(target=self._supervise, name="worker", daemon=True).start()
 
@@ -107,8 +113,9 @@ class WorkerProcess:
                 number = next(self._numbers)
                 self._pending[number] = future
                 match command:
-                    case control.OpenBurst(ticket):
-                        self._cancelled[ticket] = -1
+                    case control.OpenBurst(ticket, model):
+                        self._cancelled[ticket], self._opening[ticket] = -1, model
+                        future.add_done_callback(lambda _: self._opening.pop(ticket))
                     case control.LoadModel(model):
                         self.awaited.add(model)
                         future.add_done_callback(lambda _: self.awaited.discard(model))
@@ -149,6 +156,20 @@ class WorkerProcess:
         elif signs.is_responsive and self._is_ping_due(limit.seconds):
             self._ping, self._pinged_at = self.submit(control.Ping()), monotonic()
 
+    def activities(self, model: int) -> dict[int, running_calls.Activity]:
+        """Of each of its models. `model` is one of them. It needs no help from the worker."""
+        with suppress(OSError, ValueError, struct.error):  # It has died just now.
+            if not self.exit_reason:
+                own = model if self.is_for_object else 0
+                found = running_calls.read_activities(
+                    self._call_table, self.pid, self._cancelled, own
+                )
+                # While the GIL is held, a newcomer's call waits for its burst.
+                for ticket, number in self._opening.copy().items():
+                    found[number].waiting += ticket in self._cancelled
+                return found
+        return {}
+
     def _is_ping_due(self, hang_timeout: float) -> bool:
         """A busy worker is asked on every tick, so that a crash loses few of its counts."""
         pause = min(_IDLE_PING_SECONDS, hang_timeout / 8)
@@ -185,6 +206,7 @@ class WorkerProcess:
         if writer.is_alive():
             writer.join()
         process.connection.close()
+        self.output.flush()  # Its last words come before the news of its death.
         self.last_calls = running_calls.read_running(self._call_table)
         how = f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}"
         if code == -signal.SIGKILL and self._memory_kills.look():
@@ -193,20 +215,34 @@ class WorkerProcess:
 
     def _spawn(self) -> Child:
         self._call_table = running_calls.create_table()
+        pipe, output = os.pipe()
+        try:
+            process = self._launch(output)
+        except BaseException:
+            os.close(pipe)
+            raise
+        finally:
+            os.close(output)
+        self.pid = self.memory.pid = process.pid
+        self._judge = HangJudge(process.pid, self._read_open_calls)
+        try:
+            self.output.start(pipe, process.pid)
+        except RuntimeError as error:
+            self.kill(f"the worker could not start: {from_exception(error)}")
+        if self.exit_reason:
+            self.kill(self.exit_reason)
+        return process
+
+    def _launch(self, output: int) -> Child:
         arguments = self.socket_path, os.getpid(), self._threads, _log.getEffectiveLevel()
         tables = self._demand_table, self._call_table
         if self._host:
             self._group_pipe = os.pipe()
-            process = self._launcher.start_object_worker(arguments, tables, self._host)
+            process = self._launcher.start_object_worker(arguments, tables, output, self._host)
             # The worker dies with the daemon anyway, but the object's children would not.
             processes.tie_group_to_pipe(process.pid, self._group_pipe)
-        else:
-            process = self._launcher.start_model_worker(arguments, tables, self._is_one_of_several)
-        self.pid = self.memory.pid = process.pid
-        self._judge = HangJudge(process.pid, self._read_open_calls)
-        if self.exit_reason:
-            self.kill(self.exit_reason)
-        return process
+            return process
+        return self._launcher.start_model_worker(arguments, tables, output, self._is_one_of_several)
 
     def _end_children(self) -> None:
         """Processes that an object has forked would keep its worker's sockets open."""

@@ -21,6 +21,7 @@ from ...contexts import Capabilities
 from ...statistics.counters import Counters
 from .hangs import HangLimit
 from .launcher import Launcher, ObjectHost
+from .logs import Logs
 from .process_memory import OutOfMemoryKills
 from .worker_process import WorkerProcess
 
@@ -34,9 +35,15 @@ _NOT_NEEDED = "the worker was no longer needed"
 
 class Workers:
     def __init__(
-        self, socket_prefix: str, threads: int, launcher: Launcher, on_exit: Callable[[], None]
+        self,
+        socket_prefix: str,
+        threads: int,
+        launcher: Launcher,
+        logs: Logs,
+        on_exit: Callable[[], None],
     ) -> None:
         self._launcher = launcher
+        self._logs = logs
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
         self._threads = threads
         self.cores = threads or len(os.sched_getaffinity(0))
@@ -119,6 +126,9 @@ class Workers:
                 is_healthy = True
             except Error:
                 pass
+        if not worker.is_for_object:  # It may get another model.
+            worker.output.flush()
+            worker.output.names.pop(model, None)
         with self._lock:
             worker.answered.discard(model)
             self._models -= Counter([worker])
@@ -188,7 +198,9 @@ class Workers:
     def _start(self, host: ObjectHost | None = None) -> WorkerProcess:
         given = next(self._socket_paths), self._threads, self._demand_table, self._on_exit
         has_company = any(not (w.is_for_object or w.exit_reason) for w in self._models)
-        worker = WorkerProcess(*given, self._memory_kills, self._launcher, has_company, host)
+        worker = WorkerProcess(
+            *given, self._logs, self._memory_kills, self._launcher, has_company, host
+        )
         if not worker.is_for_object:
             worker.started.add_done_callback(self._note_start)
         self._all.append(worker)

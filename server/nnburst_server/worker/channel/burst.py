@@ -35,6 +35,8 @@ class Burst:
         self.answering_version = settings.version
         """The one that made the latest results, which may have been kept over an update."""
         self.sequence = 0
+        self.shown_method: memoryview
+        """Its channel sets it."""
         self.uncollected: dict[str, Array] | None = None
         """Results that did not fit, until the client has made room."""
         self._lock = threading.Lock()

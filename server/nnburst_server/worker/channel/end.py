@@ -24,7 +24,7 @@ from nnburst_shared.contract.limits import MESSAGE_BYTES
 from nnburst_shared.contract.types import ExecutionResult
 from nnburst_shared.system import sockets
 
-from ...control.running_calls import LENGTH_AT, pack_inputs
+from ...control.running_calls import BEGAN_AT, LENGTH_AT, METHOD_AT, pack_inputs
 from ..handling.handler import ClientState
 from ..handling.request import Request
 from .burst import Burst
@@ -62,6 +62,9 @@ class Channel(ChannelEnd):
         burst.cancellation.given_up = self._given_up
         burst.cancellation.request_head = self._mailbox[mailbox.REQUEST_HEAD]
         self._record = record
+        self._began = record[BEGAN_AT:METHOD_AT].cast("B").cast("d")
+        burst.shown_method = record[METHOD_AT:].cast("B")
+        record[LENGTH_AT] = record[METHOD_AT] = 0
         record[0] = burst.handler.number
         record[1], record[2] = burst.settings.client, burst.settings.pid
         self._departure = threading.Condition()
@@ -124,9 +127,9 @@ class Channel(ChannelEnd):
             self.fail(SLOTS, error)
             return None
 
-    def mark_started(self, request: Request | None) -> None:
+    def mark_started(self, request: Request | None, began: float) -> None:
         """Tells the client and the daemon, should the worker die, that this call may be why."""
-        self._started[0] = self.burst.sequence
+        self._started[0], self._began[0] = self.burst.sequence, began
         words = request.packed_inputs if request else _NO_INPUTS
         self._record[LENGTH_AT : LENGTH_AT + len(words)] = words
 
@@ -211,7 +214,7 @@ class Channel(ChannelEnd):
         if len(body) > MESSAGE_BYTES:
             error = errors.past_limit("bytes in a reply", len(body), MESSAGE_BYTES)
             kind, body = mailbox.NOT_KEPT, encode_reply(error, 0)
-        self._record[LENGTH_AT] = 0
+        self._record[LENGTH_AT] = self._record[METHOD_AT] = 0
         if body:
             self._mailbox[REPLY_BODY_AT : REPLY_BODY_AT + len(body)] = body
         sequence, fields = self.burst.sequence, REPLY.pack(kind, len(body), False, is_quiet)

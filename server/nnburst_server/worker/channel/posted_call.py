@@ -56,7 +56,7 @@ class PostedCall:
     def bind(self) -> bool:
         """Finds the call's request. Returns False if it has answered the call instead."""
         burst, channel = self.burst, self.channel
-        channel.mark_started(None)
+        channel.mark_started(None, monotonic())
         burst.client.note_call(burst, self.mode)
         try:
             if self._body and not self._is_reshaped:
@@ -78,8 +78,8 @@ class PostedCall:
         if not (self.is_bound or self.bind()):
             return False
         burst, request = self.burst, self.request
-        self.channel.mark_started(request)
         self._began, self._posted_at = self._began or began, self.channel.posted_at
+        self.channel.mark_started(request, self._began)
         self._entered = request.measure and now()
         if self.mode in (CHECK, COLLECT):
             try:

@@ -24,6 +24,8 @@ class BurstProgress(Protocol):
 
     sequence: int
     """The number of the call that is being served."""
+    shown_method: memoryview
+    """Where an object names that call's method for `status`. A reply clears it."""
 
     @property
     def given_up(self) -> memoryview:

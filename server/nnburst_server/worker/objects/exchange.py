@@ -45,6 +45,8 @@ class Exchange:
         """That reply, if it did not fit."""
         self.burst: Callable[[], BurstProgress | None] = lambda: None
         """A weak reference."""
+        self.shown_method: memoryview
+        """That burst's. The handler sets both."""
         self._counters = counters
         self._reply = reply
         self._own_pool, *self._pools = (

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from time import monotonic
 from typing import TypeVar
 
 from nnburst_shared.contract import limits
@@ -16,6 +17,7 @@ from nnburst_shared.objects.messages import CALL, DELETE, PAGE, SET
 from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_UPDATES
 
 from ... import control
+from ...control.running_calls import pack_method
 from ...native import DECLINED, ENGINE, RAN, NativeCall
 from ...statistics.counters import Counters
 from ..handling.handler import Call, ClientState, Handler
@@ -148,6 +150,7 @@ class ObjectHandler(Handler[ObjectRequest]):
             return go_on(None)
         for call in calls:
             (exchange := call.request.exchange).burst = weakref.ref(call.burst)
+            exchange.shown_method = call.burst.shown_method
             if call.batch_kind:
                 self._rows.lone_calls.note_start(exchange)
             elif self.batches_at_once:
@@ -188,7 +191,12 @@ class ObjectHandler(Handler[ObjectRequest]):
         def load() -> None:
             if command.offer:
                 os.rename(command.offer, command.path)
-            self._states.load(command.path)
+            table = self.performer.lanes.table
+            turn = table.begin_turn(monotonic(), pack_method("load_state_dict"))
+            try:
+                self._states.load(command.path)
+            finally:
+                table.end_turn(turn)
             self.engine.page.words[HAS_UPDATES] = True
 
         self._in_a_pause(load, lambda: not command.offer or os.path.exists(command.offer))
@@ -233,6 +241,8 @@ class ObjectHandler(Handler[ObjectRequest]):
                 return
             if not reason:
                 self._rows.lone_calls.note_batch(len(calls))
+            for call in calls:  # Those without a reply wait again.
+                call.burst.shown_method[0] = 0
         for call in calls:
             yield from self._answer_one(call, reason)
 

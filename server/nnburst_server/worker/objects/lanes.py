@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from ...control.running_calls import CallTable
 from .callers import Canceller
 from .event_loop import EventLoop, RunBetweenCalls
 
@@ -89,10 +90,10 @@ class Lanes:
         loop: EventLoop,
         run_between_calls: RunBetweenCalls,
         timed_work: Callable[[], AbstractContextManager[None]],
-        abandoned_work: Callable[[], AbstractContextManager[None]],
+        table: CallTable,
     ) -> None:
         self.loop, self.canceller = loop, Canceller(loop)
-        self.timed_work, self.abandoned_work = timed_work, abandoned_work
+        self.timed_work, self.table = timed_work, table
         self.run_between_calls = run_between_calls
         self.idle: list[_Jobs] = []
 

@@ -25,6 +25,7 @@ from nnburst_shared.objects.messages import (
 from nnburst_shared.objects.modes import Modes, current_modes
 from nnburst_shared.objects.nesting import unfold_call
 
+from ...control.running_calls import STREAM_ITEM, pack_method
 from ...statistics.counters import Counters
 from .callers import Callers
 from .exchange import Exchange, read_header
@@ -68,6 +69,7 @@ class Performer:
                 packed = _unreadable(error)
             else:
                 callers.directory = call[6]
+                exchange.shown_method[:] = STREAM_ITEM if kind == RESUME else pack_method(call[1])
                 if call[4]:
                     yield from self.drop(holder, call[4])
                 modes = self.modes_for(call[5]) if self._own_modes else call[5]
@@ -127,9 +129,9 @@ class Performer:
         directory: str,
         thread: ThreadLane | None,
     ) -> None:
-        number, _, _, _, caller, task = read_header(exchange.call)
+        number = read_header(exchange.call)[0]
         if packed[3]:
-            packed = self._hold(packed, number, holder, (caller, task), modes, directory, thread)
+            packed = self._hold(packed, exchange, holder, modes, directory, thread)
         if packed[0] in (RAISED, FAILED):
             self.counters.errors += 1
         exchange.write_reply(number, packed)
@@ -142,7 +144,7 @@ class Performer:
                     drive(held.value.close())
                 else:
                     yield leave_native_loop  # A flow that it left unfinished would keep the mark.
-                    with self.lanes.abandoned_work():
+                    with self.lanes.table.abandoned_work():
                         yield from held.value.close()
             self.hosted.holdings.remove(number)
 
@@ -212,14 +214,14 @@ class Performer:
     def _hold(
         self,
         packed: Packed,
-        call: int,
+        exchange: Exchange,
         holder: Holder,
-        reader: Reader,
         modes: Modes,
         directory: str,
         thread: ThreadLane | None,
     ) -> Packed:
         """Keeps the parts and streams that a reply refers to."""
+        call, _, _, _, caller, task = read_header(exchange.call)
         iterators = [staying.value for staying in packed[3] if staying.is_stream]
         if holder.streams + len(iterators) > limits.STREAMS_PER_CLIENT:
             message = f"a client may have {limits.STREAMS_PER_CLIENT} open streams; close some"
@@ -230,8 +232,8 @@ class Performer:
         for number, value, is_stream, has_path in () if holder.has_gone else packed[3]:
             if is_stream:
                 helpers = thread, self.lanes, self.packer, self.turns.end_stream
-                value = Stream(value, holder, reader, modes, directory, *helpers)
-                self.turns.add_stream(value)
+                value = Stream(value, holder, (caller, task), modes, directory, *helpers)
+                self.turns.add_stream(value, bytes(exchange.shown_method))
             self.hosted.holdings.add(number, Held(value, is_stream, has_path, holder, call))
         return packed
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nnburst_shared.objects.messages import CALL, CALL_ON_ROWS, ONLY_COPIED
 from nnburst_shared.objects.nesting import is_container, is_table, unfold_call
 
+from ...control.running_calls import pack_method
 from .callers import Callers
 from .exchange import Exchange, read_header
 from .forms import Form, Lengths
@@ -111,6 +112,8 @@ class RowRunner:
             unfold_call(fields := call.fields.copy(), leaves)
         except BaseException as error:
             return performer.packer.error(error), None
+        for exchange in waiting:
+            exchange.shown_method[:] = pack_method(call.name)
         modes = performer.modes_for(call.modes)
         outcome = yield from performer.run(CALL, fields, modes, callers, finish)
         callers.waiting = ()

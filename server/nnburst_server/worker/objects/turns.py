@@ -4,12 +4,14 @@ While callers wait, the streams are read ahead, so that they end as soon as they
 """
 
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 from nnburst_shared.objects.messages import NOTHING, RESUME, Reader, is_same_reader
 from nnburst_shared.objects.occupancy import ALIVE, RUNNING, STREAMING, Occupancy
 from nnburst_shared.system import forking
 
+from ...control.running_calls import STREAM_ITEM, pack_method
 from .lanes import Flow, Lanes, drive
 from .streams import Stream
 
@@ -30,7 +32,8 @@ class Turns:
         self.calls = 0
         self.bulk_calls = 0
         """Those that have begun to run in pieces. They have a turn only during a piece."""
-        self.streams: set[Stream] = set()
+        self.streams: dict[Stream, int] = {}
+        """Each with its number in the call table."""
         self.waiting: set[object] = set()
         self._pauses: list[Pause] = []
         self._most = most
@@ -74,12 +77,13 @@ class Turns:
         if self._is_watched:
             self._show()
 
-    def add_stream(self, stream: Stream) -> None:
-        self.streams.add(stream)
+    def add_stream(self, stream: Stream, method: bytes) -> None:
+        method = pack_method("__next__") if method == STREAM_ITEM else method
+        self.streams[stream] = self._lanes.table.begin_turn(monotonic(), method)
         self.count_call(0)
 
     def end_stream(self, stream: Stream) -> None:
-        self.streams.discard(stream)
+        self._lanes.table.end_turn(self.streams.pop(stream))
         self.count_call(0)
 
     def _do_pauses(self) -> None:

@@ -8,7 +8,6 @@ import atexit
 import os
 import queue
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from ...backends import DeviceInfo, DeviceType
 from ...contexts.cpu import CpuContext
 from ...control.running_calls import CallTable
 from ...statistics.counters import Counters
-from ..objects import forks
+from ..objects import forks, output
 from ..objects.building import build
 from ..objects.event_loop import EventLoop
 from ..objects.handler import ObjectHandler
@@ -52,7 +51,7 @@ class ObjectService(Service):
         self._departures = ObjectDepartures(self._models, self._awaits_burst)
 
     def run(self) -> None:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the object prints is logged.
+        output.hand_logging_over()
         _spare_foreign_threads()
         threading.Thread(target=self._obey_until_the_end, name="nnburst", daemon=True).start()
         try:
@@ -68,8 +67,9 @@ class ObjectService(Service):
         forks.watch()
         hosting.counters = counters = Counters()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
-        hosted = build(command.file, loop, Journal(self._notify))
-        work = self._scheduler.timed_work, self._calls.abandoned_work
+        with output.showing_bars():
+            hosted = build(command.file, loop, Journal(self._notify))
+        work = self._scheduler.timed_work, self._calls
         lanes = Lanes(loop, self._scheduler.run_between_calls, *work)
         return ObjectHandler(command, hosted, lanes, counters)
 

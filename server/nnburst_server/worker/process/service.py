@@ -4,6 +4,7 @@ import gc
 import os
 import selectors
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -11,8 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from io import TextIOWrapper
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 from nnburst_shared.channel import mailbox, polling
 from nnburst_shared.contract import errors, limits
@@ -82,6 +84,7 @@ class Service(ABC):
     def run(self) -> None:
         """Returns when the daemon has gone."""
         heap.keep_freed_memory()
+        cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # It is a pipe.
         gc.freeze()  # Keeps the imported modules out of the collections that pause executions.
         self._selector.register(self._daemon, selectors.EVENT_READ, self._obey)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
