@@ -1,32 +1,18 @@
 """The object, and the operations that a proxy may ask of it or of its parts."""
 
 import functools
-import sys
 import weakref
-from collections.abc import Awaitable, Callable
 from typing import Any
 
-from nnburst_shared.contract.errors import InvalidArgumentError, StateLostError
+from nnburst_shared.contract.errors import StateLostError
 from nnburst_shared.objects import hosting
-from nnburst_shared.objects.messages import CALL, COPY, DELETE, GET, NAMES, SET, Address
+from nnburst_shared.objects.members import describe
+from nnburst_shared.objects.messages import CALL, DELETE, SET, Address
+from nnburst_shared.objects.operations import OPERATIONS, refuse_changes, wait_for
 from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
 from nnburst_shared.objects.surroundings import Surroundings
 
 from .holdings import Holdings
-from .members import describe
-
-_OPERATIONS: dict[int, Callable[..., Any]] = {
-    GET: getattr,
-    SET: setattr,
-    DELETE: delattr,
-    NAMES: lambda target, _: dir(target),
-    COPY: lambda target, _: target,
-}
-_CHANGES = {"__setitem__", "__delitem__", "load_state_dict"}
-_CHANGES_OF_A_MODULE = {
-    *("train", "eval", "requires_grad_", "apply", "compile", "to", "to_empty", "type"),
-    *("cpu", "cuda", "half", "bfloat16", "float", "double"),
-}
 
 
 class HostedObject:
@@ -70,27 +56,11 @@ class HostedObject:
         self, kind: int, address: Address | None, target: Any, name: str, args: Any, kwargs: Any
     ) -> Any:
         if self._has_replicas:
-            self._refuse_changes(kind, target, name)
+            refuse_changes(self.settings.replicas, kind, target, name)
         if not (self.has_changed or self.is_pure(kind, address, name)):
             self.page.words[HAS_CHANGED] = self.has_changed = True
         if kind != CALL:
-            return _OPERATIONS[kind](target, name, *args)
+            return OPERATIONS[kind](target, name, *args)
         if name == "__call__":
             return target(*args, **kwargs)
-        return _wait_for(target) if name == "__await__" else getattr(target, name)(*args, **kwargs)
-
-    def _refuse_changes(self, kind: int, target: Any, name: str) -> None:
-        is_change = kind in (SET, DELETE) or (kind == CALL and name in _CHANGES)
-        module = getattr(sys.modules.get("torch.nn"), "Module", None)
-        if kind == CALL and name in _CHANGES_OF_A_MODULE and module and isinstance(target, module):
-            is_change = name != "eval" or any(part.training for part in target.modules())
-        if is_change:
-            what = f"calling {name}" if kind == CALL else f"changing the attribute {name!r}"
-            raise InvalidArgumentError(
-                f"{what} would change only one of the {self.settings.replicas} replicas; "
-                "do it in the factory or with nnburst.update, or share the object with replicas=1"
-            )
-
-
-async def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+        return wait_for(target) if name == "__await__" else getattr(target, name)(*args, **kwargs)

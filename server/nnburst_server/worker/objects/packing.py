@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+from nnburst_shared.objects.members import special_methods
 from nnburst_shared.objects.messages import (
     FAILED,
     RAISED,
@@ -18,10 +19,9 @@ from nnburst_shared.objects.messages import (
     Description,
 )
 from nnburst_shared.objects.pickling import ValuePickler
+from nnburst_shared.objects.staying import Survey, is_data, is_stream
 
 from . import forks
-from .members import special_methods
-from .staying import Survey, is_data, is_stream
 
 _IMMUTABLE = type(None), int, float, complex, str, bytes, tuple, frozenset
 

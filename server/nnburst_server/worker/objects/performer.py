@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import StateLostError
+from nnburst_shared.objects.members import is_method
 from nnburst_shared.objects.messages import (
     CALL,
     CALL_ON_ROWS,
@@ -32,7 +33,6 @@ from .exchange import Exchange, read_header
 from .holdings import Held, Holder
 from .hosted import HostedObject
 from .lanes import Flow, Lanes, ThreadLane, drive, leave_native_loop
-from .members import is_method
 from .packing import Packed, Packer, failure, given_up, plain
 from .streams import Stream, is_async, is_last
 from .torch_modes import ModeScope, merge

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nnburst_shared.contract.errors import InvalidArgumentError
-from nnburst_shared.objects.surroundings import Surroundings
+from ..contract.errors import InvalidArgumentError
+from .surroundings import Surroundings
 
 _VAR_POSITIONAL, _VAR_KEYWORD = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
