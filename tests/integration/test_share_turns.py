@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nnburst
-from nnburst_server.worker.objects.streams import MOST_ITEMS_AHEAD
+from nnburst_shared.objects.operations import MOST_ITEMS_AHEAD
 from tests.support.drivers import client
 from tests.support.objects import Talker, Tool
 from tests.support.waiting import PATIENCE, eventually, in_thread

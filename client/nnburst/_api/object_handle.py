@@ -53,6 +53,14 @@ class ObjectHandle:
         assert isinstance(source, hal.PythonObject | hal.FollowedName)
         return source.label if isinstance(source, hal.PythonObject) else source.name
 
+    @property
+    def is_closed(self) -> bool:
+        return self.callers[0].shared.closed
+
+    def reduce(self) -> tuple[Any, ...] | None:
+        """How to pickle its proxy, unless in the usual way."""
+        return None
+
     def start_building(self) -> None:
         self._building = BackgroundJob(partial(self._prepare, deadline_after(self.timeout)))
 

@@ -76,6 +76,8 @@ class Target:
         if reply[0] < WITH_REFERENCES:
             return reply
         refer = functools.partial(Target._refer, self._root or self, caller)
+        if callable(reply[1]):  # From an inline object.
+            return reply[0] - WITH_REFERENCES, reply[1](refer)
         return reply[0] - WITH_REFERENCES, load_with_references(*reply[1], refer)  # type: ignore[call-arg]
 
     def _refer(self, caller: ObjectCaller, description: Description | None) -> Any:
@@ -180,7 +182,8 @@ class SharedObject(Proxy):
         release(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedObject.__nnburst_unpickle__, stored_proxy.dump(self.__nnburst_target__.handle)
+        handle = self.__nnburst_target__.handle
+        return handle.reduce() or (SharedObject.__nnburst_unpickle__, stored_proxy.dump(handle))
 
     @staticmethod
     def __nnburst_unpickle__(*state: Any) -> Proxy:
@@ -188,7 +191,7 @@ class SharedObject(Proxy):
 
     def __repr__(self) -> str:
         handle = self.__nnburst_target__.handle
-        state = ", released" if handle.callers[0].shared.closed else ""
+        state = ", released" if handle.is_closed else ""
         return f"<nnburst.SharedObject {handle.label!r}{state}>"
 
 

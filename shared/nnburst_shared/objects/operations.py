@@ -7,6 +7,8 @@ from typing import Any
 from ..contract.errors import InvalidArgumentError
 from .messages import CALL, COPY, DELETE, GET, NAMES, SET
 
+MOST_ITEMS_AHEAD, STALL_SECONDS = 1024, 5.0
+"""While others wait: how far a stream is read ahead, and how long it may then lie unread."""
 OPERATIONS: dict[int, Callable[..., Any]] = {
     GET: getattr,
     SET: setattr,

@@ -12,6 +12,7 @@ from typing import Any
 
 from nnburst_shared.objects.messages import ENDED, FAILED, RAISED, WITH_REFERENCES, Reader
 from nnburst_shared.objects.modes import Modes
+from nnburst_shared.objects.operations import MOST_ITEMS_AHEAD
 
 from .callers import Callers
 from .holdings import Holder
@@ -19,7 +20,7 @@ from .lanes import Flow, Lanes, TaskLane, ThreadLane, leave_native_loop
 from .packing import Packed, Packer, failure, plain
 from .torch_modes import ModeScope
 
-MOST_ITEMS_AHEAD, MOST_BYTES_AHEAD = 1024, 64 << 20
+MOST_BYTES_AHEAD = 64 << 20
 _ASYNC_NAMES = {"__next__": "__anext__", "send": "asend", "throw": "athrow", "close": "aclose"}
 _GENERATORS = types.GeneratorType, types.AsyncGeneratorType
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from nnburst_shared.objects.messages import NOTHING, RESUME, Reader, is_same_reader
 from nnburst_shared.objects.occupancy import ALIVE, RUNNING, STREAMING, Occupancy
+from nnburst_shared.objects.operations import STALL_SECONDS
 from nnburst_shared.system import forking
 
 from ...control.running_calls import STREAM_ITEM, pack_method
 from .lanes import Flow, Lanes, drive
 from .streams import Stream
 
-STALL_SECONDS = 5.0
 _TICK_SECONDS = 0.05
 
 
