@@ -11,6 +11,7 @@ from nnburst_shared.system.address import Address, socket_path
 from nnburst_shared.system.clock import deadline_after
 
 from .. import hal
+from . import inline
 
 _OF_A_CALLER = "name", "keep", "wait"
 _updaters: dict[str, hal.Connection] = {}
@@ -50,6 +51,8 @@ def publish(
         raise InvalidArgumentError(
             "publish needs either a model's file, or factory=... for an object"
         )
+    if factory is not None and inline.is_on():
+        raise inline.refusal("publish(factory=...)")
     deadline, _ = deadline_after(timeout), deadline_after(call_timeout)
     of_a_file: dict[str, Any] = {"options": options, "signature": signature, "state": state}
     engine: dict[str, Any] = {"threads": threads, "max_batch": max_batch, "pad": pad}
@@ -85,6 +88,7 @@ def update(
     names to arrays or tensors of the same shape and type. The guarantees are those of `publish`,
     and clients also keep their state.
     """
+    address = inline.address_for("update", name, address)
     deadline, connection = (
         deadline_after(timeout),
         _updaters.pop(path := socket_path(address), None),
@@ -103,6 +107,7 @@ def update(
 
 def unpublish(name: str, *, address: Address | None = None) -> None:
     """Takes a name away. Its running calls finish, and later ones fail until it is back."""
+    address = inline.address_for("unpublish", name, address)
     _updaters.pop(socket_path(address), None)
     with hal.connect(address) as connection:
         connection.unpublish(name)

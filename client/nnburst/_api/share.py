@@ -18,6 +18,7 @@ from .. import hal
 from .._calls import copying
 from .._calls.load_spec import LoadSpec
 from .._calls.resilient_object import ResilientObject
+from . import inline
 from .object_handle import ObjectHandle
 from .proxy import Target
 
@@ -81,10 +82,14 @@ def share(
         for keyword in given_settings(settings):
             raise InvalidArgumentError(f"{keyword} needs a factory; a name has its own settings")
         sources = [hal.FollowedName(name, replica=0)]
-    else:
+    elif not inline.is_on():
         sources, options = describe_object(factory, name, settings)
         engine |= options
     path = chosen_path(address)
+    if inline.is_on():
+        from .inline.sharing import share_inline  # Slow to import.
+
+        return share_inline(factory, name, settings, keep, wait, (timeout, call_timeout))
     specs = [LoadSpec(source, path, "cpu", None, "channel", engine) for source in sources]
     handle = ObjectHandle(list(map(ResilientObject, specs)), timeout, call_timeout)
     if hosting.importing:
