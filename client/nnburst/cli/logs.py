@@ -76,11 +76,21 @@ class _Log:
                     file.close()
                 else:
                     found.insert(0, file)
+        lines = [line for file in self._files for line in _whole_lines(file)]
+        if self._files and len(found) == len(self._paths):
+            lines.append(b"nnburst: the log was renewed twice, so lines may be missing here")
+        lines += (line for file in found for line in _whole_lines(file))
         self._files += found
-        lines = [line for file in self._files for line in file.read().splitlines()]
         while len(self._files) > len(self._paths):
             self._files.pop(0).close()
         return lines
+
+
+def _whole_lines(file: BinaryIO) -> list[bytes]:
+    """The driver may be in the middle of the last one."""
+    *lines, rest = file.read().split(b"\n")
+    file.seek(-len(rest), os.SEEK_CUR)
+    return lines
 
 
 def _is_same(one: BinaryIO, other: BinaryIO) -> bool:

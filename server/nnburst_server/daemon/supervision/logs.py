@@ -72,7 +72,7 @@ class Logs(logging.Handler):
 
     def _append(self, path: str, lines: bytes, most: int) -> bool:
         """Returns whether the file is new."""
-        lines, size = lines[-most:], 0
+        lines, size = lines[-most:].partition(b"\n")[2] if len(lines) > most else lines, 0
         with suppress(FileNotFoundError):
             size = os.stat(path).st_size
         if is_full := size + len(lines) > most:
