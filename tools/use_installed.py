@@ -55,7 +55,10 @@ with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=Tru
     try:
         use()
         [log] = (
-            os.path.join(r, n) for r, _, names in os.walk(folder) for n in names if ".log" in n
+            os.path.join(r, n)
+            for r, _, names in os.walk(folder)
+            for n in names
+            if n == "driver.log"
         )
         with open(log) as logged:
             said = logged.read()

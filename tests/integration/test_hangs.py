@@ -207,7 +207,7 @@ def test_sigterm_lets_running_calls_finish_and_leaves_nothing(load, start_driver
     model.close()
     assert own.process.wait() == 0
     assert all(map(is_gone, processes))
-    assert os.listdir(own.log.parent) == [own.log.name]
+    assert sorted(os.listdir(own.log.parent)) == [own.log.name, "driver.sock.logs"]
     assert not [name for name in shm_entries() if name in entries or name.startswith(owners)]
     assert "Traceback" not in own.log.read_text()
 

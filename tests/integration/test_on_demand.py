@@ -66,14 +66,14 @@ def test_a_cleaner_deletes_its_files(on_demand, saved, deleted):
             with model.bind((1,)) as call:
                 call.run()
             if deleted == "folder":
-                eventually(lambda: Path(f"{socket}.log").exists())
+                eventually(lambda: Path(f"{socket}.logs/driver.log").exists())
             with nnburst.load(path) as later:
                 assert later.run([1])["y"] == 2
             assert status()["pid"] == daemon.pid
         kill(daemon)
         assert model.run([2])["y"] == 3
     assert cli("stop").returncode == 0
-    assert os.listdir(socket.parent) == []
+    assert os.listdir(socket.parent) == [f"{socket.name}.logs"]
 
 
 def test_it_outlives_its_first_clients_terminal(on_demand, saved):

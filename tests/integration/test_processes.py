@@ -257,7 +257,7 @@ def test_on_demand_driver_is_started_again_and_stopped(on_demand, saved, folder)
         assert model.run([1])["y"] == 2
         second = daemon()
     assert cli("stop").returncode == 0
-    assert os.listdir(folder / f"nnburst-{os.geteuid()}") == []
+    assert [left.suffix for left in (folder / f"nnburst-{os.geteuid()}").iterdir()] == [".logs"]
     eventually(lambda: is_gone(second))
 
 

@@ -282,8 +282,8 @@ def test_what_the_object_prints_is_logged_and_its_threads_may_fail(share, driver
 
     pid = (tool := share()).pid
     tool.apply(noisy)
-    log = driver.log.read_text()
-    assert all(text in log for text in ("by the object", "by its child", "a thread's failure"))
+    texts = "by the object", "by its child", "a thread's failure"
+    eventually(lambda: all(text in driver.log.read_text() for text in texts))
     assert tool.pid == pid
 
 

@@ -33,7 +33,7 @@ class Actor:
 
 
 def far_loads():
-    return Path(f"{sockets['far']}.log").read_text().count("is ready")
+    return Path(f"{sockets['far']}.logs/driver.log").read_text().count("is ready")
 
 
 with two_nodes(folder) as sockets, Driver(folder) as own:
