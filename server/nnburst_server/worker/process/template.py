@@ -82,7 +82,8 @@ def run(requests: socket.socket, daemon: int) -> NoReturn:
                 os.close(descriptor)
     except BaseException:
         traceback.print_exc()
-    os._exit(0)
+    finally:
+        os._exit(0)
 
 
 def _import_ahead() -> None:
@@ -122,6 +123,7 @@ def _fork_worker(requests: socket.socket, arguments: list[Any], descriptors: lis
             _become_worker(arguments, *descriptors)
         except BaseException:
             traceback.print_exc()
+        finally:  # Printing fails once the daemon has died, and the child must never return.
             os._exit(1)
     finally:
         os.close(reader)
