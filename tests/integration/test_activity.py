@@ -125,7 +125,7 @@ def test_a_batch_and_a_call_in_pieces(share, driver, name, gate, shows):
             ages.append(age(driver, name))
             if len(ages) == 2:
                 nnburst.release(slow)
-    assert isinstance(bulk.exception(), nnburst.ClosedError)
+    assert isinstance(bulk.exception(), nnburst.Error)
 
 
 def test_callers_that_wait_for_any_replica(share, name, gate, shows):

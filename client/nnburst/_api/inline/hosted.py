@@ -117,6 +117,7 @@ class InlineObject:
             with _working_for(caller), self._turns.taken(caller.reader, caller.have_left):
                 reply = self._perform(operation, caller)
         self._check_time(caller)
+        caller.deadline = None  # A task that it has started may outlast it.
         return reply
 
     def find(self, address: Any) -> Any:
@@ -138,6 +139,7 @@ class InlineObject:
 
     def _perform(self, operation: Operation, caller: Caller) -> Reply:
         kind, address, name, args, kwargs = operation
+        self._check_time(caller)
         target = self.find(address)
         if self._settings.replicas > 1:
             refuse_changes(self._settings.replicas, kind, target, name)

@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import monotonic, sleep
+from contextvars import copy_context
+from time import monotonic
 
 from nnburst_shared.contract.errors import MissedDeadlineError
 from nnburst_shared.objects.messages import (
@@ -27,7 +28,7 @@ class OpenStream:
     def __init__(self, step: Callable[..., Reply], reader: Reader) -> None:
         """`step` takes a generator's method and its arguments."""
         self.reader = reader
-        self.is_over = self.is_dropped = False
+        self.is_over = self.is_dropped = self._has_thread = False
         self._step = step
         self._lock = threading.Lock()
         self._ahead: deque[Reply] = deque()
@@ -63,6 +64,18 @@ class OpenStream:
         finally:
             self._lock.release()
 
+    def make_way_in_thread(self) -> None:
+        """With several turns, its next item may depend on the very call that waits."""
+
+        def run() -> None:
+            while self.make_way(is_awaited=True):
+                pass
+            self._has_thread = False
+
+        if not self._has_thread:
+            self._has_thread = True
+            threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+
     def _advance(self, method: str, *args: object) -> Reply:
         reply = self._step(method, *args)
         self.is_over |= method == "close" or reply[0] in (ENDED, ENDED + WITH_REFERENCES)
@@ -77,36 +90,50 @@ class Turns:
     def __init__(self, most: int) -> None:
         self.streams: list[OpenStream] = []
         self._most = most
-        self._calls = 0
+        self._calls = self._helpers = 0
         self._changed = threading.Condition()
 
     @contextmanager
     def taken(self, reader: Reader, has_left: Callable[[], bool]) -> Iterator[None]:
-        while not has_left():
+        self._make_way(is_awaited=False)
+        has_moved = False
+        while not self._take(reader, 0 if has_moved else _LOOK_SECONDS):
+            if has_left():
+                raise MissedDeadlineError("the object was not free by the deadline")
+            has_moved = self._make_way(is_awaited=True)
+        try:
+            yield
+        finally:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._calls < self._most, _LOOK_SECONDS):
-                    continue
-                self._calls += 1
-            try:
-                self._make_way(is_awaited=False)
-                if self._has_room(reader):
-                    yield
-                    return
-                has_moved = self._make_way(is_awaited=True)
-            finally:
-                with self._changed:
-                    self._calls -= 1
-                    self._changed.notify()
-            sleep(0 if has_moved else _LOOK_SECONDS)
-        raise MissedDeadlineError("the object was not free by the deadline")
+                self._calls -= 1
+                self._changed.notify_all()
 
-    def _make_way(self, is_awaited: bool) -> bool:
-        return sum(stream.make_way(is_awaited) for stream in self.streams.copy()) > 0
-
-    def _has_room(self, reader: Reader) -> bool:
-        """Whoever reads a stream may make other calls meanwhile."""
-        with self._changed:
+    def _take(self, reader: Reader, seconds: float) -> bool:
+        def has_room() -> bool:
             for ended in [stream for stream in self.streams if stream.is_over]:
                 self.streams.remove(ended)
+            # Whoever reads a stream may make other calls meanwhile.
             is_reading = any(is_same_reader(stream.reader, reader) for stream in self.streams)
-            return is_reading or self._calls + len(self.streams) <= self._most
+            return self._calls + (self._helpers if is_reading else len(self.streams)) < self._most
+
+        with self._changed:
+            is_taken = self._changed.wait_for(has_room, seconds)
+            self._calls += is_taken
+        return is_taken
+
+    def _make_way(self, is_awaited: bool) -> bool:
+        """Helps the streams towards their ends. Returns whether any has moved."""
+        if is_awaited and self._most > 1:
+            for stream in self.streams.copy():
+                stream.make_way_in_thread()
+            return False
+        with self._changed:
+            if self._calls + self._helpers >= self._most:
+                return False
+            self._helpers += 1
+        try:
+            return sum(stream.make_way(is_awaited) for stream in self.streams.copy()) > 0
+        finally:
+            with self._changed:
+                self._helpers -= 1
+                self._changed.notify_all()
