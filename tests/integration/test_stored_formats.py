@@ -1,7 +1,8 @@
 """Each stored format opens, from a sample that an earlier commit wrote. Never write one again.
 
 04fe084 wrote model1, graph and cache1, d4762ef wrote cache1-graph, 2e42196 wrote model2, proxy1
-and proxy2, and the commits that added proxy3 and names1 wrote those. In names1, words stand for paths.
+and proxy2, and the commits that added proxy3 and names1 wrote those.
+In names1, words stand for paths.
 Their driver's socket and `served.onnx`, which adds 1, lay in `_WRITTEN_IN`.
 """
 

@@ -109,9 +109,11 @@ class Connection(Closing):
             request.session = self._session.secret
             return self._session.change("IDriver/update", request, deadline)
 
-        # A request without content only asks what the name stands for.
-        writer = self._writers.pop(name, None)
-        reply = pb.PublishReply(is_object=True) if writer else send(pb.UpdateRequest())
+        if writer := self._writers.pop(name, None):
+            reply = pb.PublishReply(is_object=True)
+        else:
+            question = pb.FindNameRequest(session=self._session.secret, name=name)
+            reply = self._session.rpc.call("IDriver/findName", question, pb.PublishReply, deadline)
         while not reply.version:
             if reply.is_object:
                 with (writer := writer or StateWriter()).shared(weights) as request:

@@ -1010,6 +1010,24 @@ class UpdateRequest(google.protobuf.message.Message):
 global___UpdateRequest = UpdateRequest
 
 @typing.final
+class FindNameRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    session: builtins.bytes
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        session: builtins.bytes = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "session", b"session"]) -> None: ...
+
+global___FindNameRequest = FindNameRequest
+
+@typing.final
 class UnpublishRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

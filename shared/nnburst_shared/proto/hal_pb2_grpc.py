@@ -89,6 +89,11 @@ class IDriverStub(object):
                 request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.SerializeToString,
                 response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.findName = channel.unary_unary(
+                '/nnburst.hal.IDriver/findName',
+                request_serializer=nnburst__shared_dot_proto_dot_hal__pb2.FindNameRequest.SerializeToString,
+                response_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
+                _registered_method=True)
 
 
 class IDriverServicer(object):
@@ -168,6 +173,13 @@ class IDriverServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def findName(self, request, context):
+        """Changes nothing. The reply says which form an update must have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IDriverServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -220,6 +232,11 @@ def add_IDriverServicer_to_server(servicer, server):
                     servicer.unpublish,
                     request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.FromString,
                     response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.SerializeToString,
+            ),
+            'findName': grpc.unary_unary_rpc_method_handler(
+                    servicer.findName,
+                    request_deserializer=nnburst__shared_dot_proto_dot_hal__pb2.FindNameRequest.FromString,
+                    response_serializer=nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -497,6 +514,33 @@ class IDriver(object):
             '/nnburst.hal.IDriver/unpublish',
             nnburst__shared_dot_proto_dot_hal__pb2.UnpublishRequest.SerializeToString,
             nnburst__shared_dot_proto_dot_hal__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def findName(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnburst.hal.IDriver/findName',
+            nnburst__shared_dot_proto_dot_hal__pb2.FindNameRequest.SerializeToString,
+            nnburst__shared_dot_proto_dot_hal__pb2.PublishReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -114,6 +114,12 @@ class IDriverStub:
         nnburst_shared.proto.hal_pb2.StatusReply,
     ]
 
+    findName: grpc.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FindNameRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """Changes nothing. The reply says which form an update must have."""
+
 class IDriverAsyncStub:
     """---------------------------------------------------------------------------------------------
     Services
@@ -182,6 +188,12 @@ class IDriverAsyncStub:
         nnburst_shared.proto.hal_pb2.UnpublishRequest,
         nnburst_shared.proto.hal_pb2.StatusReply,
     ]
+
+    findName: grpc.aio.UnaryUnaryMultiCallable[
+        nnburst_shared.proto.hal_pb2.FindNameRequest,
+        nnburst_shared.proto.hal_pb2.PublishReply,
+    ]
+    """Changes nothing. The reply says which form an update must have."""
 
 class IDriverServicer(metaclass=abc.ABCMeta):
     """---------------------------------------------------------------------------------------------
@@ -271,6 +283,14 @@ class IDriverServicer(metaclass=abc.ABCMeta):
         request: nnburst_shared.proto.hal_pb2.UnpublishRequest,
         context: _ServicerContext,
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]: ...
+
+    @abc.abstractmethod
+    def findName(
+        self,
+        request: nnburst_shared.proto.hal_pb2.FindNameRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[nnburst_shared.proto.hal_pb2.PublishReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.PublishReply]]:
+        """Changes nothing. The reply says which form an update must have."""
 
 def add_IDriverServicer_to_server(servicer: IDriverServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 

@@ -111,6 +111,10 @@ class PublishingService:
 
             return pb.PublishReply(version=self._driver.names.update(request.name, make, patience))
 
+    def findName(self, request: pb.FindNameRequest, context: ServicerContext) -> pb.PublishReply:
+        with self._driver.sessions.get(request.session):
+            return pb.PublishReply(is_object=self._driver.names.find(request.name).is_object)
+
     def unpublish(self, request: pb.UnpublishRequest, context: ServicerContext) -> pb.StatusReply:
         with self._driver.sessions.get(request.session):
             self._driver.names.unpublish(request.name, Patience(None, context.is_active))
