@@ -18,7 +18,7 @@ import numpy as np
 from ..contract.elements import dtype_named
 from ..contract.errors import InvalidArgumentError
 from ..contract.types import Array
-from .tensors import find_torch, is_plain_tensor
+from .tensors import find_torch, is_plain_tensor, tensor_bytes
 
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 64
@@ -49,8 +49,12 @@ class PackedState:
         memory.data[: len(self._head)] = self._head
         elements = memory[_aligned(len(self._head)) :]
         for key, dtype, shape, offset in self._table:
-            view, value = _view(elements, dtype, shape, offset), self._state[key]
-            np.copyto(view, value) if type(view) is np.ndarray else view.copy_(value.detach())
+            if type(value := self._state[key]) is np.ndarray:
+                np.copyto(np.ndarray(shape, dtype, elements, offset), value)
+            elif value.is_cpu:  # PyTorch's threads would go on spinning while the worker copies.
+                elements[offset : offset + value.nbytes] = tensor_bytes(value)
+            else:
+                _view(elements, dtype, shape, offset).copy_(value.detach())
 
 
 def read_state(memory: Array) -> MutableMapping[str, Any]:

@@ -24,10 +24,10 @@ def load_first(
     hold = Hold(is_passing=True)
     try:
         with suppress(DeadObjectError):  # The state may not be why it died.
-            return _offer(models, hold, spec, name, state, patience)
+            return _offer(models, hold, spec, name, state, patience, is_first_try=True)
         with suppress(FileNotFoundError):
             os.rename(state.path, state.offer)
-        return _offer(models, hold, spec, name, state, patience)
+        return _offer(models, hold, spec, name, state, patience, is_first_try=False)
     finally:
         models.release(hold)
 
@@ -51,10 +51,18 @@ def load_others(
 
 
 def _offer(
-    models: Catalogue, hold: Hold, spec: ModelSpec, name: str, state: StateFile, patience: Patience
+    models: Catalogue,
+    hold: Hold,
+    spec: ModelSpec,
+    name: str,
+    state: StateFile,
+    patience: Patience,
+    is_first_try: bool,
 ) -> Replica:
-    models.attach(hold, *spec)
-    replica = models.await_ready(hold, patience.deadline, patience.is_wanted)
+    replica = (model := models.loaded.get(spec.key)) and model.replica
+    if not (replica and is_first_try):  # Holding it wakes every model's thread.
+        models.attach(hold, *spec)
+        replica = models.await_ready(hold, patience.deadline, patience.is_wanted)
     answer = replica.worker.submit(control.LoadState(replica.number, state.path, state.offer))
     while wait([answer], _CHECK_SECONDS).not_done:
         try:

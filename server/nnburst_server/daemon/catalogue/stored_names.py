@@ -125,7 +125,10 @@ class StoredNames:
 
         own = {"is_published": stored.is_published, "files_in": keep(folder)}
         text = json.dumps(write_version(stored.version, keep) | own)
-        Path(part := f"{(path := self._record_of(stored.version.name))}.part").write_text(text)
+        with open(part := f"{(path := self._record_of(stored.version.name))}.part", "w") as file:
+            # Otherwise ext4 would write it to the disk as it is renamed.
+            os.posix_fallocate(file.fileno(), 0, len(text))
+            file.write(text)
         os.rename(part, path)
         for surplus in known.keys() - files.keys():
             remove(known[surplus])

@@ -99,6 +99,7 @@ class ObjectHandler(Handler[ObjectRequest]):
         self.performer = Performer(hosted, lanes, self.counters)
         self.bursts = 0
         self._is_leaving = False
+        self._executing: Sequence[ObjectCall] = ()
         self._states = StateLoader(hosted.built)
         self._rows = RowRunner(self.performer)
         self._batches = Batches(self._rows)
@@ -156,7 +157,11 @@ class ObjectHandler(Handler[ObjectRequest]):
             elif self.batches_at_once:
                 exchange.read_batch_key()
             self._held_back.discard(call)
-        return drive(self._answer(list(calls)))
+        self._executing = calls
+        try:
+            return drive(self._answer(list(calls)))
+        finally:
+            self._executing = ()
 
     def native(self, call: ObjectCall) -> NativeRun | None:
         if self.performer.uses_threads or not call.request.was_in_place:
@@ -176,6 +181,10 @@ class ObjectHandler(Handler[ObjectRequest]):
 
         return may_go() and self._in_a_pause(leave, lambda: may_wait and not turns.streams)
 
+    def await_pause(self, pause: Pause) -> None:
+        """For any thread. It returns at once."""
+        self.performer.lanes.run_between_calls(partial(self.performer.turns.pause, pause))
+
     def obey(self, command: control.ModelCommand) -> object:
         if isinstance(command, control.SetCallTimeout):
             seconds = command.seconds
@@ -188,18 +197,11 @@ class ObjectHandler(Handler[ObjectRequest]):
         return None if isinstance(command, control.Warm) else super().obey(command)
 
     def _load_state(self, command: control.LoadState) -> None:
-        def load() -> None:
-            if command.offer:
-                os.rename(command.offer, command.path)
-            table = self.performer.lanes.table
-            turn = table.begin_turn(monotonic(), pack_method("load_state_dict"))
-            try:
-                self._states.load(command.path)
-            finally:
-                table.end_turn(turn)
-            self.engine.page.words[HAS_UPDATES] = True
-
-        self._in_a_pause(load, lambda: not command.offer or os.path.exists(command.offer))
+        """In the pause that `await_pause` has brought."""
+        if command.offer:
+            os.rename(command.offer, command.path)
+        self._states.load(command.path)
+        self.engine.page.words[HAS_UPDATES] = True
 
     def _in_a_pause(self, work: Callable[[], T], is_wanted: Callable[[], bool]) -> T:
         """For another thread than the main one."""
@@ -211,8 +213,7 @@ class ObjectHandler(Handler[ObjectRequest]):
             except Exception as error:
                 done.set_exception(error)
 
-        pause = Pause(attempt, is_wanted)
-        self.performer.lanes.run_between_calls(partial(self.performer.turns.pause, pause))
+        self.await_pause(Pause(attempt, is_wanted))
         return done.result()
 
     def _must_wait_for_bulk(self, call: ObjectCall, kind: int) -> bool:
@@ -243,8 +244,10 @@ class ObjectHandler(Handler[ObjectRequest]):
                 self._rows.lone_calls.note_batch(len(calls))
             for call in calls:  # Those without a reply wait again.
                 call.burst.shown_method[0] = 0
+        # Such callers are woken at once, and do not poll, which would take a core from the batch.
+        is_one_step = len(calls) > 1 and calls[0] in self._executing and all(map(_has_reply, calls))
         for call in calls:
-            yield from self._answer_one(call, reason)
+            yield from self._answer_one(call, reason, is_one_step)
 
     def _may_join(self, call: ObjectCall) -> bool:
         return self._batches.may_join(call.request.exchange) and _is_wanted(call)
@@ -261,7 +264,9 @@ class ObjectHandler(Handler[ObjectRequest]):
             self.performer.turns.count_bulk_call(-1)
         call.check_wanted()
 
-    def _answer_one(self, call: ObjectCall, reason: str) -> Flow[None]:
+    def _answer_one(
+        self, call: ObjectCall, reason: str, wakes_with_batch: bool = False
+    ) -> Flow[None]:
         request, exchange = call.request, call.request.exchange
         unfinished = request.in_native_loop.take_unfinished()
         try:
@@ -288,7 +293,7 @@ class ObjectHandler(Handler[ObjectRequest]):
         else:
             if not _is_wanted(call):  # Nobody will read a stream that it has opened.
                 drive(self.performer.drop(request.member.holder, [-exchange.answered]))
-            call.reply(result)
+            call.reply(result, wakes_with_batch)
 
 
 class _ObjectClient(ClientState):

@@ -26,6 +26,7 @@ from ..objects.building import build
 from ..objects.event_loop import EventLoop
 from ..objects.handler import ObjectHandler
 from ..objects.lanes import Lanes
+from ..objects.turns import Pause
 from ..objects.watching.journal import Journal
 from ..scheduling.demand_table import DemandTable
 from ..scheduling.scheduler import Scheduler
@@ -80,6 +81,11 @@ class ObjectService(Service):
     def _start(self, command: control.Command, job: Callable[[], None]) -> None:
         if isinstance(command, control.LoadModel):
             self._building.put(job)
+        elif isinstance(command, control.LoadState) and (
+            isinstance(handler := self._models.loaded.get(command.model), ObjectHandler)
+        ):
+            offer = command.offer
+            handler.await_pause(Pause(job, lambda: not offer or os.path.exists(offer)))
         else:
             super()._start(command, job)
 
