@@ -169,7 +169,9 @@ def test_a_name_that_cannot_be_read_is_logged_and_harms_no_other(own, folder, da
     elif damage == "open":
         path.parent.chmod(0o777)
     else:
-        path.write_text(json.dumps(record | {"format": 2})[: 20 if damage == "cut" else None])
+        path.write_text(
+            (json.dumps(record | {"format": 2}) + "\n")[: 20 if damage == "cut" else None]
+        )
     driver.start()
     assert [row["name"] for row in driver.status()["models"]] == ["b"] * (damage != "open")
     assert "cannot be brought back" in driver.log.read_text() and path.exists()

@@ -1,6 +1,7 @@
 """Keeps what clients have published and updated, for the next daemon at this address.
 
-A folder beside the socket has a record for each name. The content stays where the daemon has it.
+A folder beside the socket has a file for each name, whose last whole line is its record. The
+content stays where the daemon has it.
 """
 
 import hashlib
@@ -25,6 +26,7 @@ from .scratch_files import ScratchFolder
 from .stored_versions import FORMAT, read_version, write_version
 from .versions import Version
 
+_MOST_FILE_BYTES = 1 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -60,7 +62,7 @@ class StoredNames:
             name = path.name
             try:
                 make_private_directory(self._folder)
-                name = (record := json.loads(path.read_bytes()))["name"]
+                name = (record := json.loads(path.read_bytes().split(b"\n")[-2]))["name"]
                 if record["format"] > FORMAT:
                     raise ValueError("a later release of nnburst has stored it")
                 version = read_version(record, find_device(record["device"]))
@@ -125,14 +127,20 @@ class StoredNames:
 
         own = {"is_published": stored.is_published, "files_in": keep(folder)}
         text = json.dumps(write_version(stored.version, keep) | own)
-        with open(part := f"{(path := self._record_of(stored.version.name))}.part", "w") as file:
-            # Otherwise ext4 would write it to the disk as it is renamed.
-            os.posix_fallocate(file.fileno(), 0, len(text))
-            file.write(text)
-        os.rename(part, path)
+        _append(self._record_of(stored.version.name), f"{text}\n", may_append=bool(earlier))
         for surplus in known.keys() - files.keys():
             remove(known[surplus])
         return _Kept(stored, folder, files)
 
     def _record_of(self, name: str) -> str:
         return f"{self._folder}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.json"
+
+
+def _append(path: str, line: str, may_append: bool) -> None:
+    """Replacing a file on a disk can take longer than all the rest of an update."""
+    if may_append and os.path.exists(path) and os.path.getsize(path) < _MOST_FILE_BYTES:
+        with open(path, "a") as file:
+            file.write(line)
+    else:
+        Path(part := f"{path}.part").write_text(line)
+        os.rename(part, path)

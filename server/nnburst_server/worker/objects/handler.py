@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from time import monotonic
 from typing import TypeVar
 
 from nnburst_shared.contract import limits
@@ -17,7 +16,6 @@ from nnburst_shared.objects.messages import CALL, DELETE, PAGE, SET
 from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_UPDATES
 
 from ... import control
-from ...control.running_calls import pack_method
 from ...native import DECLINED, ENGINE, RAN, NativeCall
 from ...statistics.counters import Counters
 from ..handling.handler import Call, ClientState, Handler
