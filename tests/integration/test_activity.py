@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import nnburst
 from tests.support import onnx_models as models
 from tests.support.drivers import cli, kill, run_client
-from tests.support.gates import busy
+from tests.support.gates import busy, posted_calls
 from tests.support.needs import own_shm
 from tests.support.objects import Tool
 from tests.support.puppet import HOLD, vector
@@ -112,6 +112,7 @@ def test_a_batch_and_a_call_in_pieces(share, driver, name, gate, shows):
         slow.rows([1] * count, path)
     with busy(slow, gate):
         answers = [in_thread(slow.rows, [-1], path) for _ in range(3)]
+        eventually(lambda: posted_calls(slow) == 4)
         shows(["hold"], 3)
     with gate.accept()[0]:
         shows(["rows"] * 3, 0)

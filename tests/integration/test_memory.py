@@ -199,7 +199,7 @@ def test_one_that_has_something_to_lose_says_so(driver, heavy, name):
     leaky = heavy(driver, name, 0, max_memory=10**8, stateful=None)
     pid = leaky.grow(100)
     eventually(lambda: "past its max_memory of 100 MB" in driver.model(name)["reason"])
-    assert leaky.pid == pid and "has something to lose" in driver.log.read_text()
+    assert leaky.pid == pid and b"has something to lose" in driver.log.read_bytes()
 
 
 @pytest.mark.parametrize(

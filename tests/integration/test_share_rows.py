@@ -206,7 +206,6 @@ APART = {
     "does not name as rows": (lambda x: x, [call(rows(1), scale=n) for n in (1, 2)]),
     "shapes of its rows": (lambda x: x, [rows(1, width=n) for n in (1, 2)]),
     "raised in a batch": (lambda x: x.reshape(1, 3), [rows(1)] * 3),
-    "cannot be compared": (lambda x, out: x, [call(rows(1), out=nnburst.empty(1))]),
 }
 
 
@@ -228,6 +227,11 @@ def test_status_says_why_a_call_ran_alone(check, driver, reason):
 )
 def test_status_says_why_padding_does_not_help(check, reason, pad, calls):
     assert reason in check(lambda x: x, calls, pad=pad)["unbatched_reason"]
+
+
+def test_status_says_that_a_shared_array_keeps_a_call_apart(check):
+    status = check(lambda x, out: x, [call(rows(1), out=nnburst.empty(1))])
+    assert "cannot be compared" in status["unbatched_reason"]
 
 
 def test_a_lone_caller_has_nothing_to_mend(share, driver):
@@ -347,7 +351,9 @@ def test_a_transformers_model_takes_its_tokens(share, gate, driver, name, way, d
 
     def build():
         torch.manual_seed(0)
-        config = transformers.BertConfig(50, 16, 2, 2, 32)
+        config = transformers.BertConfig(
+            vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2
+        )
         return Bert(config).eval().to(device)
 
     def tokenize(length):
