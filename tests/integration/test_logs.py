@@ -44,7 +44,9 @@ def await_logged(driver, text):
     eventually(lambda: text in Path(log_files.drivers_log(driver.path)).read_text(errors="replace"))
 
 
-def test_prints_native_writes_and_records(share, driver, name):
+def test_prints_native_writes_and_records(share, start_driver, name):
+    driver = start_driver()  # Other tests read the common driver's log as text.
+
     def noisy(_):
         import urllib.request  # noqa: F401
 
@@ -58,8 +60,8 @@ def test_prints_native_writes_and_records(share, driver, name):
         logging.getLogger("urllib.request").warning("a library's warning")
         print("\r10%\r20%\r100%\nunfinished", end="", file=sys.stderr)
 
-    share(Printer, args=["another's line"], name=f"{name}-other")
-    (tool := share(Tool, name=name)).apply(noisy)
+    share(Printer, driver, args=["another's line"], name=f"{name}-other")
+    (tool := share(Tool, driver, name=name)).apply(noisy)
     await_logged(driver, "unfinished")
     own, whole = logs(driver, name), logs(driver)
     for text in "a print", "native stdout", "native stderr", "root's record", "library's warning":
