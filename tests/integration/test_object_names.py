@@ -175,6 +175,12 @@ def test_the_command_takes_a_factory(deploy, follow, driver, name, flag):
     assert driver.model(name)["options"] == {"max_batch": 32}
 
 
+def test_the_command_prefers_a_served_name_to_a_factory(start_driver, saved):
+    driver = start_driver(f"resnet:v1={saved(onnx_models.relu())}")
+    result = cli("publish", "latest", "resnet:v1", "--address", driver.address)
+    assert result.stdout == "latest is at version 1\n"
+
+
 def test_a_name_finds_what_another_caller_shares(share, follow, deploy, driver, name):
     with pytest.raises(nnburst.InvalidArgumentError, match=name):
         follow()

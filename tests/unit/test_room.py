@@ -25,6 +25,10 @@ def test_bad_sizes(given):
         parse_size(given, "it")
 
 
+def test_a_machine_that_hides_its_memory_is_not_full(tmp_path):
+    assert free_bytes(tmp_path) > 10**15
+
+
 def test_the_least_recently_used_go_but_no_more_than_needed():
     residents = [Resident(*row) for row in (("a", 3, 2, 0), ("b", 3, 1, 0), ("new", 9, 0, 11))]
     found = [choose_victims(residents, needed, now=10) for needed in (0, 3, 4, 99)]

@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any
 
 from nnburst_shared.contract import limits
-from nnburst_shared.contract.errors import InvalidArgumentError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.serve_options import seconds, size, state_pair, whole_number
 from nnburst_shared.system.address import socket_path
 
 from .._api import publishing
+from .control import read_status
 from .progress import while_preparing
 from .table import printable
 
@@ -113,11 +114,7 @@ def publish(arguments: argparse.Namespace) -> None:
         given["batched"] = _batched(arguments.batched)
     if not (model := arguments.model or arguments.factory):
         raise InvalidArgumentError("publish needs a MODEL, or --factory MODULE:NAME")
-    if (
-        not arguments.factory
-        and re.fullmatch(r"[\w.]+:[\w.]+", model)
-        and not os.path.exists(model)
-    ):
+    if not arguments.factory and _is_factory(model, arguments.address):
         given["factory"], arguments.model = model, None
     if given["factory"]:
         sys.path.insert(0, os.getcwd())  # As with `python -m`.
@@ -137,6 +134,16 @@ def publish(arguments: argparse.Namespace) -> None:
 def unpublish(arguments: argparse.Namespace) -> None:
     # With an address, no driver is started.
     publishing.unpublish(arguments.name, address=socket_path(arguments.address))
+
+
+def _is_factory(model: str, address: str | None) -> bool:
+    """A file or a served name may look like one, as "resnet:v1" does."""
+    if not re.fullmatch(r"[\w.]+:[\w.]+", model) or os.path.exists(model):
+        return False
+    with suppress(Error):  # No driver runs yet.
+        rows = read_status(socket_path(address))["models"]
+        return not any(row["name"] == model and row["version"] for row in rows)
+    return True
 
 
 def _pad_pair(text: str) -> tuple[str, object]:

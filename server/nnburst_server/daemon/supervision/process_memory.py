@@ -4,6 +4,7 @@ import functools
 import math
 import mmap
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -53,12 +54,14 @@ class MemoryMeter:
                 family += [int(child) for path in lists for child in path.read_bytes().split()]
         if abs((resident := sum(map(resident_bytes, family))) - self._resident) > resident // 100:
             self._resident, self._proportional = resident, sum(map(proportional_bytes, family))
-        return self._proportional
+        return self._proportional or self._resident  # Not every kernel tells the former.
 
 
 def free_bytes(root: Path = Path("/")) -> int:
     """What may still be used before the machine or a cgroup is down to a small reserve."""
     total, available = (_read_number(root / "proc/meminfo", key) << 10 for key in _MEMINFO_KEYS)
+    if not total:  # A sandbox hides it.
+        total = available = sys.maxsize
     rooms = [(total, available)]
     for folder, (limit_file, use_file, keys) in _cgroup_files(root):
         with suppress(OSError, ValueError):  # It says "max".
