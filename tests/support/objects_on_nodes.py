@@ -34,7 +34,7 @@ with two_nodes(folder) as sockets, Driver(folder) as own:
     assert answer("near", pure) == pure.evaluate(QUESTION)
     [(_, prefix, version)] = {answer("far", pure) for _ in range(3)}
     assert prefix.startswith(str(folder / "far")) and version == "1.0"
-    assert Path(f"{sockets['far']}.log").read_text().count("is ready") == 1
+    assert Path(f"{sockets['far']}.logs/driver.log").read_text().count("is ready") == 1
 
     changed = nnburst.share(GUEST, **settings)
     pid = changed.evaluate("os.getpid()")
