@@ -23,7 +23,7 @@ export UBSAN_OPTIONS="log_path=$copy/report:print_stacktrace=1"
 preload="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so)"
 status=0
 LD_PRELOAD=$preload PYTHONMALLOC=malloc PYTHONPATH=$copy/site "$python" -m pytest --numprocesses=2 \
-    tests/unit/test_mailbox.py tests/integration/test_{native,native_batches,reshaped,trust}.py "$@" || status=$?
+    tests/unit/test_mailbox.py tests/integration/test_{native,native_batches,reshaped,share_repeats,trust}.py "$@" || status=$?
 if compgen -G 'report.*' >/dev/null; then
     cat report.*
     exit 1

@@ -264,12 +264,11 @@ def test_stream_stops_when_its_caller_does(share, driver):
         print(next(stream := tool.numbers(99)))
         input()
     """
-    bursts = driver.model("streams")["bursts"]
     with client(script, driver.address) as child:
         child.stdout.readline()
         kill(psutil.Process(child.pid))
     # A call that came before the worker knew of the death would have the stream read ahead.
-    eventually(lambda: driver.model("streams")["bursts"] <= bursts)
+    eventually(lambda: not driver.model("streams")["running"])
     eventually(lambda: tool.log == [0, "closed"] * 3)
 
 

@@ -34,6 +34,7 @@ class Puppet:
         bind_seconds=0,
         has_rows=False,
         sums=False,
+        scales=False,
     ):
         self.name = name
         self.path = folder / f"{name}.puppet"
@@ -48,6 +49,7 @@ class Puppet:
             "loads": str(self._loads),
             "on_prepare": on_prepare,
             "run_seconds": run_seconds,
+            "scales": scales,
             "sums": sums,
         }
         self.path.write_bytes(backend.MARK + json.dumps(script).encode())

@@ -10,6 +10,7 @@ import pytest
 
 from nnburst_server import native
 from nnburst_server.control import running_calls
+from nnburst_server.native import gpu_ledger
 from nnburst_server.statistics import latencies
 from nnburst_shared import channel
 from nnburst_shared.contract.limits import RANK
@@ -20,8 +21,9 @@ MIRRORS = {
     "loop.h": (
         "native",
         {"Tensor": "Tensor", "Loan": "Loan", "StateFields": "State", "RequestFields": "Request"}
-        | {"BatcherFields": "Batcher"},
+        | {"BatcherFields": "Batcher", "RepeatFields": "Repeat"},
     ),
+    "gpu.h": ("native.gpu_ledger", {"Tenant": "Tenant", "Ledger": "Ledger"}),
     "onnx_runtime.c": ("backends.onnx_runtime.c_call", {"OnnxCall": "OnnxCall"}),
     "litert.c": (
         "backends.litert.compiled",
@@ -67,13 +69,22 @@ def test_structures(file):
 
 
 def test_constants():
-    facts = {name: getattr(native, name) for name in ("RAN", "DECLINED", "MOST_MEMBERS", "NO_ROWS")}
+    facts = {
+        name: getattr(native, name)
+        for name in ("RAN", "DECLINED", "LATER", "MOST_MEMBERS", "NO_ROWS")
+    }
     facts |= {"MOST_RANK": RANK, "BUCKETS": latencies.BUCKETS}
     facts["sizeof(Record)"] = running_calls._RECORD.size
     facts["offsetof(Record, length)"] = 8 * running_calls.LENGTH_AT
     facts["offsetof(Record, began)"] = 8 * running_calls.BEGAN_AT
     facts["offsetof(Record, method)"] = 8 * running_calls.METHOD_AT
     assert_in_c("loop.h", facts)
+
+
+def test_constants_of_the_gpu_ledger():
+    assert_in_c(
+        "gpu.h", {name: value for name, value in vars(gpu_ledger).items() if name.isupper()}
+    )
 
 
 def test_table_of_onnx_runtimes_functions():

@@ -1,5 +1,6 @@
 """Turns what a caller passes into an array of a model's dtype, without loss. No I/O."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,13 @@ from nnburst_shared.contract.types import Array, TensorSpec
 _FAMILIES = {"b": "bool", "i": "int", "u": "int", "f": "float", "c": "complex"}
 
 
+class OnGpuError(InvalidArgumentError):
+    """`Model.run` catches it, and takes the tensor after all."""
+
+
 def coerce(spec: TensorSpec, value: Any) -> Array:
+    if getattr(value, "is_cuda", None) is True and "torch" in sys.modules:
+        raise OnGpuError(f"input {spec.name!r} is on a GPU; use Model.run, or pass its .cpu()")
     if spec.value_type:
         return encode_structure(spec.name, value)
     try:

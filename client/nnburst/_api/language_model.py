@@ -36,6 +36,10 @@ def language_model(
         raise InvalidArgumentError("args is a list and kwargs a dict, as in args=['a name']")
     if keywords.get("batched"):
         raise InvalidArgumentError("a language model batches by itself; leave out `batched`")
+    if keywords.get("cuda_graphs"):
+        raise InvalidArgumentError(
+            "a language model captures its own graphs; leave out cuda_graphs"
+        )
     source, label = _source(model)
     settings = {
         "dtype": None if dtype is None else str(dtype).removeprefix("torch."),

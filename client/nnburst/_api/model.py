@@ -4,7 +4,7 @@ import copy
 import threading
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnburst_shared.calls.layout import InputTensor
 from nnburst_shared.calls.workspaces import IDLE, MOST_IDLE
@@ -27,7 +27,12 @@ from .._calls.pending_call import PendingCall, in_background
 from .._calls.placed_call import PlacedCall
 from .._calls.resilient_model import ResilientPreparedModel, interface_of
 from .bound_call import BoundCall
+from .coercion import OnGpuError
 from .signature import ModelSignature
+
+if TYPE_CHECKING:
+    from .._calls.gpu_caller import GpuCaller
+    from .gpu_run import GpuRun
 
 _PICKLE_FORMAT = 2
 _NO_INPUTS: Mapping[str, Any] = {}
@@ -97,6 +102,7 @@ class Model(Closing):
 
     __module__ = "nnburst"  # Pickles then use the public name, which never moves.
     _config: Mapping[str, Any] = {}
+    _gpu_caller: "GpuCaller | None" = None
 
     def __init__(self, resilient: ResilientPreparedModel, interface: Interface) -> None:
         self._resilient = resilient
@@ -125,7 +131,10 @@ class Model(Closing):
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> dict[str, Array]:
-        """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns."""
+        """Runs on a dict of inputs, or the only input, and returns arrays that the caller owns.
+
+        If an input is a CUDA tensor, the results are tensors on its GPU.
+        """
         deadline = None if timeout is None else deadline_after(timeout)
         signature, lender = self._calling
         try:
@@ -153,10 +162,17 @@ class Model(Closing):
                     lender.idle.append(workspace)
                 else:
                     lender.give_back(workspace)
+        except OnGpuError:
+            pass
         except InvalidArgumentError:
             if not self._has_moved_on(signature, deadline):
                 raise
-        return self.run(inputs, outputs=outputs, timeout=deadline and seconds_left(deadline))
+            return self.run(inputs, outputs=outputs, timeout=deadline and seconds_left(deadline))
+        on_gpu = self._gpu_run(signature, inputs, wanted)
+        if answer := on_gpu.run_on_gpu(deadline):
+            return self._note_version(*answer)
+        inputs, timeout = on_gpu.inputs_on_host(), deadline and seconds_left(deadline)
+        return on_gpu.results_on_gpu(self.run(inputs, outputs=outputs, timeout=timeout))
 
     async def run_async(
         self,
@@ -181,11 +197,20 @@ class Model(Closing):
                     return workspace.copy_out(call)
                 finally:
                     lender.give_back(workspace, turn)
+            except OnGpuError:
+                break
             except InvalidArgumentError:
                 if self._follows:
                     await in_background(partial(self._has_moved_on, signature, deadline), deadline)
                 if signature is self._signature:
                     raise
+        on_gpu, answers = self._gpu_run(signature, inputs, signature.wanted(outputs)), []
+        if on_gpu.can_stay_on_gpu:
+            await in_background(lambda: answers.append(on_gpu.run_on_gpu(deadline)), deadline)
+        if answers and answers[0]:
+            return self._note_version(*answers[0])
+        inputs, timeout = on_gpu.inputs_on_host(), deadline and seconds_left(deadline)
+        return on_gpu.results_on_gpu(await self.run_async(inputs, outputs=outputs, timeout=timeout))
 
     def bind(self, shapes: Any = None, *, outputs: Iterable[str] | None = None) -> BoundCall:
         """A call with arrays in shared memory. `shapes` gives those that the model leaves open."""
@@ -215,6 +240,18 @@ class Model(Closing):
     @property
     def _signature(self) -> ModelSignature:
         return self._calling[0]
+
+    def _gpu_run(self, signature: ModelSignature, inputs: Any, wanted: tuple[str, ...]) -> "GpuRun":
+        from .._calls.gpu_caller import GpuCaller  # Slow to import.
+        from .gpu_run import GpuRun
+
+        self._gpu_caller = self._gpu_caller or GpuCaller(self._resilient)
+        return GpuRun(self._gpu_caller, signature, inputs, wanted)
+
+    def _note_version(self, results: dict[str, Any], version: int) -> dict[str, Any]:
+        if self._follows:
+            self._thread.version = self._latest_version = version
+        return results
 
     def _use(self, interface: Interface) -> None:
         inputs, outputs, is_stateful, *_ = interface

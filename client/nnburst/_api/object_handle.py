@@ -10,11 +10,13 @@ from typing import Any
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError, StateLostError
 from nnburst_shared.objects import hosting
+from nnburst_shared.objects.devices import kind_sent, receiving
 from nnburst_shared.objects.fingerprint import pickle_main_by_value
-from nnburst_shared.objects.messages import CALL, NO_BATCH, BatchKey
+from nnburst_shared.objects.messages import CALL, FAILED, NO_BATCH, BatchKey
 from nnburst_shared.system import forking, waiting
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.gpu_sharing import CANNOT_SHARE
 
 from .. import hal
 from .._calls.lender import AsyncLimiter, calls_at_once
@@ -87,7 +89,8 @@ class ObjectHandle:
         self._in_order = AsyncLimiter(1)
         # Each task that chooses has a descriptor for each replica, so only a few do at once.
         self._choosers = AsyncLimiter(len(self.callers) * max(max_batch, concurrency) + 1)
-        if len(self.callers) == 1 and self.call_timeout is None and not self._is_named:
+        is_plain = self.call_timeout is None and not (self._is_named or facts.get("device"))
+        if len(self.callers) == 1 and is_plain:
             self.only_caller = self.callers[0]
         shared, batched = self.callers[0].shared, facts["batched"] if max_batch > 1 else ()
         self._batched = {name: BatchedMethod(shared, facts, name) for name in batched}
@@ -100,8 +103,34 @@ class ObjectHandle:
 
     def call(self, operation: Operation, caller: ObjectCaller | None) -> tuple[ObjectCaller, Reply]:
         """Without a `caller`, any replica will do."""
-        operation, batch, caller = self._route(operation, caller)
+        routed, batch, caller = self._route(operation, caller)
         deadline = self.deadline()
+        if not (self.facts.get("device") and operation[0] == CALL):
+            return self._call(routed, batch, caller, deadline)
+        with receiving(kind_sent(operation[3:])):
+            while _lacks_gpu_sharing(*(answer := self._call(routed, batch, caller, deadline))):
+                pass
+        return answer
+
+    async def call_async(
+        self, operation: Operation, caller: ObjectCaller | None
+    ) -> tuple[ObjectCaller, Reply]:
+        routed, batch, caller = self._route(operation, caller)
+        attempt = partial(self._call_async, routed, batch, caller, self.deadline())
+        if not (self.facts.get("device") and operation[0] == CALL):
+            return await attempt()
+        with receiving(kind_sent(operation[3:])):
+            while _lacks_gpu_sharing(*(answer := await attempt())):
+                pass
+        return answer
+
+    def _call(
+        self,
+        operation: Operation,
+        batch: BatchKey,
+        caller: ObjectCaller | None,
+        deadline: int | None,
+    ) -> tuple[ObjectCaller, Reply]:
         try:
             if caller:
                 return caller, caller.call(operation, deadline, batch)
@@ -114,13 +143,16 @@ class ObjectHandle:
             self._replicas.note_all_reported()
             raise
 
-    async def call_async(
-        self, operation: Operation, caller: ObjectCaller | None
+    async def _call_async(
+        self,
+        operation: Operation,
+        batch: BatchKey,
+        caller: ObjectCaller | None,
+        deadline: int | None,
     ) -> tuple[ObjectCaller, Reply]:
         import asyncio  # Slow to import, and loaded already if this runs.
 
-        operation, batch, caller = self._route(operation, caller)
-        deadline, semaphore = self.deadline(), None
+        semaphore = None
         try:
             if caller:
                 limiter = self._limiter_for(operation, caller)
@@ -211,6 +243,14 @@ class ObjectHandle:
         facts = self.facts
         is_free = facts["stateful"] is False or operation[2] in facts["batched"]
         return self._in_any_order if is_free or facts["concurrency"] > 1 else self._in_order
+
+
+def _lacks_gpu_sharing(caller: ObjectCaller, reply: Reply) -> bool:
+    """If so the call has not run, and for a while its tensors go through the host."""
+    # Only a call that has offered GPU memory gets this.
+    if has_failed := reply[0] == FAILED and CANNOT_SHARE in reply[1][1]:
+        caller.shared.gpu_sharing.note_failure()
+    return has_failed
 
 
 def _with_replica(spec: LoadSpec, name: hal.FollowedName, number: int) -> LoadSpec:

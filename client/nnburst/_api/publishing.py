@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nnburst_shared.contract import defaults
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import PadValue
@@ -15,7 +16,7 @@ from . import inline
 
 _OF_A_CALLER = "name", "keep", "wait"
 _updaters: dict[str, hal.Connection] = {}
-"""By the driver's socket. Connecting would take longer than an object's update does."""
+"""By the driver's socket. Connecting would take longer than some updates do."""
 os.register_at_fork(after_in_child=_updaters.clear)
 
 
@@ -25,7 +26,7 @@ def publish(
     *,
     factory: str | Callable[..., Any] | None = None,
     address: Address | None = None,
-    device: str = "cpu",
+    device: str = defaults.DEVICE,
     threads: int | None = None,
     options: Mapping[str, object] | None = None,
     signature: str | None = None,
@@ -65,9 +66,8 @@ def publish(
         engine |= of_a_file
     else:
         given = [keyword for keyword, value in of_a_file.items() if value is not None]
-        source, engine = _describe(
-            name, factory, engine | of_an_object, given + ["device"] * (device != "cpu")
-        )
+        engine["device"], device = None if device is defaults.DEVICE else device, "cpu"
+        source, engine = _describe(name, factory, engine | of_an_object, given)
     with hal.connect(address, feature_level, deadline=deadline) as connection:
         limits: dict[str, Any] = {"idle_unload": idle_unload, "call_timeout": call_timeout}
         return connection.device(device, deadline=deadline).publish(
@@ -99,7 +99,7 @@ def update(
         return connection.update(name, weights, deadline=deadline)
     finally:
         if (
-            not connection.has_updated_objects
+            not connection.has_quick_updates
             or _updaters.setdefault(path, connection) is not connection
         ):
             connection.close()

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from nnburst_shared.contract import errors
 from nnburst_shared.contract.errors import GeneralFailureError
+from nnburst_shared.objects.devices import receiving
 from nnburst_shared.objects.messages import FAILED, THE_OBJECT, Description
 
 from .._calls.message_workspace import unpickling_failure
@@ -26,9 +27,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_with_references(
-    pickled: bytes, buffers: list[Any], refer: Callable[[Description | None], Any]
+    pickled: bytes, buffers: list[Any], kind_sent: str, refer: Callable[[Description | None], Any]
 ) -> Any:
     """`refer` makes a proxy or a stream. None stands for the object itself."""
+    with receiving(kind_sent):
+        return _load(pickled, buffers, refer)
+
+
+def _load(pickled: bytes, buffers: list[Any], refer: Callable[[Description | None], Any]) -> Any:
     file = io.BytesIO(pickled)
     # All of them first, so that the worker is told to drop them even if the rest cannot be read.
     references = list(map(refer, pickle.load(file)))

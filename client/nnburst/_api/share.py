@@ -39,6 +39,8 @@ def share(
     max_memory: int | str | None = None,
     python: str | os.PathLike[str] | None = None,
     requirements: Sequence[str] | None = None,
+    device: Any = None,
+    cuda_graphs: bool = False,
     keep: float = 0,
     wait: bool = True,
     address: Address | None = None,
@@ -57,6 +59,10 @@ def share(
     shared under that name. The object outlives its last client by `keep` seconds. A worker that has
     grown past `max_memory` is replaced. The worker runs in the virtual environment or interpreter
     `python`, or in an environment that uv makes for `requirements`.
+
+    A module is moved to `device`. Arrays and tensors arrive there as tensors, and results come back
+    in the kind that the call sent. `cuda_graphs` is your word that batched methods have no effects
+    in Python, and has them replayed as CUDA graphs.
     """
     extensions.warn_once_if_missing(copying.EXTENSION)
     deadline_after(timeout), deadline_after(call_timeout)  # Refuses a bad one now.
@@ -73,6 +79,8 @@ def share(
         "max_memory": max_memory,
         "python": python,
         "requirements": requirements,
+        "device": device,
+        "cuda_graphs": cuda_graphs,
     }
     engine: dict[str, Any] = {"keep": keep} if check_keep(keep) else {}
     sources: Sequence[hal.PythonObject | hal.FollowedName]

@@ -26,7 +26,7 @@ class ModelSignature:
 
     def feeds(self, inputs: Any) -> dict[str, Array]:
         """The inputs by name, as arrays of the model's dtypes."""
-        feeds = inputs if type(inputs) is dict else dict(self._named(inputs))
+        feeds = inputs if type(inputs) is dict else dict(self.named(inputs))
         for name, value in feeds.items():
             if type(value) is not ndarray or value.dtype is not self.numeric_dtypes.get(name):
                 feeds = feeds | {name: coerce(_find("input", self.inputs, name), value)}
@@ -43,7 +43,7 @@ class ModelSignature:
     def complete_shapes(self, given: Any) -> dict[str, Shape]:
         """A shape for every input: as given, or as follows from the model and those given."""
         known: dict[str, Shape] = {}
-        for name, extents in self._named({} if given is None else given).items():
+        for name, extents in self.named({} if given is None else given).items():
             spec = _find("input", self.inputs, name)
             try:
                 known[name] = shapes.merge("input", spec, tuple(map(operator.index, extents))) or ()
@@ -63,7 +63,7 @@ class ModelSignature:
             known[name] = shape
         return known
 
-    def _named(self, values: Any) -> Mapping[str, Any]:
+    def named(self, values: Any) -> Mapping[str, Any]:
         if isinstance(values, Mapping):
             return values
         if len(self.required) != 1:

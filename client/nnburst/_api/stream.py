@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+from nnburst_shared.objects.devices import receiving
 from nnburst_shared.objects.messages import ENDED, FAILED, RESUME, VALUE
+from nnburst_shared.objects.tensors import destination
 from nnburst_shared.system.finalizers import Finalizer
 
 from .._calls.message_workspace import Reply, current_reader
@@ -26,6 +28,8 @@ class Stream:
         self._handle, self._caller = handle, caller
         self._number = number
         self._resolve = resolve
+        self._kind_sent = destination.get()
+        """By the call that has opened it."""
         self._drop = Finalizer(self, _drop, caller, number)
         caller.readers[number] = current_reader()
 
@@ -73,11 +77,14 @@ class Stream:
     def _resume(self, method: str, *args: Any) -> Any:
         if not self._drop.is_pending:
             raise StopIteration
+        token = destination.set(self._kind_sent)
         try:
             reply = self._caller.call(self._operation(method, args), self._handle.deadline())
         except BaseException:
             self._drop()  # An item may have been lost, so the stream cannot go on.
             raise
+        finally:
+            destination.reset(token)
         return reply[1] if reply[0] == VALUE else self._item(reply, StopIteration)
 
     async def _resume_async(self, method: str, *args: Any) -> Any:
@@ -85,7 +92,9 @@ class Stream:
             raise StopAsyncIteration
         handle, operation = self._handle, self._operation(method, args)
         try:
-            reply = await self._caller.call_async(operation, handle.deadline(), handle.for_readers)
+            with receiving(self._kind_sent):
+                deadline = handle.deadline()
+                reply = await self._caller.call_async(operation, deadline, handle.for_readers)
         except BaseException:
             self._drop()
             raise

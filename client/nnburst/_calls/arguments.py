@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnburst_shared.contract.errors import Error, InvalidArgumentError
+from nnburst_shared.objects.gpu_rooms import GpuRoom, open_in_worker, take_argument
 from nnburst_shared.objects.messages import POOL_NAMES, WRITTEN_BACK, Place, place_in_message
 from nnburst_shared.objects.pickling import ValuePickler
+from nnburst_shared.system.gpu_sharing import GpuMemory
 
 from .. import hal
 from . import slabs
@@ -18,12 +20,19 @@ from .resilient_object import ResilientObject
 
 class ArgumentPickler(ValuePickler):
     is_for_worker = True
+    room: GpuRoom | None = None
 
     def __init__(self, shared: ResilientObject) -> None:
         super().__init__()
         self._shared = shared
 
     def reduce_object(self, value: Any) -> Any:
+        if type(value) is GpuMemory:
+            return open_in_worker, (value.handle, value.uuid)
+        if type(value) is GpuRoom:
+            return GpuRoom, (value.memory, value.used)
+        if self.room and (place := self.room.put(value)):
+            return take_argument, (self.room.memory, *place)
         # A proxy of this very object arrives as the real thing, or the worker would call itself.
         refer = getattr(type(value), "__nnburst_reduce_for__", None)
         return (refer and refer(value, self._shared)) or super().reduce_object(value)

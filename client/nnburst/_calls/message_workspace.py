@@ -19,6 +19,7 @@ from nnburst_shared.contract.errors import (
     StateLostError,
 )
 from nnburst_shared.objects import messages
+from nnburst_shared.objects.gpu_rooms import at_hand
 from nnburst_shared.objects.messages import (
     BODY_AT,
     CALL_ON_ROWS,
@@ -26,6 +27,7 @@ from nnburst_shared.objects.messages import (
     FLEETING,
     INTERFACE,
     NO_BATCH,
+    ONLY_COPIED,
     PAGE,
     POOL_NAMES,
     WITH_REFERENCES,
@@ -36,9 +38,11 @@ from nnburst_shared.objects.messages import (
 )
 from nnburst_shared.objects.nesting import unfold_call
 from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
+from nnburst_shared.objects.tensors import destination
 
 from .. import hal
 from .arguments import ArgumentPickler, place_buffers
+from .gpu_arguments import RoomKeeper
 from .placed_call import PlacedCall
 from .resilient_object import ResilientObject
 from .result_memory import LARGE_BYTES, ResultMemory
@@ -87,18 +91,25 @@ class MessageWorkspace(Workspace):
         self._page: StatusPage | None = None
         """That of the object that its burst leads to."""
         self._pickler = ArgumentPickler(shared)
+        self._rooms = RoomKeeper()
         self._results = ResultMemory(_KEPT_RESULTS)
         self._room, self._pages = _FIRST_BYTES, _FIRST_BYTES // PAGE
         self._batch = NO_BATCH
 
     def write(self, kind: int, call: list[Any], batch: BatchKey) -> PlacedCall:
         """The workspace must be IDLE."""
+        if (kind_sent := destination.get()) or self._pickler.room:
+            self._offer_room(call, kind_sent)
         try:
+            if batch.state == ONLY_COPIED:  # So that the worker can tell a repeated call at once.
+                self._pickler.apart = call[2][2]
             pickled, buffers = self._pickler.dumps(call)
         except Exception as error:
             if kind == CALL_ON_ROWS:
                 unfold_call(call)
             raise self._pickler.refusal(call[1], call[2], call[3], error) from None
+        finally:
+            self._pickler.apart = ()
         size = end = BODY_AT + len(pickled)
         pools: Sequence[hal.Memory] = ()
         if buffers:
@@ -133,6 +144,10 @@ class MessageWorkspace(Workspace):
             self._resize(self._room, min(pool_size(reply.size) // PAGE, _MOST_PAGES))
         is_read_now = kind < WITH_REFERENCES
         try:
+            if count and destination.get().startswith("cuda"):
+                self._rooms.result_bytes = max(self._rooms.result_bytes, _size(memory, end, count))
+            if self._pickler.room:
+                at_hand.set(self._pickler.room)
             if is_read_now and not count:
                 return kind, loads(memory[BODY_AT:end])
             buffers = [
@@ -141,15 +156,23 @@ class MessageWorkspace(Workspace):
             ]
             if is_read_now:
                 return kind, loads(memory[BODY_AT:end], buffers=buffers)
-            return kind, (bytes(memory[BODY_AT:end]), buffers)
+            return kind, (bytes(memory[BODY_AT:end]), buffers, destination.get())
         except Exception as error:
             raise unpickling_failure(error) from error
+        finally:
+            if self._pickler.room:
+                at_hand.set(None)
 
     def connect(self, is_after_crash: bool = False) -> hal.Burst | None:
         try:
             return super().connect(is_after_crash)
         finally:
             self._page = self._shared.page
+
+    def close(self, reason: str = "the call is closed") -> None:
+        super().close(reason)
+        self._rooms.close()
+        self._pickler.room = None
 
     def resume(self, call: PlacedCall, deadline: int | None, error: retry.Interruption) -> None:
         try:
@@ -160,6 +183,12 @@ class MessageWorkspace(Workspace):
         ):  # One result too large for /dev/shm must not fail all others.
             self._resize(self._room, _FIRST_BYTES // PAGE)
             raise
+
+    def _offer_room(self, call: list[Any], kind_sent: str) -> None:
+        self._pickler.room, (kind, _, gpu) = None, kind_sent.partition(":")
+        if kind == "cuda" and self._shared.gpu_sharing.may_try:
+            self._pickler.room = self._rooms.room_for(call[2:4], int(gpu))
+            call.append(self._pickler.room)
 
     def _check_repeatable(self, error: retry.Interruption) -> None:
         """A call that is not pure has marked the page before it began."""
@@ -203,6 +232,10 @@ class MessageWorkspace(Workspace):
         own = self._results.new_array((len(content),), np.dtype(np.uint8))
         messages.copy_bytes(own.data, content)
         return own
+
+
+def _size(memory: memoryview, at: int, count: int) -> int:
+    return sum(size for _, _, size in messages.read_table(memory, at, count))
 
 
 def _fetch_changes(memory: memoryview, at: int, buffers: Sequence[PickleBuffer]) -> None:

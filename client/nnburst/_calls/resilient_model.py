@@ -81,6 +81,13 @@ class ResilientPreparedModel:
         return self._prepared
 
     @property
+    def device(self) -> hal.Device:
+        """That of the `current` prepared model."""
+        if not (device := self._device):
+            raise DeadObjectError("the driver has gone")
+        return device
+
+    @property
     def is_connected(self) -> bool:
         return bool((connection := self._connection) and connection.is_alive)
 

@@ -19,6 +19,7 @@ from nnburst_shared.objects.status_page import (
     StatusPage,
 )
 from nnburst_shared.objects.surroundings import Surroundings
+from nnburst_shared.system.gpu_sharing import Retrying
 
 from .. import hal
 from . import ray_transfer
@@ -52,6 +53,7 @@ class ResilientObject(ResilientPreparedModel):
         """That of the latest object that this client has had."""
         self._changed_elsewhere = changed
         self._ingredients_elsewhere = ingredients
+        self.gpu_sharing = Retrying()
         self._reported = ""
         self._follower = 0
         """Its number among the followers of a name."""

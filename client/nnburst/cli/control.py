@@ -43,6 +43,8 @@ _COLUMNS = (
     "worker_pid",
     "version",
     "memory",
+    "gpu_memory",
+    "sleeps/wakes",
     "clients",
     "running",
     "waiting",
@@ -197,6 +199,10 @@ def _show(found: dict[str, Any]) -> None:
         requests = sum(size * count for size, count in sizes.items())
         model["mean_batch"] = f"{requests / sum(sizes.values()):.1f}" if sizes else None
         model["memory"] = f"{model['memory_bytes'] / 1e6:.0f} MB" if model["memory_bytes"] else None
+        if any(other["gpu_memory_bytes"] or other["sleeps"] for other in found["models"]):
+            model["gpu_memory"] = f"{model['gpu_memory_bytes'] / 1e6:.0f} MB"
+            model["sleeps/wakes"] = f"{model['sleeps']}/{model['wakes']}"
+        model["state"] = "asleep" if model["asleep"] else model["state"]
         model["clients"] = _listed(model["client_pids"], _MOST_PIDS)
         model["running"] = _summed_up(model["running"])
         model["options"] = (
@@ -205,8 +211,11 @@ def _show(found: dict[str, Any]) -> None:
         for phase in "queue", "compute":
             figures = (_duration(model[f"{phase}_{rank}_seconds"]) for rank in ("p50", "p99"))
             model[f"{phase}_p50/p99"] = "/".join(figures) if model["executions"] else None
-        if apart := model["unbatched_reason"]:
-            model["reason"] = "; ".join(filter(None, (model["reason"], f"not batched: {apart}")))
+        for key, lack in ("unbatched_reason", "not batched"), ("eager_reason", "no CUDA graph"):
+            if model[key]:
+                model["reason"] = "; ".join(
+                    filter(None, (model["reason"], f"{lack}: {model[key]}"))
+                )
     columns = [c for c in _COLUMNS if all(c in model for model in found["models"])]
     if not any(model["streams"] for model in found["models"]):
         columns.remove("state_bytes")

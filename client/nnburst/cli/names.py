@@ -22,7 +22,7 @@ from .table import printable
 _KEYWORDS = "device", "threads", "options", "signature", "max_batch", "state", "pad"
 _OBJECT_KEYWORDS = (
     *("factory", "args", "kwargs", "replicas", "concurrency", "stateful"),
-    *("max_memory", "call_timeout", "python", "requirements"),
+    *("max_memory", "call_timeout", "python", "requirements", "cuda_graphs"),
 )
 
 
@@ -96,6 +96,7 @@ def add_publish_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--replicas", type=partial(whole_number, limits.REPLICAS), metavar="N")
     group.add_argument("--concurrency", type=partial(whole_number, limits.CONCURRENCY), metavar="N")
     group.add_argument("--stateful", action=argparse.BooleanOptionalAction)
+    group.add_argument("--cuda-graphs", action="store_true", default=None)
     group.add_argument("--max-memory", type=size, metavar="SIZE")
     group.add_argument("--call-timeout", type=seconds, metavar="SECONDS")
     group.add_argument("--python", metavar="PATH", help="a virtual environment or an interpreter")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnburst_shared import __version__
+from nnburst_shared.contract import wire
 from nnburst_shared.contract.devices import device_name
 from nnburst_shared.contract.errors import (
     DeadObjectError,
@@ -14,6 +15,7 @@ from nnburst_shared.contract.errors import (
 from nnburst_shared.contract.handshake import different_releases
 from nnburst_shared.contract.names import check_name
 from nnburst_shared.contract.types import FEATURE_LEVELS
+from nnburst_shared.objects.state_files import PackedState
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.address import Address, chosen_path, default_path
 from nnburst_shared.system.clock import check_deadline
@@ -24,7 +26,10 @@ from ._device import Device
 from ._fence import Fence, new_fence
 from ._session import ClientSession
 from ._states import StateWriter
-from ._weights import shared_weights, weight_arrays
+from ._weights import PackedWeights, shared_weights, weight_arrays
+
+# A model's weights that come as a state stay in memory, and others on disk.
+_MOST_STATE_BYTES = 64 << 20
 
 
 def connect(
@@ -79,8 +84,8 @@ class Connection(Closing):
         return not self._session.lifeline.is_cut()
 
     @property
-    def has_updated_objects(self) -> bool:
-        """If so, it keeps what makes their next updates quick."""
+    def has_quick_updates(self) -> bool:
+        """Whether it keeps something that makes a name's next update quicker."""
         return bool(self._writers)
 
     def device(self, name: str = "cpu", *, deadline: int | None = None) -> Device:
@@ -110,18 +115,25 @@ class Connection(Closing):
             return self._session.change("IDriver/update", request, deadline)
 
         if writer := self._writers.pop(name, None):
-            reply = pb.PublishReply(is_object=True)
+            reply = pb.PublishReply(is_object=writer.is_for_object, takes_state=True)
         else:
             question = pb.FindNameRequest(session=self._session.secret, name=name)
             reply = self._session.rpc.call("IDriver/findName", question, pb.PublishReply, deadline)
+            writer = StateWriter()
         while not reply.version:
+            arrays = {} if reply.is_object else weight_arrays(weights)
             if reply.is_object:
-                with (writer := writer or StateWriter()).shared(weights) as request:
-                    writer.spare = (reply := send(request)).spare
+                with writer.shared(PackedState(weights)) as state:
+                    reply = send(pb.UpdateRequest(state=state, keys=map(wire.encode_text, weights)))
+            elif reply.takes_state and sum(a.nbytes for a in arrays.values()) <= _MOST_STATE_BYTES:
+                with writer.shared(packed := PackedWeights(arrays)) as state:
+                    packed.request.state.CopyFrom(state)
+                    reply = send(packed.request)
             else:  # A driver in another container cannot open the files.
-                with shared_weights(weight_arrays(weights), not reply.needs_content) as request:
+                with shared_weights(arrays, not reply.needs_content) as request:
                     reply = send(request)
-        if writer and reply.is_object:
+        if reply.spare:
+            writer.spare, writer.is_for_object = reply.spare, reply.is_object
             self._writers[name] = writer
         return reply.version
 

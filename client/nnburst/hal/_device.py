@@ -234,10 +234,19 @@ class Device:
         input_roles: Iterable[Role] = (),
         output_roles: Iterable[Role] = (),
         dimensions: Sequence[int] | None = None,
+        *,
+        gpu_memory: tuple[bytes, bytes, int] | None = None,
+        deadline: int | None = None,
     ) -> Buffer:
-        """A driver buffer. A role is (prepared model, position), and perhaps a probability."""
+        """A driver buffer. A role is (prepared model, position), and perhaps a probability.
+
+        `gpu_memory` has it lie in the caller's own: a CUDA IPC handle, a GPU's UUID and an offset.
+        """
         request = pb.AllocateRequest(device=self._reference)
         try:
+            if gpu_memory:
+                place = request.gpu_memory
+                place.handle, place.uuid, place.offset = gpu_memory
             if dimensions is not None:
                 request.dimensions.CopyFrom(pb.Shape(extents=dimensions))
             for roles, field in (
@@ -258,7 +267,7 @@ class Device:
 
         def allocate(own_id: int) -> pb.AllocateReply:
             request.id = own_id
-            return self._session.rpc.call("IDevice/allocate", request, pb.AllocateReply, None)
+            return self._session.rpc.call("IDevice/allocate", request, pb.AllocateReply, deadline)
 
         return Buffer(self._session, allocate)
 

@@ -25,7 +25,7 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 from ._session import ClientSession
 
 DAEMON_COMMAND = (sys.executable, "-P", "-m", "nnburst_server")
-_MEMORY_VARIABLE = "NNBURST_MEMORY"
+_BUDGETS = {"NNBURST_MEMORY": "--memory", "NNBURST_GPU_MEMORY": "--gpu-memory"}
 _IDLE_SECONDS = 60
 _START_SECONDS = 120
 _RETRY_SECONDS = 0.01
@@ -86,8 +86,9 @@ def _start(path: str, deadline: int | None) -> None:
     make_private_directory(log_files.folder_of(path))
     (log := Path(log_files.drivers_log(path))).touch(0o600)
     options = [f"--address={path}", f"--idle-exit={_IDLE_SECONDS}", ON_DEMAND]
-    if memory := os.environ.get(_MEMORY_VARIABLE):
-        options.append(f"--memory={parse_size(memory, _MEMORY_VARIABLE)}")
+    for variable, flag in _BUDGETS.items():
+        if size := os.environ.get(variable):
+            options.append(f"{flag}={parse_size(size, variable)}")
     with log.open("ab") as output:
         logged = output.tell()
         # The driver forks first thing, so that it is no child of this process.

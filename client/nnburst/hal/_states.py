@@ -1,11 +1,9 @@
-"""Puts the state for a Python object's update where the driver can take it over."""
+"""Puts the state of an update where the driver can take it over."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
-from nnburst_shared.contract import wire
 from nnburst_shared.contract.errors import ResourceExhaustedError, os_errors
 from nnburst_shared.objects.state_files import PackedState
 from nnburst_shared.proto import hal_pb2 as pb
@@ -14,6 +12,8 @@ from nnburst_shared.system.lockfile import remove
 from nnburst_shared.system.mapped_files import MappedFiles
 from nnburst_shared.system.ownership import SHM_DIRECTORY
 
+from ._weights import PackedWeights
+
 
 class StateWriter:
     """For one name. Two files take turns, so no update pays for new pages."""
@@ -21,11 +21,12 @@ class StateWriter:
     def __init__(self) -> None:
         self.spare = ""
         """As in PublishReply."""
+        self.is_for_object = False
         self._mapped = MappedFiles(2)
 
     @contextmanager
-    def shared(self, state: Mapping[str, Any]) -> Iterator[pb.UpdateRequest]:
-        packed, claim = PackedState(state), ownership.claim()
+    def shared(self, packed: PackedState | PackedWeights) -> Iterator[pb.Memory]:
+        claim = ownership.claim()
         with ExitStack() as cleanup:
             cleanup.callback(remove, path := f"{claim.path}-{os.urandom(8).hex()}")
             if self.spare:
@@ -38,7 +39,4 @@ class StateWriter:
                     os.posix_fallocate(file, 0, packed.size)
                 memory = self._mapped.of(file)
             packed.write(memory)
-            yield pb.UpdateRequest(
-                state=pb.Memory(name=os.path.basename(path), size=packed.size),
-                keys=map(wire.encode_text, state),
-            )
+            yield pb.Memory(name=os.path.basename(path), size=packed.size)

@@ -14,7 +14,8 @@ _BurstRequest = pb.BurstExecuteRequest | pb.BurstExecuteWithConfigRequest
 
 
 class Transport(Protocol):
-    model_version: int
+    @property
+    def model_version(self) -> int: ...
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
         """Runs an encoded Invocation, once the worker has let go of the last one."""

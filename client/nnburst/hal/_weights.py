@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.elements import dtype_named
+from nnburst_shared.contract.elements import dtype_named, round_up
 from nnburst_shared.contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors
 from nnburst_shared.contract.types import Array
 from nnburst_shared.objects.tensors import is_tensor, tensor_bytes
@@ -28,6 +28,22 @@ def weight_arrays(weights: Mapping[str, Any]) -> dict[str, Array]:
     return {name: _as_array(name, value) for name, value in weights.items()}
 
 
+class PackedWeights:
+    """For a file that the driver takes over."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.request, self.size = pb.UpdateRequest(), 0
+        self._contents = []
+        for name, array in arrays.items():
+            _describe(self.request, name, array).offset = start = round_up(self.size)
+            self._contents.append((start, content := _stored(array)))
+            self.size = start + content.size + 1  # A file is never empty.
+
+    def write(self, memory: Array) -> None:
+        for start, content in self._contents:
+            memory[start : start + content.size] = content
+
+
 @contextmanager
 def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator[pb.UpdateRequest]:
     """The shared memory and the files that the request names last for the block."""
@@ -42,10 +58,7 @@ def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator
             open(path, "xb", opener=partial(os.open, mode=0o600)) as pool,
         ):
             for name, array in arrays.items():
-                kind, content = pb.ElementType.ValueType(onnx_type(array.dtype)), _stored(array)
-                weight = request.weights.add(
-                    name=wire.encode_text(name), element_type=kind, extents=array.shape
-                )
+                weight, content = _describe(request, name, array), _stored(array)
                 if may_use_files and array.nbytes >= least and (file := _in_a_file(content)):
                     weight.descriptor = cleanup.enter_context(file).fileno()
                 else:
@@ -54,6 +67,11 @@ def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator
             pool.write(b"\0")  # A pool is never empty.
             request.data.name, request.data.size = os.path.basename(path), pool.tell()
         yield request
+
+
+def _describe(request: pb.UpdateRequest, name: str, array: Array) -> pb.UpdateRequest.Weight:
+    kind = pb.ElementType.ValueType(onnx_type(array.dtype))
+    return request.weights.add(name=wire.encode_text(name), element_type=kind, extents=array.shape)
 
 
 def _in_a_file(content: Array) -> BinaryIO | None:

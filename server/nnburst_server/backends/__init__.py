@@ -28,7 +28,7 @@ from ..contexts import Capabilities
 from ..contexts.cpu import CpuContext
 from ..native import NativeCall
 from ..tensors import TensorHandle
-from .abilities import Batching, Caching, DeviceBuffers, FollowingLoad, OwnState, Updating
+from .abilities import Batching, Caching, DeviceBuffers, FollowingLoad, OwnState, Sleeping, Updating
 from .environment import Environment, Load
 from .rows import RowAxes, RowFindings
 from .runner import Runner
@@ -91,7 +91,7 @@ class Binding(ABC):
         return None
 
 
-class Program(Batching, OwnState, Updating, FollowingLoad, Caching, DeviceBuffers, ABC):
+class Program(Batching, OwnState, Updating, FollowingLoad, Sleeping, Caching, DeviceBuffers, ABC):
     """A prepared model of tensors. Several of its bindings may run at once."""
 
     interface: Interface

@@ -1,12 +1,14 @@
 """What a program may do besides binding. `Program` has them all, with defaults that do nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.sizes import length_class
 from nnburst_shared.contract.types import Array, ExecutionConfig, Interface, Shape
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
+from ..statistics.counters import Counters
 from ..tensors import TensorHandle, TensorInfo
 from .environment import Environment, Load
 from .rows import RowAxes, RowFindings, misnamed_output
@@ -61,6 +63,16 @@ class OwnState:
 
 
 class Updating:
+    updates_in_place = False
+
+    def stage_weights(self, weights: Mapping[str, Array]) -> Callable[[int], None] | None:
+        """With `updates_in_place`: checks them, and gets them ready while runs go on.
+
+        Returns what puts them in place, or None for `with_weights`. That is called with the name's
+        new version, while Python runs none of the program's calls.
+        """
+        return None
+
     def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> Self:
         """For `update`: a new program with these weights. This one goes on unchanged."""
         raise InvalidArgumentError("only ONNX and .pt2 models can be updated; publish a new file")
@@ -77,6 +89,11 @@ class FollowingLoad:
         """Called when the worker has been idle for a while. A call may start at any moment."""
 
 
+class Sleeping:
+    def count_gpu_memory(self, counters: Counters) -> None:
+        """Called before `status` reads the counters."""
+
+
 class Caching:
     def compile(self) -> bytes:
         """For a compilation cache: whatever makes preparing this model again quicker."""
@@ -86,4 +103,8 @@ class Caching:
 class DeviceBuffers:
     def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
         """A driver buffer in the device's own memory, if `bind` takes handles of its factory."""
+        return None
+
+    def map_buffer(self, info: TensorInfo, place: GpuPlace) -> TensorHandle | None:
+        """The same, in a client's memory on the GPU."""
         return None

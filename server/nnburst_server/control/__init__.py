@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nnburst_shared.contract.types import ExecutionPreference, Pool, PrepareOptions, Priority, Shape
 from nnburst_shared.objects.reads import Record
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ..backends import DeviceInfo, ModelFile
 from ..statistics.counters import Counters
@@ -81,6 +82,21 @@ class LoadState(ModelCommand):
     path: str
     offer: str = ""
     """If set, the file has that name for now. The worker renames it, unless the daemon has."""
+
+
+@dataclass(frozen=True)
+class StageWeights(ModelCommand):
+    """Answered with whether the model can take them in place. It is then ready to."""
+
+    weights: WeightFile
+    present_version: int
+
+
+@dataclass(frozen=True)
+class SwapWeights(ModelCommand):
+    """Every run that starts after its answer has the staged weights. A version of 0 drops them."""
+
+    version: int
 
 
 @dataclass(frozen=True)
@@ -187,6 +203,8 @@ class AddBuffer:
     models: tuple[int, ...]
     pool: Pool | None
     """None asks for the device's own memory."""
+    gpu_place: GpuPlace | None = None
+    """Where in a client's memory on that device."""
 
     def in_pool(self, pool: Pool) -> "AddBuffer":
         return replace(self, pool=pool)

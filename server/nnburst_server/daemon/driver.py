@@ -68,6 +68,7 @@ class Driver:
             self.sessions.expire,
             self.models.tick,
             self.models.budget.tick,
+            self.models.gpu_budget.tick,
             self.names.retry_mended_files,
             self.names.stored.repair,
             self.logs.tend,

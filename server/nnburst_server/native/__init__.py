@@ -13,7 +13,9 @@ from nnburst_shared.contract.types import Interface
 
 ENGINE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 """Makes a Python function an `Engine` of request.h, which returns one of these."""
-RAN, DECLINED = 0, 1
+RAN, DECLINED, LATER = 0, 1, 3
+START_REPEATS = ctypes.CFUNCTYPE(c_int, POINTER(ctypes.py_object), c_int)
+COLLECT_REPEATS = ctypes.CFUNCTYPE(c_int, c_int)
 MOST_MEMBERS, NO_ROWS = 256, -1
 
 _LOOP = c_void_p
@@ -40,6 +42,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "take_batch_sizes": (None, c_void_p, c_void_p),
     "lend": (None, c_void_p),
     "stop_lending": (c_int, c_void_p),
+    "manage_gpu_memory": (c_int, *[c_void_p] * 5, c_int),
+    "enter_if_awake": (c_int, c_void_p),
+    "leave_tenant": (None, c_void_p),
     "last_registration": (POINTER(c_void_p),),
 }
 
@@ -93,7 +98,26 @@ class BatcherFields(Structure):
         ("running", c_int64),
         ("running_calls", c_int64),
         ("crowd", c_int64),
+        ("linger_ns", c_int64),
+        ("ended_at", c_int64),
+        ("batches_to_skip", c_int64),
         ("sizes", c_int64 * (MOST_MEMBERS + 1)),
+    )
+
+
+class RepeatFields(Structure):
+    """`Repeat` in request.h."""
+
+    _fields_ = (
+        ("rows", c_int64),
+        ("kind", c_void_p),
+        ("sizes", ctypes.c_ubyte * 16),
+        ("known", ctypes.c_char_p),
+        ("known_at", c_int64),
+        ("known_bytes", c_int64),
+        ("owner", c_void_p),
+        ("start", START_REPEATS),
+        ("collect", COLLECT_REPEATS),
     )
 
 
@@ -122,6 +146,8 @@ class RequestFields(Structure):
         ("usual_ns", c_int64),
         ("rows", c_int64),
         ("counts_bytes", c_int64),
+        ("version", c_int64),
+        ("repeat", POINTER(RepeatFields)),
     )
 
 

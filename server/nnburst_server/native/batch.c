@@ -4,12 +4,6 @@
 
 #include <string.h>
 
-typedef struct {
-    Call *calls;
-    int count;
-    int64_t room;
-} Batch;
-
 static int64_t count_waiting(Loop *loop, Batcher *batcher) {
     int64_t count = 0;
     for (int word = 0, words = loop->words_in_use; word < words; word++) {
@@ -49,6 +43,7 @@ int begin_batch(Loop *loop, Call *first) {
 void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome) {
     if (outcome == RAN) batcher->sizes[count]++;
     if (batcher->shares_device) batcher->crowd = batcher->running_calls + count_waiting(loop, batcher);
+    if (batcher->linger_ns) batcher->ended_at = now_ns();
     batcher->running_calls -= count;
     batcher->running--;
     share_calls(loop, executor, &loop->parked);
@@ -69,7 +64,7 @@ int is_trusted(Call *calls, int count) {
 /* Sets the request's rows. Returns 0 if the call must run by itself. */
 static int can_join(Call *call) {
     Request *request = call->request;
-    request->rows = 0;
+    request->rows = request->repeat ? request->repeat->rows : 0;
     for (Tensor *input = request->tensors; input < request->tensors + request->inputs; input++) {
         if (input->row_axis == NO_ROWS) continue;
         int64_t rows = input->row_axis < input->rank ? input->extents[input->row_axis] : 0;
@@ -81,7 +76,9 @@ static int can_join(Call *call) {
 
 static int fits(Batch *batch, Call *call) {
     Request *first = batch->calls->request, *request = call->request;
-    if (request->kind != first->kind || !can_join(call) || request->rows > batch->room) return 0;
+    if (!can_join(call) || request->rows > batch->room) return 0;
+    if (request->repeat) return request->repeat->kind == first->repeat->kind;
+    if (request->kind != first->kind) return 0;
     for (int64_t n = 0; n < request->inputs; n++) {
         Tensor *one = &first->tensors[n], *other = &request->tensors[n];
         if (!has_same_extents(one, other, one->row_axis)) return 0;
@@ -131,19 +128,20 @@ static int add_waiting(Loop *loop, Executor *executor, Batch *batch) {
     return batch->count > earlier;
 }
 
-/* Fills `calls` after the first, and returns their number. */
-int gather(Loop *loop, Executor *executor, Call *calls, int is_quick) {
-    Batcher *batcher = calls->channel->batcher;
-    Batch batch = {calls, 1, 0};
-    if (can_join(calls)) batch.room = batcher->most_rows - calls->request->rows;
-    add_waiting(loop, executor, &batch);
+/* Adds to a batch that has its first call. */
+void gather(Loop *loop, Executor *executor, Batch *batch, int is_quick) {
+    Call *first = batch->calls;
+    Batcher *batcher = first->channel->batcher;
+    batch->room = can_join(first) ? batcher->most_rows - first->request->rows : 0;
+    add_waiting(loop, executor, batch);
     /* Callers that share this core can post only while they have it. A yield to nobody is free. */
-    while (is_quick && has_room(&batch) && (uint32_t)batch.count < executor->queue->callers) {
+    while (is_quick && has_room(batch) && (uint32_t)batch->count < executor->queue->callers) {
         int64_t before = now_ns();
         if (!try_yield(&executor->yielding)) break;
         judge_yield(&executor->yielding, now_ns() - before);
-        if (!add_waiting(loop, executor, &batch)) break;
+        if (!add_waiting(loop, executor, batch)) break;
     }
-    batcher->running_calls += batch.count;
-    return batch.count;
+    for (; has_room(batch) && should_linger(batcher, batch->count); sched_yield())
+        add_waiting(loop, executor, batch);
+    batcher->running_calls += batch->count;
 }

@@ -52,6 +52,7 @@ static Request *find_request(Loop *loop, Channel *channel, uint32_t sequence, ui
     atomic_store_explicit(&channel->sequence, sequence, memory_order_relaxed);
     channel->running = request;
     if (!request || channel->requests[slot] != request || request->has_failed) return NULL;
+    if (request->repeat && !is_repeated(request)) return NULL;
     if (channel->cancelled == sequence || mailbox->given_up == sequence + 1) return NULL;
 
     if (mode == MODE_RUN && !length)
@@ -148,6 +149,7 @@ int conclude(Call *call, int outcome, int members, int64_t began, int64_t ended)
     request->has_failed = !is_answered && outcome != DECLINED && !tries_alone;
     if (tries_alone) channel->runs_alone = call->sequence;
     if (is_answered) channel->record->method[0] = 0;
+    if (is_answered && request->version) channel->mailbox->updated_version = request->version;
     channel->answered_at = ended;
     if (is_answered) count_run(channel, request, members, began, ended - began);
     else atomic_store(&channel->mailbox->started, 0);

@@ -1,6 +1,6 @@
 /* A batch as a CUDA graph that Python has captured. Rows go straight from and to the clients' pools. */
 
-#include "loop.h"
+#include "gpu.h"
 
 /* Python has a queue for one run at a time, and that is rarely longer. */
 #define PATIENCE_NS 5000000
@@ -26,6 +26,8 @@ typedef struct {
     int (*launch)(void *, void *), (*synchronize)(void *);
     CudaQueue **queues;
     int64_t count, inputs;
+    Tenant *tenant; /* NULL if the model cannot sleep. */
+    const volatile int64_t *version; /* It changes only while Python has all the queues. */
 } CudaModel;
 
 static CudaQueue *borrow_queue(CudaModel *model) {
@@ -75,7 +77,10 @@ static int queue_copies(CudaModel *model, CudaQueue *queue, CudaGraph *graph, Re
 
 static int run_on(CudaModel *model, CudaQueue *queue, Request **members, int count) {
     int64_t rows = 0;
-    for (int member = 0; member < count; member++) rows += members[member]->rows;
+    for (int member = 0; member < count; member++) {
+        rows += members[member]->rows;
+        members[member]->version = *model->version;
+    }
     if (!rows || queue->is_useless) return FAILED;
     CudaGraph *graph = find_graph(queue, members[0], rows);
     if (!graph) return queue->has_missed = 1, DECLINED;
@@ -89,9 +94,10 @@ static int run_on(CudaModel *model, CudaQueue *queue, Request **members, int cou
 EXPORT int run_cuda(Request **members, int count, int executor) {
     (void)executor;
     CudaModel *model = members[0]->argument;
+    if (model->tenant && !try_to_enter(model->tenant)) return DECLINED;
     CudaQueue *queue = borrow_queue(model);
-    if (!queue) return DECLINED;
-    int outcome = run_on(model, queue, members, count);
-    give_back(&queue->loan);
+    int outcome = queue ? run_on(model, queue, members, count) : DECLINED;
+    if (queue) give_back(&queue->loan);
+    if (model->tenant) stop_using(model->tenant);
     return outcome;
 }

@@ -5,9 +5,12 @@
 
 #include "loop.h"
 
+#include <stdlib.h>
+
 enum { SUMMONED = -1, RETIRED = -2 };
 
 static void set_running_since(Loop *loop, Executor *executor, int64_t time) {
+    if (executor->later[0]) time = executor->later[0]->began;
     executor->running_since = time;
     atomic_store_explicit(&executor->queue->running_since, time, memory_order_relaxed);
     if (!time && loop->is_exclusive) loop->has_python_work = 1; /* A call may have waited for this. */
@@ -41,13 +44,60 @@ static int poll_for_next(Loop *loop, Executor *executor, Channel *channel, int i
                     : poll_in_place(loop, executor, channel);
 }
 
+/* After the run. It lets go of the calls' channels from `from` on, and returns the first one's fate. */
+static int reply(Loop *loop, Executor *executor, Batch *batch, int outcome, int is_quick, int from) {
+    Call *calls = batch->calls;
+    Batcher *batcher = calls->channel->batcher;
+    int count = batch->count, fates[MOST_MEMBERS];
+    int64_t ended = now_ns();
+    if (batcher) end_batch(loop, executor, batcher, count, outcome);
+    for (int n = 0; n < count; n++) fates[n] = conclude(&calls[n], outcome, count, batch->began, ended);
+    set_running_since(loop, executor, 0);
+
+    if (!is_quick) set_state(executor, AWAKE);
+    for (int n = 0; n < count; n++) {
+        int index = index_of(loop, calls[n].channel);
+        if (fates[n] == ANSWERED) send_reply(loop, &calls[n], is_quick, count);
+        if (n >= from && fates[n] == FOR_PYTHON) hand_to_python(loop, index);
+        else if (n >= from) pass_on(loop, executor->queue, index);
+    }
+    return fates[0];
+}
+
+/* Answers the oldest batch that is left for later, if it has ended or `may_wait`. */
+static void collect(Loop *loop, Executor *executor, int may_wait) {
+    Batch *batch = executor->later[0];
+    int outcome = batch->calls->request->repeat->collect(may_wait);
+    if (outcome == LATER) return;
+    executor->later[0] = executor->later[1];
+    executor->later[1] = NULL;
+    reply(loop, executor, batch, outcome, 0, 0);
+    free(batch);
+}
+
+/* Returns 0 if it had to wait for the batch, whose outcome is then set. */
+static int leave_for_later(Loop *loop, Executor *executor, Batch *batch, int *outcome) {
+    Batch *kept = executor->later[1] ? NULL : malloc(sizeof *kept);
+    if (kept) {
+        *kept = *batch;
+        executor->later[executor->later[0] != NULL] = kept;
+        set_running_since(loop, executor, 0);
+        return 1;
+    }
+    while (executor->later[0]) collect(loop, executor, 1);
+    *outcome = batch->calls->request->repeat->collect(1);
+    return 0;
+}
+
 /* Runs the channel's call, with any that join it. It lets go of their channels, but not of this. */
 static int answer(Loop *loop, Executor *executor, Channel *channel) {
-    Call calls[MOST_MEMBERS];
+    Batch batch;
+    Call *calls = batch.calls;
     Batcher *batcher = channel->batcher;
-    int64_t began = now_ns();
-    set_running_since(loop, executor, began); /* Before `admit`, so that a call that runs alone waits. */
-    if (!admit(loop, executor, channel, calls, began)) return set_running_since(loop, executor, 0), FOR_PYTHON;
+    batch.count = 1;
+    batch.began = now_ns();
+    set_running_since(loop, executor, batch.began); /* Before `admit`, so that a call that runs alone waits. */
+    if (!admit(loop, executor, channel, calls, batch.began)) return set_running_since(loop, executor, 0), FOR_PYTHON;
     if (batcher && !begin_batch(loop, calls)) {
         dismiss(calls);
         set_running_since(loop, executor, 0);
@@ -55,23 +105,14 @@ static int answer(Loop *loop, Executor *executor, Channel *channel) {
     }
     int64_t usual_ns = calls->request->usual_ns;
     int is_quick = !*calls->request->uses_threads && usual_ns <= LONG_RUN_NS;
-    int count = batcher ? gather(loop, executor, calls, is_quick) : 1, fates[MOST_MEMBERS];
-    if (batcher) began = now_ns();
+    if (batcher) gather(loop, executor, &batch, is_quick);
+    if (batcher) batch.began = now_ns();
     choose_core(loop, executor, calls, is_quick);
-    int outcome = !batcher || is_trusted(calls, count) ? run(calls, count, executor->number, began) : DECLINED;
-    int64_t ended = now_ns();
-    if (batcher) end_batch(loop, executor, batcher, count, outcome);
-    for (int n = 0; n < count; n++) fates[n] = conclude(&calls[n], outcome, count, began, ended);
-    set_running_since(loop, executor, 0);
-
-    if (!is_quick) set_state(executor, AWAKE);
-    for (int n = 0; n < count; n++) {
-        int index = index_of(loop, calls[n].channel);
-        if (fates[n] == ANSWERED) send_reply(loop, &calls[n], is_quick, count);
-        if (n && fates[n] == FOR_PYTHON) hand_to_python(loop, index);
-        else if (n) pass_on(loop, executor->queue, index);
-    }
-    if (fates[0] != ANSWERED) return fates[0];
+    int count = batch.count;
+    int outcome = !batcher || is_trusted(calls, count) ? run(calls, count, executor->number, batch.began) : DECLINED;
+    if (outcome == LATER && leave_for_later(loop, executor, &batch, &outcome)) return HELD_FOR_LATER;
+    int fate = reply(loop, executor, &batch, outcome, is_quick, 1);
+    if (fate != ANSWERED || executor->later[0]) return fate;
     if (count > 1) stop_polling(loop, executor);
     int has_come = count == 1 && poll_for_next(loop, executor, channel, is_quick, usual_ns);
     executor->expects_call = is_quick && channel->eager_calls;
@@ -86,6 +127,7 @@ static int serve_channel(Loop *loop, Executor *executor, int index) {
     Channel *channel = &loop->channels[index];
     int fate = channel->version != SOCKET_ONLY && has_call(channel) ? NEXT_HAS_COME : ANSWERED;
     while (fate == NEXT_HAS_COME) fate = answer(loop, executor, channel);
+    if (fate == HELD_FOR_LATER) return 1;
     if (fate == PARKED) return let_go(loop, executor->queue, index, 0);
     return fate != FOR_PYTHON && release_channel(loop, executor->queue, index);
 }
@@ -107,10 +149,13 @@ EXPORT int serve(Loop *loop, int number, int answered) {
     }
     while (index < 0 && !(loop->has_python_work && atomic_exchange(&loop->has_python_work, 0))) {
         if ((index = dequeue(loop, &loop->for_python, &executor->cursor)) >= 0) break;
+        if (executor->later[0]) collect(loop, executor, 0);
         index = take_channel(loop, executor);
-        if (index < 0 && !sleep_until_needed(loop, executor)) return RETIRED;
+        if (index < 0 && executor->later[0]) sched_yield();
+        else if (index < 0 && !sleep_until_needed(loop, executor)) return RETIRED;
         if (index >= 0 && serve_channel(loop, executor, index)) index = SUMMONED;
     }
+    while (executor->later[0]) collect(loop, executor, 1);
     become_occupied(loop, executor);
     return index;
 }

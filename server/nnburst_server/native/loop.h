@@ -22,6 +22,8 @@ typedef struct {
     volatile int64_t trusted_rows, declined_rows; /* Python must try a larger batch first. */
     _Atomic int64_t running, running_calls;
     _Atomic int64_t crowd; /* The calls that ran or waited when a batch last ended. */
+    volatile int64_t linger_ns; /* How long after that a batch waits for as many. */
+    int64_t ended_at, batches_to_skip;
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
 } Batcher;
 
@@ -60,6 +62,7 @@ typedef struct {
     Yielding yielding;
     uint64_t callers; /* A bit for each, by its number modulo 64. */
     int64_t counting_since;
+    struct Batch *later[2]; /* They go on running on a device. The oldest comes first. */
 } Executor;
 
 typedef struct {
@@ -85,7 +88,13 @@ typedef struct {
 } Call;
 
 /* What has become of a call. */
-enum { FOR_PYTHON, ANSWERED, TRY_AGAIN, PARKED, NEXT_HAS_COME };
+enum { FOR_PYTHON, ANSWERED, TRY_AGAIN, PARKED, NEXT_HAS_COME, HELD_FOR_LATER };
+
+typedef struct Batch {
+    Call calls[MOST_MEMBERS];
+    int count;
+    int64_t room, began;
+} Batch;
 
 static inline int index_of(Loop *loop, Channel *channel) { return (int)(channel - loop->channels); }
 
@@ -106,9 +115,13 @@ int end_step(Request *request, uint32_t sequence, int outcome);
 
 /* batch.c */
 int begin_batch(Loop *loop, Call *first);
-int gather(Loop *loop, Executor *executor, Call *calls, int is_quick);
+void gather(Loop *loop, Executor *executor, Batch *batch, int is_quick);
 int is_trusted(Call *calls, int count);
 void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome);
+
+/* repeats.c */
+int is_repeated(Request *request);
+int should_linger(Batcher *batcher, int count);
 
 /* queues.c */
 int clear_bit(Queue *queue, int index);

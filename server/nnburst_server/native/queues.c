@@ -188,7 +188,8 @@ EXPORT void wake_callers(Loop *loop, const int *indices, int count) {
 static int is_left_to_loop(Loop *loop, Channel *channel) {
     if (!channel->batcher || channel->is_python_only || loop->is_exclusive || !has_call(channel)) return 0;
     Request *request = channel->requests[channel->mailbox->slot % SLOTS];
-    return request && !request->has_failed && since(channel->mailbox->posted_at, now_ns()) < LEFT_TO_LOOP_NS;
+    if (!request || request->has_failed || (request->repeat && !is_repeated(request))) return 0;
+    return since(channel->mailbox->posted_at, now_ns()) < LEFT_TO_LOOP_NS;
 }
 
 EXPORT int take_waiting_channel(Loop *loop, int number) {

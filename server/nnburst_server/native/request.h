@@ -30,10 +30,23 @@ typedef struct {
     int64_t has_advanced;
 } State;
 
+/* A message of a shared object's that Python knows. It is the request's first tensor. */
+typedef struct {
+    int64_t rows;     /* 0 if it knows none. */
+    const void *kind; /* The same for messages that can share a batch. */
+    unsigned char sizes[16];
+    const char *known;
+    int64_t known_at, known_bytes;
+    void *owner;
+    int (*start)(void **owners, int count);
+    int (*collect)(int may_wait); /* Ends the oldest batch that `start` has left for LATER. */
+} Repeat;
+
 typedef struct Request Request;
 
 /* DECLINED: nothing ran. After either of the two others, Python runs the call and words any error. */
 enum { RAN, DECLINED, FAILED };
+enum { LATER = 3 };
 
 /* Runs the model. It writes each output to its `data`, and sets the shape of one that has no rule. */
 typedef int Engine(Request *request, int executor);
@@ -61,6 +74,8 @@ struct Request {
     int64_t usual_ns;
     int64_t rows; /* Of the posted call. 0 if its inputs disagree. */
     int64_t counts_bytes; /* 0 if its tensors' sizes say nothing of what a call moves. */
+    int64_t version;      /* Set by an engine whose weights are replaced in place, with each run. */
+    Repeat *repeat;       /* If it is set, the loop runs only the calls that repeat it. */
 };
 
 /* Returns 0 if a size is negative, or is more than the tensor has room for. */

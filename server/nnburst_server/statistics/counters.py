@@ -31,9 +31,17 @@ class Counters:
     unbatched_reason: str = ""
     ran_alone: dict[str, int] = field(default_factory=dict)
     """How many calls of an object have run alone, for each reason."""
+    eager_reason: str = ""
+    """Why an object's calls are not replayed as CUDA graphs."""
     states: int = 0
     """The clients for which the worker carries `state`."""
     state_bytes: int = 0
+    can_sleep: bool = False
+    is_asleep: bool = False
+    gpu_bytes: int = 0
+    """Of the memory that can sleep."""
+    sleeps: int = 0
+    wakes: int = 0
 
     def count_batches(self, size: int, batches: int = 1) -> None:
         self.batch_sizes[size] = self.batch_sizes.get(size, 0) + batches
@@ -49,6 +57,8 @@ class Counters:
             compute_seconds=self.compute_seconds + later.compute_seconds,
             queue_latencies=list(map(add, self.queue_latencies, later.queue_latencies)),
             compute_latencies=list(map(add, self.compute_latencies, later.compute_latencies)),
+            sleeps=self.sleeps + later.sleeps,
+            wakes=self.wakes + later.wakes,
             called_at=max(self.called_at, later.called_at),
             bytes_imported=self.bytes_imported + later.bytes_imported,
             bytes_copied=self.bytes_copied + later.bytes_copied,

@@ -50,8 +50,9 @@ class Caller(ChannelEnd):
         recheck = struct.pack("ll", 0, int(RECHECK_SECONDS * 1e6))
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, recheck)
         self.sequence = 0
-        self.model_version = 0
-        """Of the latest answer. A new version binds requests anew, so whole replies bring it."""
+        self._told_version = 0
+        """A version with models of its own binds requests anew, so whole replies bring it."""
+        self._updated_version = self._mailbox[mailbox.UPDATED_VERSION].cast("q")
         self._cancel = cancel
         self._is_unanswered = False
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
@@ -62,6 +63,11 @@ class Caller(ChannelEnd):
         self._recheck_at = 0
         self._hang_up = Finalizer(self, sockets.hang_up, peer)
         forking.watch(self)
+
+    @property
+    def model_version(self) -> int:
+        """Of the latest answer."""
+        return max(self._told_version, self._updated_version[0])
 
     @classmethod
     def connect(
@@ -305,7 +311,7 @@ class Caller(ChannelEnd):
         if self._bound.get(replaced, (None,))[0] == slot:
             del self._bound[replaced]
         self._is_unanswered = False
-        self.model_version = reply.version
+        self._told_version = reply.version
         result = wire.decode_result(reply)
         if kind == mailbox.KEPT:
             self._request_in_slot[slot] = invocation

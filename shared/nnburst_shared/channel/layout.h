@@ -30,7 +30,8 @@ typedef struct {
     char unused2[56];
     _Atomic uint32_t reply_word, worker_cpu;
     volatile uint32_t kind, reply_length, wants_hand_off, is_queueing;
-    char unused3[32];
+    volatile int64_t updated_version;
+    char unused3[24];
     volatile int64_t replied_at;
     char unused4[64];
     _Atomic uint32_t started;

@@ -12,6 +12,8 @@ HANDS_OFF = slice(24, 28)
 POSTED = slice(56, 64)
 GIVEN_UP = slice(64, 72)
 """Two words: the latest call that was given up, and the first of an unbroken row of such."""
+UPDATED_VERSION = slice(152, 160)
+"""That of the latest answer, once the model's weights have been replaced in place."""
 STARTED = slice(256, 260)
 
 CALL = struct.Struct("=HHIq")  # slot, mode, length, deadline

@@ -64,6 +64,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="unload the least recently used models to keep all within this, such as 4G",
     )
     parser.add_argument(
+        "--gpu-memory",
+        type=size,
+        metavar="SIZE",
+        help="put the least recently used models to sleep to keep each GPU's within this",
+    )
+    parser.add_argument(
         "--state",
         type=state_pair,
         action="append",

@@ -31,8 +31,9 @@ INTERFACE = Interface(
 CALL, GET, SET, DELETE, NAMES, COPY, RESUME, NOTHING, CALL_ON_ROWS = range(9)
 """A call's kinds. Its pickle is a list: [target, name, args, kwargs, dropped, modes, directory].
 
-The target is a part's or a stream's `Address`, or None for the object. `dropped` has the numbers of
-the references that the caller has let go of, and the negated numbers of calls that it has given up.
+A caller that offers a `GpuRoom` adds that. The target is a part's or a stream's `Address`, or None
+for the object. `dropped` has the numbers of the references that the caller has let go of, and the
+negated numbers of calls that it has given up.
 
 The `args` of a CALL_ON_ROWS are the positions or keywords of the arguments that have rows, their
 outlines, their leaves, each leaf's name in `pad`, and the real `args`. None stands for the rows.

@@ -7,6 +7,7 @@ import copy
 import copyreg
 import dataclasses
 import functools
+import operator
 import sys
 from collections import UserDict
 from collections.abc import Callable, Container, Sequence
@@ -16,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..contract.types import Array
-from .tensors import find_torch
+from .tensors import AS_ARRAYS, destination, find_torch
 
 _LEAF, _TENSOR_AS_ARRAY, _OTHER, _TUPLE, _DICT, _REDUCED = range(6)
 _NAMED_TUPLE, _LIST, _ARRAY, _TENSOR, _TABLE = range(6, 11)
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 
 Outline = tuple[Any, ...]
 """One of the first six numbers above, and what is needed to make such a value."""
@@ -58,10 +60,9 @@ class Folding:
             fields = zip(value, value._fields, strict=True)
             return _TUPLE, type(value), *[add(*field, pad_name) for field in fields]
         if sort == _REDUCED:
-            reduced = reduce_guarded(value) or _reduce_slots(value) or value.__reduce_ex__(5)
-            make, arguments, state, _, pairs = (*reduced, None, None, None)[:5]
+            make, arguments, state, pairs = _reduced(value)
             # The named ones come first, so that a leaf which is there twice is known by its name.
-            named = add((dict(pairs or ()), state), name, pad_name)
+            named = add((pairs, state), name, pad_name)
             return _REDUCED, make, named, add(arguments, name, pad_name)
         self.others.append((name, value))
         return _OTHER, value
@@ -86,8 +87,9 @@ def unfold(outline: Outline, leaves: Sequence[Any], is_own: bool = False) -> Any
 def _make(node: Outline, leaves: list[Any], is_own: bool) -> Any:
     sort = node[0]
     if sort == _TENSOR_AS_ARRAY and type(array := leaves[node[1]]) is np.ndarray:
-        if torch := find_torch():
-            leaves[node[1]] = torch.from_numpy(array) if is_own else torch.from_numpy(array).clone()
+        if (device := destination.get()) != AS_ARRAYS and (torch := find_torch()):
+            tensor = torch.from_numpy(array)
+            leaves[node[1]] = tensor.to(device or "cpu", copy=not is_own)
         elif not is_own:
             leaves[node[1]] = array.copy()
     if sort <= _OTHER:
@@ -111,6 +113,48 @@ def unfold_call(call: list[Any], leaves: Sequence[Any] = ()) -> None:
     call[2], call[3] = args, kwargs
 
 
+def replace_dense(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """With `replace(x)` for each array or tensor in its containers. They are copied if need be.
+
+    One that is there twice is replaced once.
+    """
+    known: dict[int, tuple[Any, Any]] = {}
+
+    def replace_once(dense: Any) -> Any:
+        if id(dense) not in known:
+            known[id(dense)] = replace(dense), dense
+        return known[id(dense)][0]
+
+    return walk(value, replace_once, None)
+
+
+def walk(
+    value: Any, replace: Callable[[Any], Any], note: Callable[[Any, bool], None] | None
+) -> Any:
+    """`replace_dense`, for each mention. `note` sees all else, and whether that is a container."""
+    if (sort := _sort_of(type(value))) in (_ARRAY, _TENSOR):
+        return replace(value)
+    if note:
+        note(value, _TUPLE <= sort <= _LIST)
+    if sort in (_OTHER, _TABLE):
+        return value
+    if sort == _REDUCED:
+        make, arguments, state, pairs = _reduced(value)
+        old: Any = pairs, state, arguments
+    else:
+        old = value.values() if sort == _DICT else value
+    if sort == _LIST and not note and _ATOMS.issuperset(map(type, old)):
+        return value
+    new = [walk(item, replace, note) for item in old]
+    if all(map(operator.is_, new, old)):
+        return value
+    if sort == _REDUCED:
+        return copy.copy(_Reduction((make, new[2], new[1], None, iter(new[0].items()))))
+    if sort == _DICT:
+        return dict(zip(value, new, strict=True))
+    return new if sort == _LIST else tuple.__new__(type(value), new)
+
+
 def is_container(value: object) -> bool:
     return _TUPLE <= _sort_of(type(value)) <= _LIST
 
@@ -127,15 +171,15 @@ def is_numbered(table: Any) -> bool:
     return bool(is_plain and (index.to_numpy() == np.arange(len(index))).all())
 
 
-def layout_of(leaf: Any) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+def layout_of(leaf: Any, is_on_any_device: bool = False) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """What leaves must have in common to be joined, and apart from that the shape of a row."""
     sort = _sort_of(kind := type(leaf))
     if sort == _ARRAY:
         dtype = leaf.dtype
         return (leaf.ndim, dtype.kind if dtype.kind in "SU" else _name_of(dtype)), leaf.shape[1:]
     if sort == _TENSOR:
-        facts = kind, leaf.ndim, str(leaf.dtype), str(leaf.device), leaf.requires_grad
-        return facts, tuple(leaf.shape[1:])
+        facts = kind, leaf.ndim, str(leaf.dtype), is_on_any_device or str(leaf.device)
+        return (*facts, is_on_any_device or leaf.requires_grad), tuple(leaf.shape[1:])
     if sort == _LIST:
         return (), ()
     columns = leaf.dtypes.items() if leaf.ndim == 2 else [(leaf.name, leaf.dtype)]
@@ -152,6 +196,13 @@ def reduce_guarded(value: Any) -> tuple[Any, ...] | None:
         return None
     base: Any = list if isinstance(value, list) else dict
     return _filled, (kind, base, base.copy(value)), value.__getstate__()
+
+
+def _reduced(value: Any) -> tuple[Any, Any, Any, dict[Any, Any]]:
+    """What makes a record, its arguments, its state and its items."""
+    reduced = reduce_guarded(value) or _reduce_slots(value) or value.__reduce_ex__(5)
+    make, arguments, state, _, pairs = (*reduced, None, None, None)[:5]
+    return make, arguments, state, dict(pairs or ())
 
 
 def _filled(kind: type, base: Any, items: object) -> object:

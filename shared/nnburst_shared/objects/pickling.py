@@ -1,7 +1,10 @@
 """Pickles a call's values, with their arrays and tensors out of band."""
 
 import copyreg
+import itertools
+import operator
 import pickle
+from collections.abc import Sequence
 from pickle import PickleBuffer
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -16,6 +19,7 @@ from .portable import PortablePickler, reduce_portably
 from .scripts import make_function, name_in_main
 from .tensors import (
     copy_tensor,
+    destination,
     is_plain_tensor,
     is_tensor,
     is_tensor_content,
@@ -39,6 +43,8 @@ class ValuePickler(PortablePickler):
     brings_tensors_to_host = False
     """If so it also takes them out of autograd."""
     is_for_worker = False
+    apart: Sequence[Array] = ()
+    """These get buffers of their own, however small. The pickle then hides no values of theirs."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -98,6 +104,8 @@ class ValuePickler(PortablePickler):
             base: object = array.base
             is_private = base is None or type(base) is bytearray or not self.is_for_worker
             is_inline = array.nbytes <= _INLINE_BYTES and (is_private or is_tensor_content(array))
+            if is_inline and self.apart:
+                is_inline = not any(map(operator.is_, self.apart, itertools.repeat(array)))
             content = bytearray(array.data) if is_inline else _out_of_band(array)
             return _array, (array.shape, name, content)
         if dtype.hasobject:
@@ -122,7 +130,8 @@ class ValuePickler(PortablePickler):
         facts = dtype, shape, needs_grad, type(tensor).__name__ == "Parameter"
         if (span := shared_span(tensor, self.is_shared)) is not None:
             return view_tensor, (_out_of_band(span), tensor.stride(), *facts)
-        device = "cpu" if to_host else str(tensor.device)
+        # An object with a `device` moves its arguments itself, and may number the GPUs otherwise.
+        device = "cpu" if to_host or destination.get() else str(tensor.device)
         return copy_tensor, (_out_of_band(tensor_bytes(tensor)), device, *facts)
 
 

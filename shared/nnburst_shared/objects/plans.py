@@ -17,6 +17,7 @@ from ..contract.channel_messages import encode_text
 from ..contract.errors import InvalidArgumentError
 from ..contract.names import replica_identity
 from ..contract.sizes import parse_size
+from .devices import checked_device
 from .environments import checked_requirements, find_interpreter, without_packages
 from .fingerprint import (
     MAIN_NAMES,
@@ -65,6 +66,8 @@ def plan_object(
     max_memory: int | str | None = None,
     python: str | os.PathLike[str] | None = None,
     requirements: Sequence[str] | None = None,
+    device: object = None,
+    cuda_graphs: bool = False,
 ) -> ObjectPlan:
     factory = _checked_factory(factory)
     rows = _checked_rows(batched)
@@ -80,6 +83,9 @@ def plan_object(
         "stateful": None if stateful is None else bool(stateful),
     }
     settings["pad"] = _checked_pad(pad, max_batch, stateful)
+    settings |= {"device": checked_device(device), "cuda_graphs": bool(cuda_graphs)}
+    if cuda_graphs:
+        _check_graphs(settings)
     stated = settings | {"batched": rows or batched, "threads": threads}
     stated["max_memory"] = None if max_memory is None else parse_size(max_memory, "max_memory")
     label, surroundings = _label(factory), find_surroundings()._replace(**settings, rows=rows)
@@ -180,6 +186,16 @@ def _checked_pad(pad: Any, max_batch: int, stateful: bool | None) -> dict[str, f
             "the padding would enter the state; leave out `pad` or `stateful`"
         )
     return {name: np.asarray(pad[name]).item() for name in sorted(pad)}
+
+
+def _check_graphs(settings: Mapping[str, Any]) -> None:
+    if not (settings["device"].startswith("cuda") and settings["batched"]):
+        raise InvalidArgumentError("cuda_graphs needs device='cuda', and the methods in `batched`")
+    if settings["stateful"] or settings["concurrency"] > 1:
+        raise InvalidArgumentError(
+            "a graph is captured in an extra run, while nothing else runs; leave out cuda_graphs, "
+            "or else stateful=True and concurrency"
+        )
 
 
 def _check_count(keyword: str, count: object, most: int) -> None:

@@ -34,6 +34,8 @@ class Surroundings(NamedTuple):
     requirements: Sequence[str] | None = None
     packages_at: int = 0
     """Where in `path` the folders of another environment belong."""
+    device: str = ""
+    cuda_graphs: bool = False
 
     @property
     def has_own_packages(self) -> bool:

@@ -8,15 +8,19 @@ Nothing here calls `Tensor.numpy` on a user's tensor, since that tensor could no
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from ..contract.elements import dtype_named
+from ..contract.elements import dtype_named, is_foreign
 from ..contract.types import Array
 
 _ARRAY_DTYPES = {f"torch.{dtype.name}": dtype.str for dtype in map(np.dtype, "?bBhHiIqQefdFD")}
+AS_ARRAYS = "numpy"
+destination: ContextVar[str] = ContextVar("destination", default="")
+"""What the tensors that are unpickled become: AS_ARRAYS, or a device's. "" leaves them as sent."""
 
 
 class Span:
@@ -80,6 +84,22 @@ def as_array(tensor: Any) -> Array | None:
     return np.asarray(TensorContent(plain, plain.data_ptr(), *plain.shape, dtype=dtype))
 
 
+def holds_numbers(array: Array) -> bool:
+    """Whether a tensor could."""
+    dtype = array.dtype
+    return dtype.char in "?bBhHiIlLqQefdFD" or dtype.name.startswith(("bfloat16", "float8"))
+
+
+def tensor_of(array: Array) -> Any:
+    """A view, if PyTorch can have one."""
+    torch, dtype = find_torch(), array.dtype
+    if not (array.flags.forc and array.flags.writeable and dtype.isnative):
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    if not is_foreign(dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
+
+
 def is_tensor_content(array: object) -> bool:
     base = getattr(array, "base", None)
     return type(base.base if type(base) is np.ndarray else base) is TensorContent
@@ -111,7 +131,7 @@ def shared_span(tensor: Any, is_shared: Callable[[int], bool]) -> Array | None:
 
 def copy_tensor(content: Any, device: str, dtype: str, shape: Sequence[int], *kind: bool) -> Any:
     """In memory of PyTorch's own, since no other can be resized."""
-    if not (torch := find_torch()):
+    if (device := destination.get() or device) == AS_ARRAYS or not (torch := find_torch()):
         return np.ndarray(shape, dtype_named(dtype), content).copy()
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     tensor_bytes(tensor).data[:] = memoryview(content)

@@ -678,6 +678,11 @@ class ModelStatus(google.protobuf.message.Message):
     RAN_ALONE_FIELD_NUMBER: builtins.int
     RUNNING_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    ASLEEP_FIELD_NUMBER: builtins.int
+    SLEEPS_FIELD_NUMBER: builtins.int
+    WAKES_FIELD_NUMBER: builtins.int
+    EAGER_REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it is published under, or else its file's stem."""
     state: builtins.str
@@ -720,6 +725,14 @@ class ModelStatus(google.protobuf.message.Message):
     compute_p99_seconds: builtins.float
     waiting: builtins.int
     """The calls that have not started, and that their callers still wait for."""
+    gpu_memory_bytes: builtins.int
+    """What it has on GPUs now. An object's includes its worker's context, and a .pt2 model's does not."""
+    asleep: builtins.bool
+    """Whether its GPU memory lies on the host until its next call. Its state is still "ready"."""
+    sleeps: builtins.int
+    wakes: builtins.int
+    eager_reason: builtins.str
+    """Why some calls of an object with cuda_graphs run eagerly. Else ""."""
     @property
     def placement(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many nodes each device runs."""
@@ -773,8 +786,13 @@ class ModelStatus(google.protobuf.message.Message):
         ran_alone: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         running: collections.abc.Iterable[global___RunningCall] | None = ...,
         waiting: builtins.int = ...,
+        gpu_memory_bytes: builtins.int = ...,
+        asleep: builtins.bool = ...,
+        sleeps: builtins.int = ...,
+        wakes: builtins.int = ...,
+        eager_reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "errors", b"errors", "executions", b"executions", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "ran_alone", b"ran_alone", "reason", b"reason", "restarts", b"restarts", "running", b"running", "shared_memory_bytes", b"shared_memory_bytes", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "waiting", b"waiting", "worker_pid", b"worker_pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["asleep", b"asleep", "batch_sizes", b"batch_sizes", "bursts", b"bursts", "bytes_copied", b"bytes_copied", "bytes_imported", b"bytes_imported", "client_pids", b"client_pids", "compute_p50_seconds", b"compute_p50_seconds", "compute_p99_seconds", b"compute_p99_seconds", "device", b"device", "eager_reason", b"eager_reason", "errors", b"errors", "executions", b"executions", "gpu_memory_bytes", b"gpu_memory_bytes", "intermediate_bytes", b"intermediate_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "options_json", b"options_json", "placement", b"placement", "planned_bytes", b"planned_bytes", "queue_p50_seconds", b"queue_p50_seconds", "queue_p99_seconds", b"queue_p99_seconds", "ran_alone", b"ran_alone", "reason", b"reason", "restarts", b"restarts", "running", b"running", "shared_memory_bytes", b"shared_memory_bytes", "sleeps", b"sleeps", "state", b"state", "state_bytes", b"state_bytes", "streams", b"streams", "unbatched_reason", b"unbatched_reason", "version", b"version", "waiting", b"waiting", "wakes", b"wakes", "worker_pid", b"worker_pid"]) -> None: ...
 
 global___ModelStatus = ModelStatus
 
@@ -901,6 +919,7 @@ class PublishReply(google.protobuf.message.Message):
     NEEDS_CONTENT_FIELD_NUMBER: builtins.int
     IS_OBJECT_FIELD_NUMBER: builtins.int
     SPARE_FIELD_NUMBER: builtins.int
+    TAKES_STATE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """A name's versions count from 1."""
     needs_content: builtins.bool
@@ -911,6 +930,8 @@ class PublishReply(google.protobuf.message.Message):
     """
     spare: builtins.str
     """A file below /dev/shm that an earlier state lay in, perhaps. To use it again, rename it first."""
+    takes_state: builtins.bool
+    """For a model: whether its weights may come in `state`, which saves the driver a copy."""
     @property
     def status(self) -> global___Status: ...
     def __init__(
@@ -921,9 +942,10 @@ class PublishReply(google.protobuf.message.Message):
         needs_content: builtins.bool = ...,
         is_object: builtins.bool = ...,
         spare: builtins.str = ...,
+        takes_state: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_object", b"is_object", "needs_content", b"needs_content", "spare", b"spare", "status", b"status", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_object", b"is_object", "needs_content", b"needs_content", "spare", b"spare", "status", b"status", "takes_state", b"takes_state", "version", b"version"]) -> None: ...
 
 global___PublishReply = PublishReply
 
@@ -986,7 +1008,8 @@ class UpdateRequest(google.protobuf.message.Message):
     @property
     def state(self) -> global___Memory:
         """For a Python object: a file as in objects/state_files.py, which the driver takes over, and the
-        keys of the mapping in it.
+        keys of the mapping in it. For a model with takes_state: `data`, with offsets that are
+        multiples of 64, for the driver to take over.
         """
 
     @property
@@ -3065,6 +3088,7 @@ class AllocateRequest(google.protobuf.message.Message):
     PREPARED_MODELS_FIELD_NUMBER: builtins.int
     INPUT_ROLES_FIELD_NUMBER: builtins.int
     OUTPUT_ROLES_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id for the new IBuffer."""
     @property
@@ -3079,6 +3103,12 @@ class AllocateRequest(google.protobuf.message.Message):
     def input_roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BufferRole]: ...
     @property
     def output_roles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BufferRole]: ...
+    @property
+    def gpu_memory(self) -> global___GpuMemory:
+        """The client's own memory on the models' GPU, for the buffer to lie in. It then counts as written.
+        The call fails if their worker cannot map it.
+        """
+
     def __init__(
         self,
         *,
@@ -3088,11 +3118,36 @@ class AllocateRequest(google.protobuf.message.Message):
         prepared_models: collections.abc.Iterable[builtins.int] | None = ...,
         input_roles: collections.abc.Iterable[global___BufferRole] | None = ...,
         output_roles: collections.abc.Iterable[global___BufferRole] | None = ...,
+        gpu_memory: global___GpuMemory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions", "id", b"id", "input_roles", b"input_roles", "output_roles", b"output_roles", "prepared_models", b"prepared_models"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions", "gpu_memory", b"gpu_memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dimensions", b"dimensions", "gpu_memory", b"gpu_memory", "id", b"id", "input_roles", b"input_roles", "output_roles", b"output_roles", "prepared_models", b"prepared_models"]) -> None: ...
 
 global___AllocateRequest = AllocateRequest
+
+@typing.final
+class GpuMemory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    UUID_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    handle: builtins.bytes
+    """The 64 bytes from cudaIpcGetMemHandle."""
+    uuid: builtins.bytes
+    """The GPU's 16 bytes."""
+    offset: builtins.int
+    """Where the buffer starts. A multiple of 256."""
+    def __init__(
+        self,
+        *,
+        handle: builtins.bytes = ...,
+        uuid: builtins.bytes = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "offset", b"offset", "uuid", b"uuid"]) -> None: ...
+
+global___GpuMemory = GpuMemory
 
 @typing.final
 class AllocateReply(google.protobuf.message.Message):
@@ -3481,6 +3536,7 @@ class Invocation(google.protobuf.message.Message):
       10   u16   ExecutionMode                  140  u32   length of the reply
       12   u32   length of the request          144  u32   1 if the next call should hand off
                                                 148  u32   1 if the next call will queue, so should not poll
+                                                152  i64   its version, if updated in place; else 0
       16   i64   deadline                       184  i64   CLOCK_MONOTONIC now, or 0
       24   u32   1 if this call hands off       256  u32   the last sequence that it started
       28   u32   1 while it sleeps on a futex

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nnburst_server.backends import Backend, Binding, DeviceInfo, Program
+from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import DeviceType, Interface, TensorSpec
 
 MARK = b"PUPPET"
@@ -48,7 +49,7 @@ class PuppetBackend(Backend):
         if script["on_prepare"] == "hold":
             with socket.socket(socket.AF_UNIX) as peer:
                 wait_at(script["gate"], peer)
-        return PuppetProgram(script, options)
+        return (ScalingProgram if script.get("scales") else PuppetProgram)(script, options)
 
 
 class PuppetProgram(Program):
@@ -78,6 +79,42 @@ class PuppetProgram(Program):
             "threads": self.options.threads,
         }
         return PuppetBinding(self, inputs["x"].array, list(outputs), json.dumps(seen))
+
+
+class ScalingProgram(PuppetProgram):
+    """Its y is `first * x + second`, and it takes those weights in place, as a GPU's does."""
+
+    updates_in_place = True
+
+    def __init__(self, script, options, weights=None):
+        super().__init__(script, options)
+        self.weights = weights or {"first": 1.0, "second": 0.0}
+
+    def with_weights(self, weights, environment):
+        return ScalingProgram(self.script, self.options, self.weights | self._checked(weights))
+
+    def stage_weights(self, weights):
+        staged = self._checked(weights)
+
+        def put_in_place(version):
+            for name, value in staged.items():
+                if value == CRASH:
+                    segfault()
+                self.weights[name] = value
+                time.sleep(0.001)
+
+        return put_in_place
+
+    def bind(self, inputs, outputs, config):
+        binding = super().bind(inputs, outputs, config)
+        run, weights = binding.run, self.weights
+        binding.run = lambda: [(run()[0] - 1) * weights["first"] + weights["second"]]
+        return binding
+
+    def _checked(self, weights):
+        if unknown := weights.keys() - self.weights.keys():
+            raise InvalidArgumentError(f"the model has no weight {min(unknown)!r}")
+        return {name: float(array.flat[0]) for name, array in weights.items()}
 
 
 class PuppetBinding(Binding):

@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import pkgutil
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from nnburst_shared.contract.errors import InvalidArgumentError, MissedDeadlineError
 from nnburst_shared.objects import hosting
+from nnburst_shared.objects.devices import kind_sent, move_module, moved_to, open_device, receiving
 from nnburst_shared.objects.members import describe, is_method, special_methods
 from nnburst_shared.objects.messages import (
     CALL,
@@ -31,6 +33,7 @@ from nnburst_shared.objects.messages import (
 from nnburst_shared.objects.operations import OPERATIONS, refuse_changes, wait_for
 from nnburst_shared.objects.staying import Survey, is_stream
 from nnburst_shared.objects.surroundings import Surroundings
+from nnburst_shared.objects.tensors import destination
 from nnburst_shared.system import forking
 from nnburst_shared.system.clock import seconds_left
 from nnburst_shared.system.finalizers import Finalizer
@@ -80,6 +83,7 @@ class InlineObject:
         self.facts: dict[str, Any] = {}
         self._settings = Surroundings.read(io.BytesIO(plan.content))
         self._built: Any = None
+        self._device: Any = None
         self._held: dict[int, Any] = {}
         """Parts and open streams."""
         self._numbers = itertools.count(1)
@@ -90,10 +94,13 @@ class InlineObject:
         with self._building:
             if self.facts:
                 return
+            self._device = open_device(self._settings.device) if self._settings.device else None
             try:
                 factory, args, kwargs = copies.dump(self.recipe, {})(lambda kept: kept)
                 factory = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
                 self._built = self._awaited(factory(*args, **kwargs), caller)
+                if self._device:
+                    move_module(self._built, self._device)
             except Exception as error:
                 self._check_time(caller)
                 summary = f"{type(error).__name__}: {error}"
@@ -143,7 +150,12 @@ class InlineObject:
         target = self.find(address)
         if self._settings.replicas > 1:
             refuse_changes(self._settings.replicas, kind, target, name)
+        sent = kind_sent((args, kwargs)) if self._device and kind == CALL else ""
         try:
+            if sent and self._device.type == "cuda":  # A new thread has no context yet.
+                sys.modules["torch"].cuda.current_stream(self._device).query()
+            if sent:
+                args, kwargs = moved_to(self._device, (args, kwargs))
             if kind != CALL:
                 box = [OPERATIONS[kind](target, name, *args)]
             else:
@@ -155,7 +167,8 @@ class InlineObject:
             return METHOD, inspect.iscoroutinefunction(box[0])
         if kind == COPY:
             return VALUE, copies.dump(box[0], {}, is_result=True)(lambda kept: kept)
-        return self._pack(VALUE, box, target, caller.reader, is_attribute=kind == GET)
+        with receiving(sent):
+            return self._pack(VALUE, box, target, caller.reader, is_attribute=kind == GET)
 
     def _step(self, iterator: Any, method: str, *args: Any) -> Reply:
         caller = hosting.callers.get()
@@ -204,7 +217,7 @@ class InlineObject:
                 except Exception:
                     keep(value, is_shared)
             load = copies.dump(box[0], staying, is_result=True)
-        return kind + WITH_REFERENCES, partial(_load, load)
+        return kind + WITH_REFERENCES, partial(_load, load, destination.get())
 
     def _awaited(self, value: Any, caller: Caller) -> Any:
         """Coroutines run on a loop of the object's own, since it may be tied to one."""
@@ -239,8 +252,9 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
         runner.get_loop().run_forever()
 
 
-def _load(load: copies.Load, refer: Callable[[Description | None], Any]) -> Any:
-    return load(lambda kept: refer(kept.description) if type(kept) is _Reference else kept)
+def _load(load: copies.Load, sent: str, refer: Callable[[Description | None], Any]) -> Any:
+    with receiving(sent):
+        return load(lambda kept: refer(kept.description) if type(kept) is _Reference else kept)
 
 
 def _raising(error: Exception) -> Reply:

@@ -29,13 +29,16 @@ class PyTorchBackend(Backend):
         import_extra("torch", "torch", file.label)
         _import_loader()
         from .cpu import CpuProgram
-        from .cuda import CudaProgram, open_device
+        from .cuda import CudaProgram
         from .exported import load
+        from .residence import Residence
 
         if device == "cpu":
             return CpuProgram(load(file, "cpu", options), options.threads)
-        gpu = open_device(int(device.partition(":")[2] or 0))
-        return CudaProgram(load(file, gpu, options), device, environment.counters)
+        residence = Residence(device)
+        with residence.at_work():
+            function = load(file, residence.device, options)
+        return CudaProgram(function, device, residence, environment.counters)
 
     def release_caches(self) -> None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

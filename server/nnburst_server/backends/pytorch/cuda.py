@@ -2,80 +2,101 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_int64
+from functools import partial
 
 import torch
 
-from nnburst_shared.contract.errors import DeviceUnavailableError, Error, InvalidArgumentError
+from nnburst_shared.contract.errors import Error, InvalidArgumentError
 from nnburst_shared.contract.sizes import next_half_step, next_power_of_two
 from nnburst_shared.contract.types import Array, ExecutionConfig, Shape
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ...native import NativeCall
 from ...statistics.counters import Counters
 from ...tensors import TensorHandle, TensorInfo
-from .. import Binding, Environment, Program
+from .. import Binding, Environment, Program, gpu_memory
 from ..capture_gate import gate
 from ..rows import RowAxes, RowFindings
 from ..runner import Runner, RunnerOutputs, Stack, Value
 from .analysis import can_be_captured
+from .arrays import as_tensor
 from .cuda_native import NativeModel
-from .cuda_queue import CudaQueue
+from .cuda_queue import CudaQueue, copy_all
 from .exported import Exported, engine_errors
 from .pinning import Pin
 from .queue_pool import QueuePool
 from .recorder import CAN_CAPTURE
+from .residence import Residence
 from .tensors import CudaFactory, tensor_of
 
 # While one queue computes, another copies, and the callers of the third make their next calls.
 _QUEUES = 3
 _SHORTEST_LENGTH = 16
 # Up to this length a batch's time hardly depends on it, so all such requests share a batch.
-_SHORTEST_CLASS = 64
+_SHORTEST_CLASS = 128
+# An update of more is copied straight from the host, while the model waits.
+_MOST_STAGED_BYTES = 256 << 20
 _log = logging.getLogger(__name__)
-
-
-def open_device(number: int) -> torch.device:
-    if number >= (count := torch.cuda.device_count()):
-        raise DeviceUnavailableError(
-            f"PyTorch {torch.__version__} finds {count} CUDA devices, and so no cuda:{number}; "
-            "install NVIDIA's driver and a CUDA build of PyTorch"
-        )
-    return torch.device("cuda", number)
 
 
 class CudaProgram(Program):
     device_queues = _QUEUES
     batches_at_once = 2  # In Python a third would only wait for the GIL.
+    updates_in_place = True
 
     def __init__(
-        self, function: Exported, device: str, counters: Counters, pool: QueuePool | None = None
+        self,
+        function: Exported,
+        device: str,
+        residence: Residence,
+        counters: Counters,
+        pool: QueuePool | None = None,
     ) -> None:
         """Programs with state capture nothing, so all clients of a model can share its `pool`."""
         self.interface = function.interface
         self.placement = {device: function.operators}
         self.function = function
         self._device = device
+        self.residence = residence
         self.counters = counters
         # Capturing runs the model extra times, which state would notice.
         is_plain = not (self.interface.is_stateful or function.has_numbers)
         captures = is_plain and CAN_CAPTURE and can_be_captured(function.module)
         self.rounds_shapes = captures
-        self.pool = pool or QueuePool(function.device, _QUEUES, captures)
-        self._await_weights()
+        self.pool = pool or QueuePool(residence, _QUEUES, captures)
 
     def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "CudaProgram":
-        with gate, engine_errors("cannot take the new weights"):
+        with self.residence.at_work(), gate, engine_errors("cannot take the new weights"):
             function = self.function.with_weights(weights)
-        return CudaProgram(function, self._device, environment.counters)
+        return CudaProgram(function, self._device, self.residence, environment.counters)
+
+    def stage_weights(self, weights: Mapping[str, Array]) -> Callable[[int], None] | None:
+        if not (pairs := self.function.targets_of(weights)):
+            return None
+        targets, sources = [t for t, _ in pairs], [as_tensor(array) for _, array in pairs]
+        if sum(source.nbytes for source in sources) <= _MOST_STAGED_BYTES:
+            with self.residence.at_work(), gate, engine_errors("cannot take the new weights"):
+                sources = [
+                    torch.empty_like(target).copy_(source, non_blocking=True)
+                    for target, source in zip(targets, sources, strict=True)
+                ]
+        return partial(self._overwrite, targets, sources)
 
     def take_over_state(self, earlier: Program) -> None:
         assert isinstance(earlier, CudaProgram)
         self.function.take_over_state(earlier.function)
 
     def with_own_state(self) -> "CudaProgram":
-        return CudaProgram(self.function.with_own_state(), self._device, self.counters, self.pool)
+        with self.residence.at_work():
+            function = self.function.with_own_state()
+        return CudaProgram(function, self._device, self.residence, self.counters, self.pool)
+
+    def count_gpu_memory(self, counters: Counters) -> None:
+        if tenant := self.residence.tenant:
+            tenant.count_in(counters)
 
     def follow_rows(self, axes: RowAxes) -> RowFindings:
         return self.function.follow_rows(axes)
@@ -86,7 +107,7 @@ class CudaProgram(Program):
             return rows, lengths
         longer = [
             next_half_step(n)
-            if n > _SHORTEST_CLASS
+            if n > _SHORTEST_CLASS // 2
             else next_power_of_two(max(n, _SHORTEST_LENGTH))
             for n in lengths
         ]
@@ -108,12 +129,8 @@ class CudaProgram(Program):
         return _CudaRunner(self, outputs)
 
     def reset(self) -> None:
-        self.function.reset()
-        self._await_weights()
-
-    def _await_weights(self) -> None:
-        """They were copied on the default stream, for which a model's queues do not wait."""
-        torch.cuda.default_stream(self.function.device).synchronize()
+        with self.residence.at_work():
+            self.function.reset()
 
     def bind(
         self,
@@ -126,20 +143,31 @@ class CudaProgram(Program):
             return _CudaBinding(self, inputs, outputs)
 
     def create_buffer(self, info: TensorInfo) -> TensorHandle:
-        buffer = TensorHandle(CudaFactory(self.function.device), info)
+        return self.map_buffer(info, None)
+
+    def map_buffer(self, info: TensorInfo, place: GpuPlace | None) -> TensorHandle:
+        buffer = TensorHandle(CudaFactory(self.function.device, place), info)
         buffer.allocate()
         return buffer
 
     @contextmanager
     def queue(self) -> Iterator[CudaQueue]:
         """Lends a queue, and makes it the current one."""
-        with self.pool.take() as queue:
+        with gpu_memory.awake(self.residence.tenant), self.pool.take() as queue:
             try:
                 with self.function.in_order, engine_errors("the model failed"), queue.stream:
                     yield queue
             except Error:
                 _exit_if_broken(queue)
                 raise
+
+    def _overwrite(
+        self, targets: list[torch.Tensor], sources: list[torch.Tensor], version: int
+    ) -> None:
+        with self.residence.at_work(), gate, self.pool.paused():
+            copy_all(targets, sources, True)
+            torch.cuda.current_stream().synchronize()
+            self.pool.version.value = version
 
 
 class _CudaRunner(Runner):
@@ -151,9 +179,8 @@ class _CudaRunner(Runner):
         return self.run_stacked({name: Stack([value]) for name, value in feeds.items()})
 
     def split(self, kept: Value, places: Sequence[tuple[slice, ...]]) -> list[Value]:
-        parts = [kept[place].clone() for place in places]
-        torch.cuda.current_stream(kept.device).synchronize()
-        return parts
+        with self._program.residence.at_work():
+            return [kept[place].clone() for place in places]
 
     def run_stacked(self, stacks: Mapping[str, Stack]) -> Sequence[Value]:
         program, function = self._program, self._program.function
@@ -203,7 +230,9 @@ class _CudaBinding(Binding):
         if not program.pool.is_shared_with_loop:
             return None
         queues = [queue.in_loop for queue in program.pool.queues]
-        model = NativeModel(queues, len(program.interface.inputs), retained=self)
+        inputs, tenant = len(program.interface.inputs), program.residence.tenant
+        address = tenant.address if tenant else None
+        model = NativeModel(queues, inputs, address, program.pool.version, retained=self)
         return NativeCall(None, model, c_int64(1), program.interface, batch_engine="run_cuda")
 
 

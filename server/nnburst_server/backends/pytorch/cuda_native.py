@@ -49,12 +49,21 @@ class NativeModel(Structure):
         ("queues", POINTER(POINTER(NativeQueue))),
         ("count", c_int64),
         ("inputs", c_int64),
+        ("tenant", c_void_p),
+        ("version", POINTER(c_int64)),
     )
 
-    def __init__(self, queues: Sequence[NativeQueue], inputs: int, retained: object) -> None:
+    def __init__(
+        self,
+        queues: Sequence[NativeQueue],
+        inputs: int,
+        tenant: int | None,
+        version: c_int64,
+        retained: object,
+    ) -> None:
         pointers = (POINTER(NativeQueue) * len(queues))(*map(ctypes.pointer, queues))
         functions = tuple(cuda_driver.function_addresses(*_FUNCTIONS))
-        super().__init__(functions, pointers, len(queues), inputs)
+        super().__init__(functions, pointers, len(queues), inputs, tenant, ctypes.pointer(version))
         self._retained = retained
 
 

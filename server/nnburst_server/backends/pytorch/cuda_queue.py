@@ -1,8 +1,6 @@
 """A queue of work on the GPU: a `torch.cuda.Stream`, with the graphs that it has captured."""
 
-import logging
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -15,14 +13,10 @@ from ..runner import Stack, Value
 from .arrays import as_array, as_tensor, numpy_dtype
 from .cuda_native import NativeQueue, can_launch
 from .exported import Exported
-from .recorder import CapturedGraph, Recorder, release_memory
+from .graph_cache import GraphCache
+from .residence import Residence
 
 _MOST_GRAPHS = 64
-_MOST_SEEN_SHAPES = 1024
-# A capture may fail for what another thread has done, so one failure shows nothing.
-_MOST_FAILURES = 3
-# After a capture, the queue only runs calls for this many times as long.
-_PAUSE_AFTER_CAPTURE = 2
 # Below this, stacking on the host is quicker than a transfer for each part.
 _SMALL_PART_BYTES = 32 << 10
 # A copy from memory that is not pinned blocks, and must not keep the GIL for long.
@@ -31,28 +25,23 @@ _SMALL_RESULT_BYTES = 256 << 10
 _LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float32, torch.int64)}
 
-_log = logging.getLogger(__name__)
-
 
 class CudaQueue:
     """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
 
-    def __init__(self, device: torch.device, captures: bool) -> None:
-        self._recorder = Recorder.lend(device, self)
-        self.stream = self._recorder.stream
+    def __init__(self, residence: Residence, captures: bool) -> None:
+        recorder = residence.lend_recorder(self)
+        self.stream = recorder.stream
         self._handle = self.stream.cuda_stream
-        self._tries_left = _MOST_FAILURES if captures else 0
-        self._graphs: dict[tuple[Shape, ...], CapturedGraph] = {}
-        self._seen: set[tuple[Shape, ...]] = set()
-        self._no_capture_until = 0.0
+        self._cache = GraphCache(recorder, _MOST_GRAPHS, captures)
         self.in_loop = NativeQueue(self._handle)
 
     def launch(
         self, function: Exported, stacks: Sequence[Stack], shapes: tuple[Shape, ...]
     ) -> list[torch.Tensor]:
         """`shapes` are the stacks'. The next launch may overwrite the results."""
-        if graph := self._graphs.pop(shapes, None):
-            self._graphs[shapes], inputs = graph, graph.inputs
+        if graph := self._cache.find(shapes):
+            inputs = graph.inputs
         else:
             inputs = [
                 torch.empty(shape, dtype=dtype, device=function.device)
@@ -64,8 +53,8 @@ class CudaQueue:
         if not graph:
             with gate:
                 results = function(inputs)
-            if self._tries_left:
-                self._capture_if_due(function, inputs, shapes)
+            if self._cache.is_due(shapes):
+                self._capture(function, inputs, shapes)
             return results
         graph.replayable.replay()
         return graph.outputs
@@ -86,37 +75,11 @@ class CudaQueue:
         has_failed = copy(array.ctypes.data, result.data_ptr(), array.nbytes, self._handle)
         return as_array(result.cpu()) if has_failed else array
 
-    def _capture_if_due(
-        self, function: Exported, inputs: list[torch.Tensor], shapes: tuple[Shape, ...]
-    ) -> None:
-        if len(self._seen) >= _MOST_SEEN_SHAPES:
-            self._seen.clear()
-        is_repeated, began = shapes in self._seen, monotonic()
-        self._seen.add(shapes)
-        if not is_repeated or began < self._no_capture_until:
-            return
-        graph = self._capture(function, inputs)
-        self._no_capture_until = (now := monotonic()) + _PAUSE_AFTER_CAPTURE * (now - began)
-        if graph:
-            self._graphs[shapes], self._tries_left = graph, _MOST_FAILURES
-        if len(self._graphs) > _MOST_GRAPHS:  # The shapes do not repeat soon enough to pay.
-            del self._graphs[next(iter(self._graphs))]
-            self._seen.clear()
-        self.in_loop.is_useless |= not self._tries_left or bool(graph and not can_launch(graph))
-        self.in_loop.set_graphs(() if self.in_loop.is_useless else self._graphs.values())
-
-    def _capture(self, function: Exported, inputs: list[torch.Tensor]) -> CapturedGraph | None:
-        try:
-            return self._recorder.capture(function, inputs)
-        except torch.OutOfMemoryError:
-            self.in_loop.set_graphs(())
-            self._graphs.clear()
-        except RuntimeError as error:
-            self._tries_left -= 1
-            _log.info("the model runs eagerly, since it was not captured: %r", str(error))
-            return None
-        release_memory()
-        return None
+    def _capture(self, function: Exported, inputs: list[torch.Tensor], key: Hashable) -> None:
+        in_loop, cache = self.in_loop, self._cache
+        graph = cache.capture(key, function, inputs)
+        in_loop.is_useless |= cache.has_given_up or bool(graph and not can_launch(graph))
+        in_loop.set_graphs(() if in_loop.is_useless else cache.graphs.values())
 
 
 def _is_small(result: torch.Tensor) -> bool:
@@ -160,7 +123,7 @@ def _fill(whole: torch.Tensor, stack: Stack) -> None:
         return
     extents = [part.shape[axis] for part in parts]
     used = whole.narrow(axis, 0, rows := sum(extents))
-    _copy_all(used.split(extents, axis), list(map(_tensor, parts)), True)
+    copy_all(used.split(extents, axis), list(map(_tensor, parts)), True)
     if stack.spare_rows:
         whole.narrow(axis, rows, stack.spare_rows).copy_(used.narrow(axis, 0, 1))
 
@@ -172,7 +135,7 @@ def _copy_each(
         target.copy_(source, non_blocking)
 
 
-_copy_all = getattr(torch, "_foreach_copy_", _copy_each)
+copy_all = getattr(torch, "_foreach_copy_", _copy_each)
 
 
 def _tensor(value: Value) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -25,7 +26,7 @@ from nnburst_shared.contract.types import (
     TensorSpec,
 )
 
-from .. import ModelFile, engine_options
+from .. import ModelFile, engine_options, gpu_memory
 from ..rows import RowAxes, RowFindings, misnamed_output
 from .aliasing import Aliasing
 from .archive import open_program
@@ -35,7 +36,7 @@ from .guards import Guards
 from .layouts import Layout, convolution_weights, input_layout, loosen_views
 from .precision import chosen_dtype, drop_dtype_assertions, lowered_arguments
 from .rows import follow_rows
-from .weights import Weights, copy_tensors, sharing_memory
+from .weights import Weights, can_overwrite, copy_tensors, sharing_memory
 
 _DTYPE_OF_NUMBER = {
     **dict.fromkeys((torch.SymBool, bool), torch.bool),
@@ -66,7 +67,8 @@ def engine_errors(action: str, kind: type[Error] = GeneralFailureError) -> Itera
         raise
     except Exception as error:
         exhausted = isinstance(error, torch.OutOfMemoryError) or "t allocate memory" in str(error)
-        raise (ResourceExhaustedError if exhausted else kind)(f"{action}: {error}") from None
+        reason = gpu_memory.refusal_behind(error) or error
+        raise (ResourceExhaustedError if exhausted else kind)(f"{action}: {reason}") from None
 
 
 class Exported:
@@ -157,12 +159,23 @@ class Exported:
         self.interface = Interface(tuple(inputs), tuple(outputs), bool(self._state_positions))
         self.in_order: AbstractContextManager[object] = nullcontext()
         self._arguments = self._initial
+        self._versions = weakref.WeakSet([self])
+        """They share the weights that no update has named."""
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Exported":
         """Shares all else with this one."""
         other = copy.copy(self)
         other._initial = other._arguments = self._weights.replace(self._initial, weights)
+        self._versions.add(other)
         return other
+
+    def targets_of(self, weights: Mapping[str, Array]) -> list[tuple[torch.Tensor, Array]] | None:
+        """Each with the tensor that it would overwrite. None if something else would change too."""
+        placed = self._weights.place(weights)
+        others = [self._initial[position] for position in self._state_positions]
+        others += (value for v in list(self._versions) if v is not self for value in v._initial)
+        targets = [(self._initial[position].detach(), array) for position, array in placed]
+        return targets if can_overwrite([target for target, _ in targets], others) else None
 
     def take_over_state(self, earlier: "Exported") -> None:
         self.in_order = earlier.in_order

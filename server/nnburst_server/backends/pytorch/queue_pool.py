@@ -2,18 +2,20 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
+from contextlib import ExitStack, contextmanager
+from ctypes import c_int64
 
 from ... import native
 from .cuda_queue import CudaQueue
+from .residence import Residence
 
 
 class QueuePool:
-    def __init__(self, device: torch.device, count: int, captures: bool) -> None:
-        self.queues = [CudaQueue(device, captures) for _ in range(count)]
+    def __init__(self, residence: Residence, count: int, captures: bool) -> None:
+        self.queues = [CudaQueue(residence, captures) for _ in range(count)]
         self.is_shared_with_loop = captures and bool(native.path())
+        self.version = c_int64()
+        """The name's, once the weights have been replaced in place. The loop reads it."""
         self._idle: list[CudaQueue] = []
         self._changed = threading.Condition()
         for queue in self.queues:
@@ -33,6 +35,15 @@ class QueuePool:
             yield queue
         finally:
             self._give_back(queue)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No run is under way during the block. Python must start none."""
+        with ExitStack() as taken:
+            for queue in self.queues if self.is_shared_with_loop else ():
+                queue.in_loop.loan.take_back()
+                taken.callback(queue.in_loop.loan.lend)
+            yield
 
     def _give_back(self, queue: CudaQueue) -> None:
         if self.is_shared_with_loop:

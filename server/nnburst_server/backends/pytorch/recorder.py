@@ -47,13 +47,13 @@ class Recorder:
         """A graph may be dropped at any moment, but not destroyed while another is captured."""
 
     @staticmethod
-    def lend(device: torch.device, user: object) -> "Recorder":
-        """It is `user`'s until that is collected."""
+    def lend(device: torch.device, user: object, tenant: int = 0) -> "Recorder":
+        """It is `user`'s until that is collected, and then goes only to the same tenant's."""
         try:
-            recorder = _spare[device].pop()
+            recorder = _spare[device, tenant].pop()
         except IndexError:
             _all.append(recorder := Recorder(device))
-        weakref.finalize(user, _spare[device].append, recorder)
+        weakref.finalize(user, _spare[device, tenant].append, recorder)
         return recorder
 
     def capture(
@@ -120,7 +120,7 @@ class Recorder:
 
 
 _all: list[Recorder] = []
-_spare: defaultdict[torch.device, list[Recorder]] = defaultdict(list)
+_spare: defaultdict[tuple[torch.device, int], list[Recorder]] = defaultdict(list)
 
 
 def release_memory() -> None:

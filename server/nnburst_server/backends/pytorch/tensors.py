@@ -5,6 +5,8 @@ import torch
 
 from nnburst_shared.contract.errors import GeneralFailureError
 from nnburst_shared.contract.types import Array
+from nnburst_shared.system import gpu_sharing
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ...tensors import TensorHandle, TensorHandleFactory, TensorInfo
 from ...tensors.factories import Storage
@@ -18,12 +20,16 @@ class CudaFactory(TensorHandleFactory):
     id = "torch_cuda"
     target = "cuda"
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, place: GpuPlace | None = None) -> None:
+        """With a `place`, its one storage lies there."""
+        self._device, self._place = device, place
 
     def new_storage(self, info: TensorInfo) -> Storage:
         dtype = as_tensor(np.empty(1, info.dtype)).dtype
         with engine_errors("cannot allocate the buffer"):
+            if place := self._place:
+                memory = gpu_sharing.open_memory(place.handle, place.uuid, self._device.index)
+                return memory.view(place.offset, dtype, info.shape)
             return torch.empty(info.shape, dtype=dtype, device=self._device)
 
     def wrap(self, array: Array) -> Storage:

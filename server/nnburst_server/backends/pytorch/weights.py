@@ -1,6 +1,6 @@
 """A program's stored tensors. Several may be views of one memory, and copies keep it so."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -34,11 +34,15 @@ class Weights:
         self.entangled = {position for views in shared for tied in views for position in tied}
         """Those whose memory another weight views differently. They must not be converted."""
 
-    def replace(self, arguments: Sequence[Any], weights: Mapping[str, Array]) -> list[Any]:
-        """New arguments. Each keeps its precision and layout, which may not be the file's."""
+    def place(self, weights: Mapping[str, Array]) -> list[tuple[int, Array]]:
+        """Checks them, and returns each with the position of an argument that it is for."""
         for name, array in weights.items():
             check_weight(name, Weight(array.dtype, array.shape), self._described)
-        arrays = [(at, array) for name, array in weights.items() for at in self._positions[name]]
+        return [(at, array) for name, array in weights.items() for at in self._positions[name]]
+
+    def replace(self, arguments: Sequence[Any], weights: Mapping[str, Array]) -> list[Any]:
+        """New arguments. Each keeps its precision and layout, which may not be the file's."""
+        arrays = self.place(weights)
         named = {position for position, _ in arrays}
         new = copy_tensors(sharing_memory(arguments, named), overwritten=named)
         for position, array in arrays:
@@ -69,12 +73,23 @@ def copy_tensors(
             continue
         if (memory := _memory(tensor)) not in storages:
             old = tensor.untyped_storage()
-            storages[memory] = torch.UntypedStorage(old.nbytes(), device=target)
+            storages[memory] = _new_storage(old.nbytes(), target)
             if memory not in unread:
                 storages[memory].copy_(old)
         place = storages[memory], tensor.storage_offset(), tensor.shape, tensor.stride()
         copies[key] = torch.empty(0, dtype=tensor.dtype, device=target).set_(*place)
     return copies
+
+
+def can_overwrite(tensors: Sequence[torch.Tensor], others: Iterable[Any]) -> bool:
+    """Whether they take any values, and none of the others would see them."""
+    are_private = {*map(_memory, tensors)}.isdisjoint(map(_memory, others))
+    return are_private and not any(map(_is_expanded, tensors))
+
+
+def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage's own constructor would keep the GIL while it waits for room on a GPU."""
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _is_plain(value: Any) -> bool:

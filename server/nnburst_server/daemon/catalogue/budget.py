@@ -15,6 +15,7 @@ from nnburst_shared.contract.errors import ResourceExhaustedError
 from nnburst_shared.contract.sizes import megabytes
 
 from ..supervision.process_memory import free_bytes, resident_bytes
+from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from .loaded_model import Eviction, LoadedModel
 from .room import Resident, choose_victims
@@ -113,6 +114,13 @@ class MemoryBudget:
             elif not model.remark:
                 model.remark = f"{remark}, but has something to lose, so its worker stays"
                 _log.warning("%r takes %s: %s", model.name, megabytes(size), model.remark)
+
+    def can_hold(self, extra: int, worker: WorkerProcess) -> bool:
+        """Whether a model of this worker may sleep. If need be, `tick` then unloads others."""
+        if extra > free_bytes():
+            return False
+        staying = (m for m in self._ready() if m.worker is worker or m.must_stay)
+        return not self.limit or extra + sum(map(self._size_of, staying)) <= self.limit
 
     def _is_next(self, model: LoadedModel) -> bool:
         with self._changed:

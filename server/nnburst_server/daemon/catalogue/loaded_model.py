@@ -117,6 +117,12 @@ class Budget(Protocol):
     def finish(self, model: "LoadedModel") -> None: ...
 
 
+class GpuBudget(Protocol):
+    def check_fit(self, model: "LoadedModel") -> None: ...
+
+    def make_way(self, failure: Error) -> bool: ...
+
+
 class LoadedModel:
     """A model in the catalogue. Its thread loads it, and loads it again when its worker dies.
 
@@ -131,11 +137,14 @@ class LoadedModel:
         changed: threading.Condition,
         drivers_idle_limit: Callable[[], float],
         budget: Budget,
+        gpu_budget: GpuBudget,
         predecessor: Predecessor | None,
     ) -> None:
         self.key = key
         self.name = source.name
         self.object_source = source if isinstance(source, ObjectSource) else None
+        self.device = (self.object_source and self.object_source.device) or key.device.name
+        """For `status`. The daemon gives every object a worker of the CPU's."""
         self.holds: set[Hold] = set()
         self.log_names: set[str] = set()
         """All names under which it has been held."""
@@ -168,7 +177,7 @@ class LoadedModel:
         self._log = logging.LoggerAdapter(logging.getLogger(__name__), {"models": self.log_names})
         self._ready_at = 0.0
         self._cannot_be_kept = False
-        self._budget = budget
+        self._budget, self._gpu_budget = budget, gpu_budget
         self._sources = [source]
         self._workers = workers
         self._changed = changed
@@ -193,7 +202,9 @@ class LoadedModel:
     def counters(self) -> Counters:
         """The totals over all the workers that it has had, as of the latest report."""
         if not (replica := self.replica):
-            return replace(self.past_counters, states=0, state_bytes=0)
+            return replace(
+                self.past_counters, states=0, state_bytes=0, gpu_bytes=0, is_asleep=False
+            )
         return self.past_counters + replica.worker.report.counters.get(replica.number, Counters())
 
     @property
@@ -249,6 +260,10 @@ class LoadedModel:
             others = [known for known in self._sources if known.path != source.path]
             self._sources = [source, *others][:_REMEMBERED_SOURCES]
 
+    def take_content(self, digest: bytes, source: Source) -> None:
+        """It is loaded from there from now on."""
+        self.key, self._sources = self.key._replace(digest=digest), [source]
+
     def note_use(self) -> None:
         """Keeps it from being unloaded for a while, or has it loaded again."""
         self._used_at = monotonic()
@@ -257,6 +272,7 @@ class LoadedModel:
             self._changed.notify_all()
 
     def _supervise(self) -> None:
+        is_second_try = False
         while self._wait_until_due():
             number, worker, is_idle = next(_numbers), None, False
             predecessor, self._predecessor = self._predecessor, None
@@ -273,13 +289,20 @@ class LoadedModel:
                     source.expect(self.key.digest)  # It may have changed under the engine.
                     replica = Replica(self, worker, number, interface, source, content.file)
                     self._budget.check_fit(self)
+                    self._gpu_budget.check_fit(self)
                     self._make_ready(replica)
                     self._budget.finish(self)
                     is_idle = self._serve(replica)
             except Exception as exception:
                 if worker:
                     worker.output.flush()
-                self._fail(errors.from_exception(exception), worker, number)
+                error, is_loading = errors.from_exception(exception), self.life.state is LOADING
+                is_second_try = (
+                    is_loading and not is_second_try and self._gpu_budget.make_way(error)
+                )
+                if not is_second_try:
+                    self._fail(error, worker, number)
+                del error
             if worker:
                 self._workers.release(worker, number, may_reuse=not is_idle)
             self._budget.finish(self)

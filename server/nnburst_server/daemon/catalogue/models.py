@@ -23,6 +23,7 @@ from nnburst_shared.system.clock import seconds_left
 from ..supervision.workers import Workers
 from . import backoff
 from .budget import MemoryBudget
+from .gpu_budget import GpuBudget
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .model_states import FAILED, LOADING, READY, RETIRE, UNLOADED
@@ -46,7 +47,8 @@ class Catalogue:
         self.loaded: dict[ModelKey, LoadedModel] = {}
         self.idle_limit = math.inf
         """The driver's `--idle-unload`."""
-        self.budget = MemoryBudget(lambda: list(self.loaded.values()), workers, changed)
+        self.budget = MemoryBudget(self._all, workers, changed)
+        self.gpu_budget = GpuBudget(self._all, workers, self.budget.can_hold)
         self._workers = workers
         self._finding = KeyedLocks()
         self._closed = False
@@ -153,6 +155,7 @@ class Catalogue:
                     self.changed,
                     lambda: self.idle_limit,
                     self.budget,
+                    self.gpu_budget,
                     predecessor,
                 )
             if (model := self.loaded[key]) is not hold.model:
@@ -163,6 +166,12 @@ class Catalogue:
             model.add_source(source)
             self.changed.notify_all()
             return model
+
+    def change_content(self, model: LoadedModel, digest: bytes, source: Source) -> None:
+        """For one whose weights are replaced in place. Call it under the lock."""
+        del self.loaded[model.key]
+        model.take_content(digest, source)
+        self.loaded[model.key] = model
 
     def await_ready(
         self, hold: Hold, deadline: int | None, is_wanted: Callable[[], bool]
@@ -228,6 +237,9 @@ class Catalogue:
         with self.changed:
             self._closed = True
             self.changed.notify_all()
+
+    def _all(self) -> list[LoadedModel]:
+        return list(self.loaded.copy().values())
 
     def _await_ready(
         self, hold: Hold, deadline: int | None, is_wanted: Callable[[], bool]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
 from ...statistics.counters import Counters
-from . import object_updates
+from . import object_updates, updates_in_place
 from .departures import Departure
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
@@ -53,6 +53,8 @@ class Entry:
     departing: list[LoadedModel] = field(default_factory=list)
     past_counters: Counters = field(default_factory=Counters)
     past_restarts: int = 0
+    states: ObjectStates = field(default_factory=ObjectStates)
+    """For a model. Only its folder and its spare are used."""
 
     @property
     def models(self) -> list[LoadedModel]:
@@ -131,8 +133,14 @@ class Names:
                 self.stored.forget(version.name)
             return version.number
 
-    def update(self, name: str, make: Callable[[ModelSpec], Source], patience: Patience) -> int:
-        """`make` returns the new content, given the present version."""
+    def update(
+        self,
+        name: str,
+        make: Callable[[ModelSpec], Source],
+        changed: Collection[str],
+        patience: Patience,
+    ) -> int:
+        """`make` returns the new content, given the present version. `changed` names its news."""
         with self._turn(name, patience):
             old = self.get(name).version
             if old.is_object:
@@ -140,7 +148,8 @@ class Names:
             source = make(spec := old.replicas[0])
             new = ModelSpec(spec.key._replace(digest=source.identify().digest), source)
             version = replace(old, replicas=[new], origin=None, number=old.number + 1)
-            self._change(version, patience, is_update=True)
+            if not self._change_in_place(version, changed, patience):
+                self._change(version, patience, is_update=True)
             self._store(name)
             return version.number
 
@@ -239,6 +248,38 @@ class Names:
             for hold in prepared.values():
                 self._models.release(hold)
         departure.await_switch()
+
+    def _change_in_place(
+        self, version: Version, changed: Collection[str], patience: Patience
+    ) -> bool:
+        """Returns False, having changed nothing, if the version needs models of its own."""
+        name, models, (key, source) = version.name, self._models, version.replicas[0]
+        entry, stored = self.entries[name], source.identify().weights
+        with models.changed:
+            replicas = updates_in_place.own_replicas([*entry.holds, *self._followers(name)])
+        if not (stored and replicas):
+            return False
+        weights = stored._replace(weights={weight: stored.weights[weight] for weight in changed})
+        numbers, has_switched = {replica.number for replica in replicas}, False
+        try:
+            if not updates_in_place.stage(replicas, weights, name, entry.version.number, patience):
+                return False
+            with models.changed:
+                holds = [*entry.holds, *self._followers(name)]
+                if {r.number for r in updates_in_place.own_replicas(holds)} != numbers:
+                    return False
+                patience.check(name)
+                patience.settle(name, version.number)
+                for replica in replicas:
+                    models.change_content(replica.model, key.digest, source)
+                for hold in holds:
+                    hold.version = version.number
+                entry.version, has_switched = version, True
+        finally:
+            if not has_switched:
+                updates_in_place.discard(replicas)
+        updates_in_place.swap(replicas, version.number)
+        return True
 
     def _await_workers(self, name: str, patience: Patience) -> None:
         """A switch cannot be undone, and ends only once the followers' workers have obeyed it.

@@ -66,6 +66,7 @@ class ObjectSource(Source):
         self._variables = {n: v for n, v in caller.variables.items() if n not in replaced}
         with open(stored.path, "rb") as recipe:
             self._surroundings = Surroundings.read(recipe)
+        self.device = str(self._surroundings.device)
 
     def with_twins(self, name: str) -> list["ObjectSource"]:
         """All replicas of a name's object."""

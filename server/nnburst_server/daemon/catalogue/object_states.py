@@ -1,4 +1,4 @@
-"""The states that updates have brought to a Python object. They lie in shared memory."""
+"""The states that updates have brought. They lie in shared memory."""
 
 import os
 import weakref
@@ -16,7 +16,7 @@ class StateFile:
     """When nothing needs it any more it becomes the spare, which a client may fill again."""
 
     def __init__(self, folder: ScratchFolder, keys: Iterable[str]) -> None:
-        self.keys = frozenset(keys)
+        self.keys, self.folder = frozenset(keys), folder
         self.path = os.path.join(folder.path, os.urandom(8).hex())
         self.offer = f"{self.path}-offer"
         """Its name until a worker takes it or the daemon withdraws it, by renaming it."""

@@ -14,7 +14,7 @@ class Resident(NamedTuple, Generic[T]):
     """A new one stays a moment, so that those who have waited for it get their answers."""
 
 
-def choose_victims(residents: Iterable[Resident[T]], needed: int, now: float) -> list[T]:
+def choose_victims(residents: Iterable[Resident[T]], needed: float, now: float) -> list[T]:
     """The least recently used. If they free too little, the rest may follow later."""
     victims = []
     for resident in sorted(residents, key=lambda resident: resident.used_at):

@@ -60,6 +60,9 @@ def _write_model(source: Source, keep: Keep) -> Record:
     file, digest, weights = source.identify()
     storage = source.storage[0] if isinstance(source, Snapshot) else None
     table = weights.weights.items() if weights else ()
+    state = source.storage[-1] if isinstance(source, Snapshot) else None
+    if isinstance(state, StateFile):  # It stays where it is, since a copy would slow each update.
+        keep(state.folder)
     return {
         "name": source.name,
         "label": file.label,
@@ -68,7 +71,8 @@ def _write_model(source: Source, keep: Keep) -> Record:
         "path": None if isinstance(storage, ScratchFolder) else keep(file.path),
         "external_files": file.external_files,
         "may_map_weights": file.may_map_weights,
-        "weights": weights and keep(weights.path),
+        "weights": weights
+        and (weights.path if isinstance(state, StateFile) else keep(weights.path)),
         "table": {name: (w.dtype.name, w.shape, w.offset) for name, w in table},
     }
 

@@ -16,8 +16,10 @@ from ... import onnx_outline
 from ...backends import ModelFile
 from ...onnx_outline import splicing
 from ...onnx_outline.splicing import Extract, Piece, StoredTensor
+from ...system.memory_file import MemoryFile
 from ...tensors.weights import Weight, WeightFile, check_weight
-from .scratch_files import ScratchFolder
+from .object_states import StateFile
+from .scratch_files import ScratchFile, ScratchFolder
 from .snapshots import MODEL_NAME, Snapshot, scratch_copy, storing
 from .sources import Content, Source
 
@@ -28,11 +30,13 @@ _OWN_SUFFIX = ".nnburst-weight"
 _Data = Mapping[str, BinaryIO]
 
 
-def with_weights(source: Source, weights: Mapping[str, Weight], data: _Data) -> Snapshot:
-    """`data` has the file that each weight lies in."""
+def with_weights(
+    source: Source, weights: Mapping[str, Weight], data: _Data, state: StateFile | None
+) -> Snapshot:
+    """`data` has the file that each weight lies in. That may be a `state`, which can be kept."""
     with storing(source), open((file := source.identify().file).path, "rb") as model:
         if not splicing.is_onnx(model):
-            return _overlaid(source, weights, data)
+            return _overlaid(source, weights, data, state)
         values = _find_places(model, weights, data)
         if file.external_files:
             return _spliced_in_folder(source, model, values)
@@ -43,6 +47,13 @@ def with_weights(source: Source, weights: Mapping[str, Weight], data: _Data) -> 
         contents = {tensor.field: splicing.inline_tensor(tensor, new) for tensor, new in values}
         copy = scratch_copy(partial(_write, splicing.splice(model, contents)))
     return Snapshot(source, Content(ModelFile(copy.path, file.label), _new_digest()), [copy])
+
+
+def is_overlaid(source: Source) -> bool:
+    """Whether its updates lie in one file beside the model's own."""
+    with suppress(OSError), open(source.path, "rb") as model:
+        return not splicing.is_onnx(model)
+    return False
 
 
 def _find_places(
@@ -94,24 +105,38 @@ def _spliced_in_folder(
     return Snapshot(source, Content(file, _new_digest()), [folder])
 
 
-def _overlaid(source: Source, weights: Mapping[str, Weight], data: _Data) -> Snapshot:
+def _overlaid(
+    source: Source, weights: Mapping[str, Weight], data: _Data, state: StateFile | None
+) -> Snapshot:
     """For other formats. The backend checks the weights, and puts them in place."""
     file, _, earlier = source.identify()
-    placed: dict[str, Weight] = {}
-    pieces: list[Piece] = []
-    with open(earlier.path if earlier else os.devnull, "rb") as earlier_data:
-        kept = {n: w for n, w in earlier.weights.items() if n not in weights} if earlier else {}
-        end = 0
-        for name, weight in (kept | dict(weights)).items():
-            placed[name] = weight._replace(offset=round_up(end))
-            values = Extract(data.get(name, earlier_data), weight.offset, weight.size)
-            pieces += (bytes(round_up(end) - end), values)
-            end = round_up(end) + weight.size
-        copy = scratch_copy(partial(_write, pieces))
+    kept = {n: w for n, w in earlier.weights.items() if n not in weights} if earlier else {}
+    copy: ScratchFile | MemoryFile | StateFile
+    is_aligned = all(weight.offset == round_up(weight.offset) for weight in weights.values())
+    if state and is_aligned and not kept and len(set(data.values())) == 1:
+        copy, placed = state, dict(weights)
+    else:
+        with open(earlier.path if earlier else os.devnull, "rb") as earlier_data:
+            copy, placed = _gathered(
+                kept | dict(weights), dict.fromkeys(kept, earlier_data) | {**data}
+            )
     # Only the first version owns the model's file. The weights of the others go with them.
     first = source.storage[0] if earlier and isinstance(source, Snapshot) else source
     content = Content(file, _new_digest(), WeightFile(copy.path, placed))
     return Snapshot(source, content, (first, copy))
+
+
+def _gathered(
+    weights: Mapping[str, Weight], data: _Data
+) -> tuple[ScratchFile | MemoryFile, dict[str, Weight]]:
+    """A file with them all, and where each lies in it."""
+    placed, end = {}, 0
+    pieces: list[Piece] = []
+    for name, weight in weights.items():
+        placed[name] = weight._replace(offset=round_up(end))
+        pieces += (bytes(round_up(end) - end), Extract(data[name], weight.offset, weight.size))
+        end = round_up(end) + weight.size
+    return scratch_copy(partial(_write, pieces)), placed
 
 
 def _described(tensors: Iterable[StoredTensor]) -> dict[str, Weight]:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from nnburst_shared.contract import limits, wire
-from nnburst_shared.contract.errors import InvalidArgumentError, past_limit
+from nnburst_shared.contract.errors import DeviceUnavailableError, InvalidArgumentError, past_limit
 from nnburst_shared.contract.types import Pool, Shape, TensorSpec
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import deadline_after
+from nnburst_shared.system.gpu_sharing import ALIGNMENT, GpuPlace
 from nnburst_shared.system.segments import Segment
 
 from ... import control
@@ -30,6 +31,7 @@ class BufferHandle:
         self.spec = buffer_rules.combine([*self._roles.values()], wire.decode_shape(request))
         self.token = next(_tokens) % (2**31 - 1) + 1
         self.is_on_device = False
+        self._gpu_place = _gpu_place(request.gpu_memory) if request.HasField("gpu_memory") else None
         self._segment: Segment | None = None
         self._workers = list(dict.fromkeys(model.worker for model in self._models))
         self._retained: list[PreparedModelHandle] = []
@@ -43,8 +45,13 @@ class BufferHandle:
             raise past_limit("bytes in a buffer", info.nbytes, limits.MEMORY_BYTES_PER_CLIENT)
         deadline = deadline_after(timeout)
         numbers = tuple({model.replica.number for model in self._models})
-        command = control.AddBuffer(self.token, client, info, frozenset(self._roles), numbers, None)
+        roles, place = frozenset(self._roles), self._gpu_place
+        command = control.AddBuffer(self.token, client, info, roles, numbers, None, place)
         self.is_on_device = len(self._workers) == 1 and self._workers[0].call(command, deadline)
+        if place and not self.is_on_device:
+            raise DeviceUnavailableError(
+                "only .pt2 models on one GPU can use a client's GPU memory"
+            )
         if not self.is_on_device:
             self._segment = segment = Segment.create(info.nbytes + 1)
             for worker in self._workers:
@@ -82,3 +89,12 @@ class BufferHandle:
             raise InvalidArgumentError(f"{label} is given twice")
         self._roles[key] = specs[role.io_index]
         self._models.append(model)
+
+
+def _gpu_place(memory: pb.GpuMemory) -> GpuPlace:
+    if (len(memory.handle), len(memory.uuid), memory.offset % ALIGNMENT) != (64, 16, 0):
+        raise InvalidArgumentError(
+            "GPU memory has a handle of 64 bytes, a UUID of 16, and an offset that is a multiple "
+            f"of {ALIGNMENT}"
+        )
+    return GpuPlace(memory.handle, memory.uuid, memory.offset)

@@ -73,6 +73,7 @@ _FLAGS = {
     "idle_unload": _IDLE_SECONDS,
     "feature_level": _LEVEL,
     "memory": _SIZE,
+    "gpu_memory": _SIZE,
     "hang_timeout": _SECONDS,
     "threads": _count(limits.THREADS),
     "idle_exit": _IDLE_SECONDS,
@@ -89,12 +90,12 @@ _FLAGS = {
 _OF_BOTH = {
     "threads": _count(limits.THREADS),
     "max_batch": _count(limits.BATCH_ROWS),
+    "device": _TEXT,
     "timeout": _SECONDS,
     "idle_unload": _IDLE_SECONDS,
 }
 _OF_A_FILE = _OF_BOTH | {
     "path": _PATH,
-    "device": _TEXT,
     "options": _OPTIONS,
     "signature": _TEXT,
     "state": _STATE,
@@ -110,6 +111,7 @@ _OF_AN_OBJECT = _OF_BOTH | {
     "replicas": _count(limits.REPLICAS),
     "concurrency": _count(limits.CONCURRENCY),
     "stateful": _SWITCH,
+    "cuda_graphs": _SWITCH,
     "max_memory": _SIZE,
     "python": _PATH,
     "requirements": _Kind('an array such as ["transformers<5"]', (list, str), items=(str,)),

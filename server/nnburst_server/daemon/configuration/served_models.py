@@ -211,7 +211,9 @@ def _version(driver: Driver, name: str, wish: _Wish, like: Version | None = None
         state=tuple(sorted(keywords.get("state", {}).items())),
         pad=() if is_object else tuple(sorted(keywords.get("pad", {}).items())),
     )
-    device = driver.devices.named(device_name(keywords.get("device", "cpu")))
+    device = driver.devices.named(
+        device_name("cpu" if is_object else keywords.get("device", "cpu"))
+    )
     specs = (
         like.replicas
         if like

@@ -21,6 +21,7 @@ _LIVE_FLAGS = {
     "state",
     "idle_unload",
     "memory",
+    "gpu_memory",
     "hang_timeout",
     "idle_exit",
     "log_level",
@@ -51,6 +52,7 @@ class Settings:
     def apply_to(self, driver: Driver) -> None:
         driver.models.set_idle_limit(self.arguments.idle_unload)
         driver.models.budget.limit = self.arguments.memory
+        driver.models.gpu_budget.limit = self.arguments.gpu_memory
         self._models.start(driver)
         if self._path is not None:
             threading.Thread(target=self._obey_hang_ups, args=(driver,), daemon=True).start()
@@ -81,5 +83,6 @@ class Settings:
                 _log.warning("%s has changed, which needs a restart of the driver", flag)
         start_logging(arguments.log_level)
         driver.models.budget.limit = arguments.memory
+        driver.models.gpu_budget.limit = arguments.gpu_memory
         driver.given_hang_timeout = arguments.hang_timeout
         driver.models.set_idle_limit(arguments.idle_unload)

@@ -31,10 +31,14 @@ _COUNTERS = {
     "queue_seconds": "Time from the posting of calls to their start",
     "compute_seconds": "Time from the start of calls to their replies",
     "restarts": "Workers lost",
+    "sleeps": "Moves of a model's GPU memory to the host",
+    "wakes": "Moves back",
 }
 _GAUGES = {
     "model_ready": "Loaded copies that are ready",
     "model_version": "The version of a name",
+    "model_asleep": "Loaded copies whose GPU memory lies on the host",
+    "gpu_memory_bytes": "What a model has on GPUs",
     "bursts": "Open bursts",
     "shared_memory_bytes": "Pools that bursts keep mapped",
     "streams": "Clients' models that hold state",
@@ -86,7 +90,7 @@ class _DriverCollector(Collector):
         waiting: Counter[_Labels] = Counter()
         ages: dict[tuple[str, ...], list[float]] = defaultdict(list)
         for row, activity in zip(shown, activities(shown), strict=True):
-            labels = wire.encode_text(row.name), row.model.key.device.name
+            labels = wire.encode_text(row.name), wire.encode_text(row.model.device)
             waiting[labels] += activity.waiting
             for method, seconds in activity.running:
                 ages[*labels, method].append(seconds)
@@ -110,11 +114,12 @@ class _DriverCollector(Collector):
         batches: dict[_Labels, Counter[int]] = defaultdict(Counter)
         counted: dict[_Labels, Counters] = defaultdict(Counters)
         self._driver.workers.refresh_reports()
+        on_gpus = self._driver.models.gpu_budget.survey()
         with self._driver.models.changed:
             for name, model, counters, restarts, version, is_passing in rows(self._driver):
                 if is_passing:  # Its name's row has its counts.
                     continue
-                labels = wire.encode_text(name), model.key.device.name
+                labels = wire.encode_text(name), wire.encode_text(model.device)
                 counted[labels] += counters
                 totals[labels]["model_version"] = max(version, totals[labels]["model_version"])
                 figures = {
@@ -124,6 +129,10 @@ class _DriverCollector(Collector):
                     "compute_seconds": counters.compute_seconds,
                     "restarts": restarts,
                     "model_ready": model.shown_state == "ready",
+                    "model_asleep": counters.is_asleep,
+                    "gpu_memory_bytes": on_gpus.model_bytes(model),
+                    "sleeps": counters.sleeps,
+                    "wakes": counters.wakes,
                     "bursts": model.bursts,
                     "streams": counters.states,
                     "state_bytes": counters.state_bytes,

@@ -27,8 +27,10 @@ def describe(driver: Driver) -> pb.DriverStatus:
     for model, activity in zip(models, activities(shown), strict=True):
         model.MergeFrom(_describe_activity(activity))
     memory = {pid: proportional_bytes(pid) for pid in {model.worker_pid for model in models}}
-    for model in models:
+    on_gpus = driver.models.gpu_budget.survey()
+    for model, row in zip(models, shown, strict=True):
         model.memory_bytes = memory[model.worker_pid]
+        model.gpu_memory_bytes = on_gpus.model_bytes(row.model)
     return pb.DriverStatus(
         pid=os.getpid(),
         version=__version__,
@@ -74,7 +76,11 @@ def _describe_model(row: Row) -> pb.ModelStatus:
         name=wire.encode_text(name),
         state=model.shown_state,
         reason=wire.encode_text(str(model.remark or model.error or "")),
-        device=model.key.device.name,
+        device=wire.encode_text(model.device),
+        asleep=counters.is_asleep,
+        sleeps=counters.sleeps,
+        wakes=counters.wakes,
+        eager_reason=wire.encode_text(counters.eager_reason),
         worker_pid=model.worker.pid if model.worker else 0,
         executions=counters.executions,
         errors=counters.errors,

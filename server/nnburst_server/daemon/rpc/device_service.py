@@ -166,7 +166,9 @@ class DeviceService:
             models = [
                 session.get(number, PreparedModelHandle) for number in request.prepared_models
             ]
-            if any(model.replica.model.key.device != device for model in models):
+            is_elsewhere = any(model.replica.model.key.device != device for model in models)
+            # A name's follower need not know its device, and GPU memory says where it lies.
+            if is_elsewhere and not request.HasField("gpu_memory"):
                 raise InvalidArgumentError(f"a buffer's models must all be on {device.name!r}")
             buffer = BufferHandle(request, models)
             try:

@@ -31,7 +31,7 @@ from ..catalogue.object_states import ObjectStates, StateFile
 from ..catalogue.patience import Patience
 from ..catalogue.snapshots import snapshot
 from ..catalogue.sources import Source, open_pool
-from ..catalogue.updates import with_weights
+from ..catalogue.updates import is_overlaid, with_weights
 from ..catalogue.versions import ModelKey, ModelSpec, Version
 from ..driver import Driver
 from .fields import deadline_of
@@ -81,15 +81,25 @@ class PublishingService:
     def update(self, request: pb.UpdateRequest, context: ServicerContext) -> pb.PublishReply:
         with self._driver.sessions.get(request.session) as session, ExitStack() as files:
             patience = _patience(request, context, files)
-            is_object = self._driver.names.find(request.name).is_object
-            if not request.HasField("state" if is_object else "data"):
-                return pb.PublishReply(is_object=is_object)
-            if is_object:
+            kind = self._kind_of(request.name)
+            has_state, has_weights = request.HasField("state"), bool(request.weights)
+            is_for_model = request.HasField("data") or (
+                has_state and has_weights and kind.takes_state
+            )
+            if not (has_state and not has_weights if kind.is_object else is_for_model):
+                return kind
+            if kind.is_object:
                 receive = partial(_receive_state, request)
                 number, states = self._driver.names.update_object(request.name, receive, patience)
                 return pb.PublishReply(version=number, is_object=True, spare=states.spare)
-            check_pool(pool := Pool(request.data.name, request.data.size))
-            weights, shared = _decode_weights(request), files.enter_context(open_pool(pool))
+            weights, state, spare = _decode_weights(request), None, ""
+            if request.HasField("data"):
+                check_pool(pool := Pool(request.data.name, request.data.size))
+                shared = files.enter_context(open_pool(pool))
+            else:
+                states = self._driver.names.get(request.name).states
+                (state := _receive_state(request, states)).withdraw()
+                shared, spare = files.enter_context(open(state.path, "rb")), states.spare
             data = dict.fromkeys(weights, shared)
             for given in (given for given in request.weights if given.HasField("descriptor")):
                 path = f"/proc/{session.client.pid}/fd/{given.descriptor}"
@@ -107,18 +117,24 @@ class PublishingService:
                         raise InvalidArgumentError(
                             f"the weight {name!r} comes from the option {option}; publish anew"
                         )
-                return with_weights(snapshot(present.source), weights, data)
+                return with_weights(snapshot(present.source), weights, data, state)
 
-            return pb.PublishReply(version=self._driver.names.update(request.name, make, patience))
+            number = self._driver.names.update(request.name, make, weights, patience)
+            return pb.PublishReply(version=number, spare=spare)
 
     def findName(self, request: pb.FindNameRequest, context: ServicerContext) -> pb.PublishReply:
         with self._driver.sessions.get(request.session):
-            return pb.PublishReply(is_object=self._driver.names.find(request.name).is_object)
+            return self._kind_of(request.name)
 
     def unpublish(self, request: pb.UnpublishRequest, context: ServicerContext) -> pb.StatusReply:
         with self._driver.sessions.get(request.session):
             self._driver.names.unpublish(request.name, Patience(None, context.is_active))
         return pb.StatusReply()
+
+    def _kind_of(self, name: str) -> pb.PublishReply:
+        if (version := self._driver.names.find(name)).is_object:
+            return pb.PublishReply(is_object=True)
+        return pb.PublishReply(takes_state=is_overlaid(version.replicas[0].source))
 
 
 def _patience(

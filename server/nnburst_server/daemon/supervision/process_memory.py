@@ -39,6 +39,16 @@ def resident_bytes(pid: int) -> int:
     return 0
 
 
+def family_of(parent: int) -> list[int]:
+    """The process, and all that it has started."""
+    family = [parent]
+    for pid in family:
+        with suppress(OSError):
+            lists = Path(f"/proc/{pid}/task").glob("*/children")
+            family += [int(child) for path in lists for child in path.read_bytes().split()]
+    return family
+
+
 class MemoryMeter:
     """The proportional bytes of a worker and the processes that it has started."""
 
@@ -47,11 +57,7 @@ class MemoryMeter:
         self._resident = self._proportional = 0
 
     def measure(self) -> int:
-        family = [self.pid]
-        for pid in family:
-            with suppress(OSError):
-                lists = Path(f"/proc/{pid}/task").glob("*/children")
-                family += [int(child) for path in lists for child in path.read_bytes().split()]
+        family = family_of(self.pid)
         if abs((resident := sum(map(resident_bytes, family))) - self._resident) > resident // 100:
             self._resident, self._proportional = resident, sum(map(proportional_bytes, family))
         return self._proportional or self._resident  # Not every kernel tells the former.

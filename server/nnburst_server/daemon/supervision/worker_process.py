@@ -75,6 +75,8 @@ class WorkerProcess:
         """The slow commands for which somebody waits. A load is known by its model's number."""
         self.has_served = False
         self.is_ending = False
+        self.awaited_gpu_at = 0.0
+        """Waiting for GPU memory is no sign of being stuck."""
         self._memory_kills = memory_kills
         self._call_table = -1
         self._threads = threads
@@ -145,11 +147,13 @@ class WorkerProcess:
         is_starting = not self.started.done()
         if is_starting and self._host and self._host.may_install:  # uv has its own limits too.
             return
+        if (own_seconds := monotonic() - self.awaited_gpu_at) < elapsed:
+            return
         signs = Signs(
             is_responsive=self._ping is None or self._ping.done(),
             is_loading=is_starting or self.loads_under_way > 0,
             has_awaited_command=is_starting or bool(self.awaited),
-            longest_run_seconds=self.report.longest_run_seconds,
+            longest_run_seconds=min(self.report.longest_run_seconds, own_seconds),
         )
         if reason := self._judge.verdict(elapsed, limit, signs):
             self.kill(reason)

@@ -44,6 +44,7 @@ class Workers:
     ) -> None:
         self._launcher = launcher
         self._logs = logs
+        self.socket_prefix = socket_prefix
         self._socket_paths = (f"{socket_prefix}-worker{n}" for n in itertools.count())
         self._threads = threads
         self.cores = threads or len(os.sched_getaffinity(0))
@@ -67,6 +68,9 @@ class Workers:
 
     def models_in(self, worker: WorkerProcess) -> int:
         return self._models[worker]
+
+    def by_pid(self) -> dict[int, WorkerProcess]:
+        return {worker.pid: worker for worker in self._all.copy() if worker.pid}
 
     def ending(self) -> list[WorkerProcess]:
         """Those that are about to give their memory back."""

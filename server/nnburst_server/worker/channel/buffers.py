@@ -32,11 +32,12 @@ class Buffers:
             handle, state = TensorHandle(SharedMemoryFactory(), info), memory[-1:]
             handle.import_memory(np.ndarray(info.shape, info.dtype, memory))
         else:
-            probes = [model.create_buffer(info._replace(shape=(1,))) for model in models]
+            place = command.gpu_place
+            probes = [model.create_buffer(info._replace(shape=(1,)), place) for model in models]
             kinds = {probe and probe.factory.id for probe in probes}
-            if len(kinds) > 1 or not (made := models[0].create_buffer(info)):
+            if len(kinds) > 1 or not (made := models[0].create_buffer(info, place)):
                 return False
-            handle, state = made, memoryview(bytearray(1))
+            handle, state = made, memoryview(bytearray([bool(place)]))
         self._by_token[command.token] = DriverBuffer(command, handle, state), mappings
         return True
 

@@ -133,6 +133,10 @@ class Channel(ChannelEnd):
         words = request.packed_inputs if request else _NO_INPUTS
         self._record[LENGTH_AT : LENGTH_AT + len(words)] = words
 
+    def mark_version(self, version: int) -> None:
+        self._mailbox[mailbox.UPDATED_VERSION].cast("q")[0] = version
+        self.burst.version = self.burst.answering_version = version
+
     def mark_waiting(self) -> None:
         self._started[0] = self._record[LENGTH_AT] = 0
 

@@ -97,6 +97,9 @@ class PostedCall:
     def check_wanted(self) -> None:
         self.burst.cancellation.check_wanted(self.burst.sequence, self._deadline)
 
+    def note_version(self, version: int) -> None:
+        self.channel.mark_version(version)
+
     def start(self) -> None:
         cancellation, sequence = self.burst.cancellation, self.burst.sequence
         cancellation.running = sequence, self.request  # First, so that no cancellation is missed.

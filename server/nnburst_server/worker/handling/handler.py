@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.contract.types import Array, ExecutionResult, Interface
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ... import control
 from ...backends import Load
@@ -55,6 +56,9 @@ class Call(Protocol[R_co]):
 
     def check_wanted(self) -> None:
         """Raises if the call has passed its deadline, or its caller has given it up."""
+
+    def note_version(self, version: int) -> None:
+        """For a model whose weights are replaced in place: the version that answers it."""
 
     def start(self) -> None:
         """`check_wanted`. Until `store` or `fail`, a cancellation calls its request's `cancel`."""
@@ -124,6 +128,10 @@ class Handler(ABC, Generic[R]):
     batch_rows = 1
     batches_at_once = 0
     """0 for a model that does not batch."""
+    shares_device = False
+    """Whether its batches overlap on one device, and do not have cores of their own."""
+    linger_seconds = 0.0
+    """How long the callers of a batch are waited for, so that they can join the next one."""
     takes_turns = False
     """Whether the scheduler must ask `admits` before it starts a call."""
     native_batcher: NativeBatcher | None = None
@@ -165,14 +173,17 @@ class Handler(ABC, Generic[R]):
         """Before it is unloaded. If it returns True, no call may give it something to lose."""
         return may_go()
 
+    def update_counters(self) -> None:
+        """Before they are read."""
+
     def follow_load(self, load: Load) -> None:
         """Called a few times a second while the model is in use."""
 
     def release_memory(self) -> None:
         """Called when the worker has been idle for a while. A call may start at any moment."""
 
-    def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
-        """A driver buffer in the memory of the model's device, if it has any."""
+    def create_buffer(self, info: TensorInfo, place: GpuPlace | None) -> TensorHandle | None:
+        """A driver buffer in the memory of the model's device: new, or a client's."""
         return None
 
     def obey(self, command: control.ModelCommand) -> object:

@@ -20,6 +20,9 @@ class NativeBatcher:
     def set_limits(self, most_rows: int, trusted_rows: int) -> None:
         self._fields.most_rows, self._fields.trusted_rows = most_rows, trusted_rows
 
+    def set_lingering(self, seconds: float) -> None:
+        self._fields.linger_ns = int(seconds * 1e9)
+
     @property
     def declined_rows(self) -> int:
         """Those of a batch that the loop has left to Python's trial. 0 once that has passed."""

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from ctypes import c_int64
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,10 @@ from .state import NativeState
 _WORD_BYTES = ctypes.sizeof(c_int64)
 
 
+class HasRepeat(Protocol):
+    fields: native.RepeatFields
+
+
 class NativeRun(NamedTuple):
     """What a handler offers to the loop for one request."""
 
@@ -36,6 +40,7 @@ class NativeRun(NamedTuple):
     state: NativeState | None = None
     counts_bytes: bool = True
     """False if the sizes of the request's regions say nothing of what a call moves."""
+    repeat: HasRepeat | None = None
 
 
 def output_rules(
@@ -90,11 +95,11 @@ class NativeRequest:
         rules: Sequence[Shape | None],
         batcher: NativeBatcher | None,
     ) -> None:
-        call, state, counts_bytes = run
+        call, state, counts_bytes, repeat = run
         self.cancel = call.cancel
         self.has_rules = any(rule is not None for rule in rules)
         self.state = state
-        self._retained = call, regions
+        self._retained = call, regions, repeat
         interface, given = call.interface, len(request.inputs)
         fed = [at for at, argument in enumerate(invocation.inputs) if argument]
         self._outputs = [at for at, argument in enumerate(invocation.outputs) if argument]
@@ -134,6 +139,7 @@ class NativeRequest:
             last_reply=self._last_reply,
             has_new_shapes=1,
             counts_bytes=counts_bytes,
+            repeat=repeat and ctypes.pointer(repeat.fields),
         )
         self.address = ctypes.addressof(self._fields)
 

@@ -1,8 +1,9 @@
 """Runs the waiting calls of a batched method as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 from nnburst_shared.objects.messages import CALL
 from nnburst_shared.objects.nesting import Folded, is_table
@@ -17,11 +18,22 @@ from .performer import Finish
 from .row_calls import Member, RowCall, RowRunner
 from .sameness import is_same
 
+if TYPE_CHECKING:
+    from .transfers import Transfers
+
 
 class Batches:
     def __init__(self, runner: RowRunner) -> None:
-        self._runner, self._performer = runner, runner.performer
-        self._pad = runner.performer.hosted.settings.pad
+        self.runner, self._performer = runner, runner.performer
+        hosted = runner.performer.hosted
+        self._pad, self._rounds_lengths = hosted.settings.pad, hosted.settings.cuda_graphs
+        self.on_result: Callable[[Sequence[Exchange], Sequence[RowCall], Form, Result], None]
+        self.on_result = lambda *_: None
+        self.transfers: Transfers | None = None
+        if hosted.placement and hosted.placement.is_gpu and hosted.settings.batched:
+            from . import transfers  # It imports PyTorch.
+
+            self.transfers = transfers.Transfers(hosted.placement.device, runner.performer.lanes)
 
     def may_join(self, exchange: Exchange) -> bool:
         lengths: Lengths = ()
@@ -32,19 +44,19 @@ class Batches:
                 return False
             finally:
                 exchange.give_back()
-        return self._runner.kind_of(exchange).form.allows(exchange.key.rows, lengths)
+        return self.runner.kind_of(exchange).form.allows(exchange.key.rows, lengths)
 
     def answer(self, members: Sequence[Member]) -> Flow[str]:
         """Returns "" for a batch that has worked. Members without a reply are to run alone."""
         exchanges = [member.exchange for member in members]
-        form = self._runner.kind_of(exchanges[0]).form
+        form = self.runner.kind_of(exchanges[0]).form
         try:
             reason = yield from self._answer(members, exchanges, form)
         finally:
             for exchange in exchanges:
                 exchange.give_back()
         if form.fault:
-            self._runner.lone_calls.note_fault(exchanges[0].key, form.fault)
+            self.runner.lone_calls.note_fault(exchanges[0].key, form.fault)
         return reason
 
     def _answer(
@@ -53,18 +65,25 @@ class Batches:
         performer, counts = self._performer, [exchange.key.rows for exchange in exchanges]
         if form.fault or not form.can_tell(sum(counts)):
             return FIRST
+        began = monotonic()
         try:
             calls = list(map(RowCall.read, exchanges))
-            whole = self._join(calls)
+            lengths = [call.lengths for call in calls] if self._pad else [()]
+            longest = form.padded_lengths(lengths, self._rounds_lengths)
+            whole = self.join(calls, exchanges, longest)
         except BaseException as error:  # If one call is at fault, it says why itself.
             return f"could not be joined with waiting calls: {error}"[:200]
         for member, call in zip(members, calls, strict=True):
             if call.dropped:
                 yield from performer.drop(member.holder, call.dropped)
-        name, lengths = calls[0].name, [call.lengths for call in calls] if self._pad else [()]
-        is_tried = form.trials_left > 0 and len(set(lengths)) > 1
-        divide = partial(self._divide, form, counts, lengths, is_tried)
-        outcome, thread = yield from self._runner.run(calls[0], whole, exchanges, divide)
+        name, is_tried = calls[0].name, form.trials_left > 0 and set(lengths) != {longest}
+        seen = partial(self.on_result, exchanges, calls, form)
+        divide = partial(self._divide, form, counts, lengths, longest, is_tried, seen)
+        finish = self.transfers.download if self.transfers else divide
+        outcome, thread = yield from self.runner.run(calls[0], whole, exchanges, finish)
+        if self.transfers and hasattr(outcome, "done"):
+            box = yield from self.transfers.arrival(outcome, began)
+            outcome = box and divide(name, box)
         if type(outcome) is not list:
             have_left = all(exchange.has_given_up() for exchange in exchanges)
             if have_left or performer.hosted.is_pure(CALL, None, name):
@@ -78,16 +97,23 @@ class Batches:
             return form.fault
         starts = rows.starts_of(counts)
         for member, call, packed, start in zip(members, calls, outcome, starts, strict=True):
-            if member.exchange.has_shared_arguments:
+            if member.exchange.has_shared_arguments and not self.transfers:
                 _write_back(whole, call.leaves, start)
-            self._runner.reply(member, call, packed, thread)
+            self.runner.reply(member, call, packed, thread)
         return ""
 
-    def _join(self, calls: Sequence[RowCall]) -> list[Any]:
-        first, whole = calls[0], []
+    def join(
+        self, calls: Sequence[RowCall], exchanges: Sequence[Exchange], longest: Lengths
+    ) -> list[Any]:
+        first, whole, extents = calls[0], [], iter(longest)
         for at, parts in enumerate(zip(*[call.leaves for call in calls], strict=True)):
             if first.is_padded(at):
-                whole.append(rows.join_padded(parts, self._pad[first.pad_names[at]]))
+                shape = [next(extents) for _ in parts[0].shape[1:]]
+                whole.append(rows.join_padded(parts, shape, self._pad[first.pad_names[at]]))
+            elif (
+                self.transfers and (gathered := self.transfers.gather(parts, exchanges)) is not None
+            ):
+                whole.append(gathered)
             else:
                 whole.append(rows.join(parts))
             if is_table(whole[-1]) and not whole[-1].index.is_unique:
@@ -99,14 +125,16 @@ class Batches:
         form: Form,
         counts: Sequence[int],
         lengths: Sequence[Lengths],
+        longest: Lengths,
         is_tried: bool,
+        seen: Callable[[Result], None],
         name: str,
         box: list[Any],
     ) -> list[Packed] | list[list[Any]] | None:
         """Each member's reply, or for a trial its leaves."""
-        longest = tuple(map(max, zip(*lengths, strict=True)))
         if not (result := form.check(box.pop(), sum(counts), longest)):
             return None
+        seen(result)
         uncut = [[()] * len(result.leaves)] * len(counts)
         shapes: Any = list(map(form.shapes_for, lengths)) if longest else uncut
         columns = zip(result.leaves, zip(*shapes, strict=True), strict=True)
@@ -120,7 +148,7 @@ class Batches:
         self, form: Form, padded: list[Any], exchange: Exchange, fields: list[Any]
     ) -> Finish[Packed]:
         """In a trial each call runs alone too, and its caller gets that answer."""
-        finish, modes = self._runner.watch(exchange, fields), self._performer.modes_for(fields[5])
+        finish, modes = self.runner.watch(exchange, fields), self._performer.modes_for(fields[5])
 
         def compare(name: str, box: list[Any]) -> Packed:
             try:

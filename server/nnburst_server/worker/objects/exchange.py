@@ -47,8 +47,10 @@ class Exchange:
         """A weak reference."""
         self.shown_method: memoryview
         """That burst's. The handler sets both."""
+        self._gpu_room: object = None
+        """It keeps the caller's GPU memory mapped."""
         self._counters = counters
-        self._reply = reply
+        self.reply_room = reply
         self._own_pool, *self._pools = (
             BorrowedPool(np.frombuffer(pool, np.uint8)) for pool in (call, *pools)
         )
@@ -72,18 +74,13 @@ class Exchange:
     ) -> list[Any]:
         """A call that may run again reads copies, since the object may write to its arguments."""
         call, end, self.has_shared_arguments = self.call, BODY_AT + length, False
-        if not count:
-            return loads(call[BODY_AT:end])  # type: ignore[no-any-return]
-        self._stand_ins, buffers = [], []
-        for at, (pool, offset, size) in enumerate(messages.read_table(call, end, count)):
-            if pool in (IN_MESSAGE, FLEETING):
-                buffers.append(
-                    self._take_own(FLEETING if lends_own else pool, offset, size, copies_own)
-                )
-            else:
-                entry_at = end + at * ENTRY.size
-                buffers.append(self._take_shared(pool, offset, size, copies_shared, entry_at))
-        return loads(call[BODY_AT:end], buffers=buffers)  # type: ignore[no-any-return]
+        buffers = (
+            self._take_buffers(end, count, lends_own, copies_own, copies_shared) if count else None
+        )
+        fields: list[Any] = loads(call[BODY_AT:end], buffers=buffers)
+        if len(fields) > 7 and fields[7]:
+            self._gpu_room = fields[7]
+        return fields
 
     def write_reply(self, number: int, packed: Packed) -> None:
         kind, pickled, buffers, _ = packed
@@ -91,7 +88,7 @@ class Exchange:
         if buffers:
             places = list(map(messages.place_in_message, buffers))
             size = messages.message_size(pickled, buffers, places)
-        memory, self.overflow = self._reply, None
+        memory, self.overflow = self.reply_room, None
         if size > len(memory):
             self.overflow = np.empty((-(-size // PAGE), PAGE), np.uint8)
             memory = self.overflow.reshape(-1).data
@@ -109,6 +106,20 @@ class Exchange:
         self.has_borrowed, self._stand_ins = False, []
         for pool in self._own_pool, *self._pools:
             pool.give_back()
+
+    def _take_buffers(
+        self, end: int, count: int, lends_own: bool, copies_own: bool, copies_shared: bool
+    ) -> list[Any]:
+        self._stand_ins, buffers = [], []
+        for at, (pool, offset, size) in enumerate(messages.read_table(self.call, end, count)):
+            if pool in (IN_MESSAGE, FLEETING):
+                buffers.append(
+                    self._take_own(FLEETING if lends_own else pool, offset, size, copies_own)
+                )
+            else:
+                entry_at = end + at * ENTRY.size
+                buffers.append(self._take_shared(pool, offset, size, copies_shared, entry_at))
+        return buffers
 
     def _take_own(self, kind: int, offset: int, size: int, is_copied: bool) -> Any:
         """An argument's buffer, which the object may change and keep."""

@@ -1,9 +1,11 @@
 """What the results of one kind of call look like, as far as calls have shown. No I/O."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from nnburst_shared.contract.sizes import length_class
 from nnburst_shared.contract.types import Array, Shape
 from nnburst_shared.objects.nesting import Folding, Outline, layout_of
 from nnburst_shared.objects.tensors import array_dtype, as_array, is_plain_tensor, is_tensor
@@ -20,7 +22,7 @@ class Result:
     def __init__(self, value: Any, is_read: bool = True) -> None:
         folding = Folding(_read_tensor if is_read else _describe_tensor)
         self.outline: Outline = folding.add(value, "")
-        self.layouts = list(map(layout_of, folding.leaves))
+        self.layouts = [layout_of(leaf, is_on_any_device=True) for leaf in folding.leaves]
         self.leaves = list(map(_on_host, folding.leaves)) if is_read else folding.leaves
         self._folding = folding
 
@@ -48,6 +50,7 @@ class Form:
         self.counts: set[int] = set()
         self._layout: object = None
         self._shortest: Lengths = ()
+        self._longest: Lengths = ()
         self._shapes: tuple[Shape, ...] = ()
         self._causes: list[list[set[int]]] = []
         """For each extent of each leaf's rows, the lengths that it has equalled, or _CONSTANT."""
@@ -71,7 +74,10 @@ class Form:
             self.fault = self.fault or self._find_fault(result, count, lengths)
         except Exception as error:  # A GPU reports its errors only as the result is copied.
             self.fault = f"gave a result that cannot be taken apart: {error}"[:200]
-        return None if self.fault else result
+        if self.fault:
+            return None
+        self._longest = tuple(map(max, self._longest or lengths, lengths))
+        return result
 
     def allows(self, count: int, lengths: Lengths) -> bool:
         """Code often treats a single row or a short one apart. So one must have run alone."""
@@ -81,6 +87,14 @@ class Form:
             return True
         is_long = all(map(int.__ge__, lengths, self._shortest))
         return is_long and self.shapes_for(lengths) is not None
+
+    def padded_lengths(self, lengths: Sequence[Lengths], is_rounded: bool) -> Lengths:
+        """Those of a batch. Rounding lets a few graphs serve all, within what has been taken."""
+        longest = tuple(map(max, zip(*lengths, strict=True)))
+        if not (is_rounded and self._longest):
+            return longest
+        steps = map(min, map(length_class, longest), self._longest)
+        return tuple(map(max, longest, steps))
 
     def can_tell(self, total: int) -> bool:
         return self.counts != {total}

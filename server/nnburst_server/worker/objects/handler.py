@@ -12,15 +12,17 @@ from typing import TypeVar
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import InvalidArgumentError
 from nnburst_shared.objects import messages
-from nnburst_shared.objects.messages import CALL, DELETE, PAGE, SET
+from nnburst_shared.objects.messages import CALL, DELETE, GET, NAMES, NOTHING, PAGE, SET
 from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_UPDATES
 
-from ... import control
+from ... import control, native
+from ...backends import RowAxes, gpu_memory
 from ...native import DECLINED, ENGINE, RAN, NativeCall
 from ...statistics.counters import Counters
 from ..handling.handler import Call, ClientState, Handler
 from ..handling.request import Request, RequestSource
-from ..loop.request import NativeRun
+from ..loop.batcher import NativeBatcher
+from ..loop.request import NativeRequest, NativeRun
 from .batches import Batches
 from .bulk import answer_in_pieces
 from .exchange import Exchange, read_header
@@ -30,6 +32,7 @@ from .lanes import Flow, Lanes, drive
 from .lone_calls import FIRST
 from .new_states import StateLoader
 from .performer import Performer
+from .repeats import RepeatRunner
 from .row_calls import Member, RowRunner
 from .turns import Pause
 
@@ -39,8 +42,8 @@ _USES_THREADS = ctypes.c_int64(1)
 
 
 class ObjectRequest(Request):
-    def __init__(self, source: RequestSource, performer: Performer, holder: Holder) -> None:
-        super().__init__(source, performer.counters)
+    def __init__(self, source: RequestSource, handler: "ObjectHandler", holder: Holder) -> None:
+        super().__init__(source, (performer := handler.performer).counters)
         if self.uses_buffers or not self.checked.outputs:
             raise InvalidArgumentError("a call of an object needs its reply, and no driver buffer")
         call, pages, *pools = map(self._region, self.checked.inputs)
@@ -51,6 +54,11 @@ class ObjectRequest(Request):
         self.member = Member(self.exchange, holder)
         self.was_in_place = False
         self.in_native_loop = _NativeAnswers(self.exchange, holder, performer)
+        self.repeat = handler.repeats.repeat_of(self.exchange) if handler.repeats else None
+
+    @property
+    def in_loop(self) -> NativeRequest | None:
+        return None if self.repeat and not self.repeat.is_posted else super().in_loop
 
 
 class _NativeAnswers:
@@ -104,10 +112,20 @@ class ObjectHandler(Handler[ObjectRequest]):
         self._paused: dict[ObjectCall, Callable[[None], None]] = {}
         """The bulk calls that are between two pieces."""
         self._held_back: set[ObjectCall] = set()
+        self.repeats: RepeatRunner | None = None
         if command.options.max_batch > 1:
             self.batch_rows = command.options.max_batch
             # With threads, only the turns limit them.
             self.batches_at_once = limits.BURSTS_PER_WORKER if self.performer.uses_threads else 1
+            if self._batches.transfers and not self.performer.uses_threads:
+                self.batches_at_once, self.shares_device = 2, True
+            if native.path() and not (self.performer.uses_threads or hosted.settings.pad):
+                self._batch_in_loop()
+
+    @property
+    def linger_seconds(self) -> float:  # type: ignore[override]
+        transfers = self._batches.transfers
+        return transfers.linger_seconds if transfers and self.shares_device else 0.0
 
     @property
     def is_irreplaceable(self) -> bool:  # type: ignore[override]
@@ -152,21 +170,37 @@ class ObjectHandler(Handler[ObjectRequest]):
             exchange.shown_method = call.burst.shown_method
             if call.batch_kind:
                 self._rows.lone_calls.note_start(exchange)
+                if repeat := call.request.repeat:
+                    repeat.note_call()
             elif self.batches_at_once:
                 exchange.read_batch_key()
             self._held_back.discard(call)
         self._executing = calls
         try:
-            return drive(self._answer(list(calls)))
+            answering = self._answer(list(calls))
+            return drive(self._awake(answering, calls[0]) if gpu_memory.of_worker else answering)
         finally:
             self._executing = ()
 
     def native(self, call: ObjectCall) -> NativeRun | None:
+        if repeat := call.request.repeat:
+            batching = NativeCall(
+                None, repeat.fields, _USES_THREADS, messages.INTERFACE, None, "run_repeats"
+            )
+            return NativeRun(batching, counts_bytes=False, repeat=repeat)
         if self.performer.uses_threads or not call.request.was_in_place:
             return None
+        if (tenant := gpu_memory.of_worker) and tenant.has_memory:  # Python keeps it awake.
+            return None
         engine = ENGINE(call.request.in_native_loop.__call__)
-        native = NativeCall(engine, _USES_THREADS, _USES_THREADS, messages.INTERFACE)
-        return NativeRun(native, counts_bytes=False)
+        alone = NativeCall(engine, _USES_THREADS, _USES_THREADS, messages.INTERFACE)
+        return NativeRun(alone, counts_bytes=False)
+
+    def update_counters(self) -> None:
+        if self.native_batcher:
+            self.native_batcher.add_sizes(self.counters)
+        if tenant := gpu_memory.of_worker:
+            tenant.count_in(self.counters)
 
     def leave_if(self, may_go: Callable[[], bool], may_wait: bool) -> bool:
         turns = self.performer.turns
@@ -194,11 +228,24 @@ class ObjectHandler(Handler[ObjectRequest]):
         # A made-up call could change the object.
         return None if isinstance(command, control.Warm) else super().obey(command)
 
+    def _batch_in_loop(self) -> None:
+        batcher = NativeBatcher(RowAxes({}, {}), self.batches_at_once, self.shares_device)
+        batcher.set_limits(self.batch_rows, trusted_rows=self.batch_rows)
+        self.native_batcher, self.repeats = batcher, RepeatRunner(self._batches, batcher)
+
     def _load_state(self, command: control.LoadState) -> None:
         """In the pause that `await_pause` has brought."""
         if command.offer:
             os.rename(command.offer, command.path)
-        self._states.load(command.path)
+        presence, placement = self.performer.turns.presence, self.engine.placement
+        presence.hold()
+        is_in_place = False
+        try:
+            is_in_place = self._states.load(command.path)
+        finally:
+            presence.release()
+            if placement and not is_in_place:
+                placement.forget_graphs()
         self.engine.page.words[HAS_UPDATES] = True
 
     def _in_a_pause(self, work: Callable[[], T], is_wanted: Callable[[], bool]) -> T:
@@ -223,6 +270,16 @@ class ObjectHandler(Handler[ObjectRequest]):
             self._held_back.add(call)
             return True
         return bool(self._held_back) and key.rows > self.batch_rows
+
+    def _awake(self, answering: Flow[None], first: ObjectCall) -> Flow[None]:
+        """A mere look at an attribute wakes the object only if it needs the GPU after all."""
+        if read_header(first.request.exchange.call)[3] in (GET, NAMES, NOTHING):
+            return (yield from answering)
+        (presence := self.performer.turns.presence).hold()
+        try:
+            return (yield from answering)
+        finally:
+            presence.release()
 
     def _answer(self, calls: list[ObjectCall]) -> Flow[None]:
         reason = ""
@@ -312,7 +369,7 @@ class _ObjectClient(ClientState):
         return self._holder.streams > 0
 
     def bind(self, source: RequestSource) -> ObjectRequest:
-        return ObjectRequest(source, self.handler.performer, self._holder)
+        return ObjectRequest(source, self.handler, self._holder)
 
     def add_burst(self) -> None:
         self.handler.bursts += 1

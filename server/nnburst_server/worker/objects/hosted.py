@@ -13,10 +13,14 @@ from nnburst_shared.objects.status_page import HAS_CHANGED, StatusPage
 from nnburst_shared.objects.surroundings import Surroundings
 
 from .holdings import Holdings
+from .placement import Placement
 
 
 class HostedObject:
-    def __init__(self, built: Any, settings: Surroundings, page: StatusPage) -> None:
+    def __init__(
+        self, built: Any, settings: Surroundings, page: StatusPage, placement: Placement | None
+    ) -> None:
+        self.placement = placement
         self.built = built
         self.settings = settings
         self.holdings = Holdings()
@@ -29,6 +33,7 @@ class HostedObject:
             "stateful": settings.stateful,
             "pad": settings.pad,
             "max_batch": settings.max_batch,
+            "device": settings.device,
         }
         self._has_replicas = settings.replicas > 1
         hosting.status_page, hosting.hosted = self.page.name, weakref.proxy(self)
@@ -59,8 +64,14 @@ class HostedObject:
             refuse_changes(self.settings.replicas, kind, target, name)
         if not (self.has_changed or self.is_pure(kind, address, name)):
             self.page.words[HAS_CHANGED] = self.has_changed = True
+        if (placement := self.placement) and not self.is_pure(kind, address, name):
+            placement.forget_graphs()
         if kind != CALL:
             return OPERATIONS[kind](target, name, *args)
+        if placement and name != "__await__":
+            method = target if name == "__call__" else getattr(target, name)
+            is_batched = not address and name in self.facts["batched"]
+            return placement.call(method, name * is_batched, args, kwargs)
         if name == "__call__":
             return target(*args, **kwargs)
         return wait_for(target) if name == "__await__" else getattr(target, name)(*args, **kwargs)

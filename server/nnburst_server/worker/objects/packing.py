@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+from nnburst_shared.objects.gpu_rooms import at_hand, take_result
 from nnburst_shared.objects.members import special_methods
 from nnburst_shared.objects.messages import (
     FAILED,
@@ -21,6 +22,7 @@ from nnburst_shared.objects.messages import (
 from nnburst_shared.objects.pickling import ValuePickler
 from nnburst_shared.objects.staying import Survey, is_data, is_stream
 
+from ...backends import gpu_memory
 from . import forks
 
 _IMMUTABLE = type(None), int, float, complex, str, bytes, tuple, frozenset
@@ -53,6 +55,8 @@ class _DataPickler(_CopyPickler):
     def reduce_object(self, value: Any) -> Any:
         if value is self.root or not is_data(value):
             raise _MayHaveParts
+        if (room := at_hand.get()) and (place := room.put(value)):
+            return take_result, place
         return super().reduce_object(value)
 
 
@@ -117,6 +121,10 @@ class Packer:
 
     def error(self, error: BaseException) -> Packed:
         forks.end_if_child(error)
+        # On a full card a private copy would raise the same. But it has no budget, and never wakes.
+        refusal, tenant = gpu_memory.refusal_behind(error), gpu_memory.of_worker
+        if refusal and tenant and (tenant.is_asleep or "--gpu-memory" in refusal):
+            return failure("ResourceExhaustedError", f"the call does not fit: {refusal}")
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
             frames = frames.tb_next

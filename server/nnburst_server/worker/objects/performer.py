@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from nnburst_shared.contract import limits
 from nnburst_shared.contract.errors import StateLostError
+from nnburst_shared.objects.gpu_rooms import at_hand
 from nnburst_shared.objects.members import is_method
 from nnburst_shared.objects.messages import (
     CALL,
@@ -134,6 +135,8 @@ class Performer:
             packed = self._hold(packed, exchange, holder, modes, directory, thread)
         if packed[0] in (RAISED, FAILED):
             self.counters.errors += 1
+            if self.hosted.placement:
+                self.hosted.placement.exit_if_broken()
         exchange.write_reply(number, packed)
 
     def drop(self, holder: Holder, dropped: Sequence[int]) -> Flow[None]:
@@ -152,7 +155,8 @@ class Performer:
         self, kind: int, call: list[Any], modes: Modes, callers: Callers, finish: Finish[Any] | None
     ) -> Any:
         """Returns what `finish` does, a packed result or error, or a coroutine to await."""
-        address, name, args, kwargs, _, _, _ = call
+        address, name, args, kwargs = call[:4]
+        room = call[7] if len(call) > 7 else None
         call.clear()
         callers.enter()
         hosted = self.hosted
@@ -173,7 +177,12 @@ class Performer:
         if type(box[0]) is CoroutineType:
             pack = partial(finish, name) if finish else partial(self.packer.result, owner=owner)
             return _Awaited(box[0], pack)
-        return finish(name, box) if finish else self.packer.result(box, owner)
+        if room:
+            at_hand.set(room)
+        packed = finish(name, box) if finish else self.packer.result(box, owner)
+        if room:
+            at_hand.set(None)
+        return packed
 
     async def _await(self, awaited: "_Awaited", modes: Modes, callers: Callers) -> Any:
         scope = ModeScope(modes)

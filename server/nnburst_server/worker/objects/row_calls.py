@@ -40,7 +40,7 @@ class RowCall:
 
     def __init__(self, fields: list[Any]) -> None:
         self.fields = fields
-        _, self.name, args, _, self.dropped, self.modes, self.directory = fields
+        _, self.name, args, _, self.dropped, self.modes, self.directory = fields[:7]
         _, _, self.leaves, self.pad_names, _ = args
 
     @classmethod
@@ -109,7 +109,7 @@ class RowRunner:
         """Runs a call with other leaves, which the object may keep."""
         performer, callers = self.performer, Callers(waiting, call.directory)
         try:
-            unfold_call(fields := call.fields.copy(), leaves)
+            unfold_call(fields := call.fields[:7], leaves)
         except BaseException as error:
             return performer.packer.error(error), None
         for exchange in waiting:

@@ -25,9 +25,9 @@ def join(parts: Sequence[Any]) -> Any:
     return sys.modules["pandas"].concat(parts, ignore_index=all(map(is_numbered, parts)))
 
 
-def join_padded(parts: Sequence[Any], fill: Any) -> Any:
+def join_padded(parts: Sequence[Any], row_shape: Sequence[int], fill: Any) -> Any:
     first, counts = parts[0], list(map(len, parts))
-    shape = sum(counts), *map(max, zip(*(part.shape[1:] for part in parts), strict=True))
+    shape = sum(counts), *row_shape
     whole = first.new_full(shape, fill) if is_tensor(first) else np.full(shape, fill, first.dtype)
     if not is_tensor(first) and first.dtype.kind in "biu" and (whole.ravel()[:1] != fill).any():
         raise ValueError(f"{fill!r} is no value of {first.dtype}")

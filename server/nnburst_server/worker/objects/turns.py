@@ -14,6 +14,7 @@ from nnburst_shared.system import forking
 
 from ...control.running_calls import STREAM_ITEM, pack_method
 from .lanes import Flow, Lanes, drive
+from .presence import Presence
 from .streams import Stream
 
 _TICK_SECONDS = 0.05
@@ -35,6 +36,7 @@ class Turns:
         self.streams: dict[Stream, int] = {}
         """Each with its number in the call table."""
         self.waiting: set[object] = set()
+        self.presence = Presence()
         self._pauses: list[Pause] = []
         self._most = most
         self._lanes = lanes
@@ -47,7 +49,10 @@ class Turns:
     def is_free_for(self, kind: int, reader: Reader, has_begun: bool = False) -> bool:
         return (
             kind in (RESUME, NOTHING)
-            or (self.calls + len(self.streams) < self._most and (has_begun or not self._pauses))
+            or (
+                self.calls + len(self.streams) < self._most
+                and (has_begun or not (self._pauses or self.presence.is_ending))
+            )
             or any(is_same_reader(stream.reader, reader) for stream in self.streams)
         )
 
@@ -80,10 +85,12 @@ class Turns:
     def add_stream(self, stream: Stream, method: bytes) -> None:
         method = pack_method("__next__") if method == STREAM_ITEM else method
         self.streams[stream] = self._lanes.table.begin_turn(monotonic(), method)
+        self.presence.hold()
         self.count_call(0)
 
     def end_stream(self, stream: Stream) -> None:
         self._lanes.table.end_turn(self.streams.pop(stream))
+        self.presence.release()
         self.count_call(0)
 
     def _do_pauses(self) -> None:

@@ -58,8 +58,7 @@ class WorkerModels:
         self.loaded.pop(number, None)
         for owner in list(self._clients_of(handler)):
             self.forget_state(owner)
-        if handler.native_batcher:
-            handler.native_batcher.add_sizes(handler.counters)
+        handler.update_counters()
         counters, engine = handler.counters, weakref.ref(handler.engine)
         del handler
         # After an update, a collection would stall the callers, and find nothing.
@@ -138,8 +137,7 @@ class WorkerModels:
         for burst in bursts:
             burst.add_native_counts(with_latencies=True)
         for model in self.loaded.copy().values():
-            if model.native_batcher:
-                model.native_batcher.add_sizes(model.counters)
+            model.update_counters()
         began = self._scheduler.runs_began()
         shared_bytes: Counter[int] = Counter()
         mapped = {(b.handler.number, s.inode, s.size) for b in bursts for s in b.tokens.segments()}

@@ -23,7 +23,7 @@ from nnburst_shared.system import capacity, forking, sockets
 from nnburst_shared.system.weak_bag import WeakBag
 
 from ... import control
-from ...backends import DeviceInfo
+from ...backends import DeviceInfo, gpu_memory
 from ...contexts.cpu import CpuContext
 from ..channel.buffers import Buffers
 from ..channel.burst import Burst
@@ -80,6 +80,7 @@ class Service(ABC):
         self._mappings = weakref.WeakValueDictionary()
         self._peers: WeakBag[socket.socket] = WeakBag()
         forking.watch(self)
+        gpu_memory.watch_for_pytorch(socket_path)
 
     def run(self) -> None:
         """Returns when the daemon has gone."""
@@ -146,7 +147,8 @@ class Service(ABC):
                 self._send(number, errors.from_exception(error))
 
     def _start(self, command: control.Command, job: Callable[[], None]) -> None:
-        if isinstance(command, control.LoadModel) and command.earlier_version:
+        is_in_place = isinstance(command, control.StageWeights | control.SwapWeights)
+        if is_in_place or (isinstance(command, control.LoadModel) and command.earlier_version):
             self._models.updates.start(job)
         elif isinstance(command, _SLOW_COMMANDS):
             threading.Thread(target=job, daemon=True).start()

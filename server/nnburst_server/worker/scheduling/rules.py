@@ -6,7 +6,8 @@
    never rank one client against another.
 3. A call that must run alone starts when nothing else runs. Later calls wait until it has ended.
 4. A model that batches runs a few batches at once. A batch is the call whose turn it is, with the
-   waiting calls that fit it. Nothing stands idle to wait for more.
+   waiting calls that fit it. Nothing stands idle to wait for more. On a GPU, a batch starts beside
+   another only if it is as large, and an object waits a moment for those that it has answered.
 5. A call waits while its handler does not admit it, as a shared object does whose turn is taken.
 6. The thread budget is shared equally between the runs that are under way, in all workers.
 
@@ -38,7 +39,8 @@ def next_batch(
         call = _most_urgent(oldest, waiting, running)
         if call.mode == RUN_ALONE:
             return [] if running or is_loop_busy else [call]
-        if not is_full(call.burst.handler, running):
+        model = call.burst.handler
+        if not is_full(model, running) and _is_worth_overlapping(model, waiting, running):
             return _batch_around(call, waiting)
     return []
 
@@ -68,6 +70,16 @@ def _most_urgent(
     own = [call for call in waiting if call.burst.settings.client == client]
     own = [call for call in own if not is_full(call.burst.handler, running)]
     return max((oldest, *own), key=lambda call: call.burst.settings.priority)
+
+
+def _is_worth_overlapping(
+    model: Handler[Any], waiting: Sequence[PostedCall], running: Collection[Batch]
+) -> bool:
+    """A device that is busy anyway gains more from a full batch than from an early one."""
+    if not model.shares_device:
+        return True
+    sizes = [len(other) for other in running if other[0].burst.handler is model]
+    return sum(call.burst.handler is model for call in waiting) >= max(sizes, default=0)
 
 
 def _batch_around(first: PostedCall, waiting: Sequence[PostedCall]) -> Batch:

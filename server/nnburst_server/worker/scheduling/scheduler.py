@@ -28,6 +28,7 @@ from ..channel.posted_call import PostedCall
 from . import rules
 from .dispatch import dispatch, prepare_to_wait
 from .doorbells import Doorbells
+from .lingering import Lingering
 from .queues import ANY_CORE, NO_CHANNEL, RETIRE_SECONDS, RETIRED, NativeQueues, PlainQueues, Queues
 
 _WATCH_SECONDS = 0.003
@@ -67,6 +68,7 @@ class Scheduler:
         self._began: dict[object, float] = {}
         self._watched: list[tuple[Channel, float]] = []
         """Answered channels whose next call could not start anyway, so it need wake nobody."""
+        self._lingering = Lingering()
         self._is_quiet = False
         self._is_monitor_asleep = False
         self._unstarted: deque[int] = deque()
@@ -165,6 +167,14 @@ class Scheduler:
                 call.on_answer = partial(self._end_late_call, key, call)
                 if call.is_answered or call.is_paused:
                     self._end_late_call(key, call)
+            model = channel.burst.handler
+            if (
+                (seconds := model.linger_seconds)
+                and not late
+                and len(self._waiting) < model.batch_rows
+            ):
+                callers = [call.channel for call in batch if call.batch_kind]
+                self._lingering.wait(callers, seconds, partial(self._gather, executor))
             self._run_jobs(executor)
         return NO_CHANNEL
 

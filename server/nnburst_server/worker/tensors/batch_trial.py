@@ -35,6 +35,7 @@ class BatchTrial:
         # A GPU may multiply float32 at a lower precision.
         self._epsilon = max(findings.epsilon, 0.0 if is_on_cpu else TF32_EPSILON)
         self._lock = threading.Lock()
+        self._are_apart = findings.are_apart
         self._batches_left = 0 if findings.are_apart else _FIRST_BATCHES
         self._tried_rows = most_rows if findings.are_apart else 0
         self._settle()
@@ -46,6 +47,13 @@ class BatchTrial:
             self._batches_left = max(1, earlier._batches_left)
             self._tried_rows = earlier._tried_rows
             self._settle()
+
+    def try_again(self) -> None:
+        """The same, for weights that are replaced in place."""
+        if not self._are_apart:
+            with self._lock:
+                self._batches_left = max(1, self._batches_left)
+                self._settle()
 
     def rows_to_try(self, rows: int) -> int:
         """The size up to which a batch of these rows is to be tried now, or 0 if it need not be."""

@@ -2,9 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from nnburst_shared.contract.types import Array
+from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ... import control, native
 from ...backends import Environment, Load, Program, RowAxes
@@ -20,6 +21,7 @@ from .stacking import Member
 from .steps import SteppingClient
 from .tried_stacking import TriedStacker
 from .warming import warm
+from .weight_changes import WeightChanges
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class TensorHandler(Handler[TensorRequest]):
         self._stacker: TriedStacker | None = None
         self._members: weakref.WeakKeyDictionary[TensorRequest, Member | None]
         self._members = weakref.WeakKeyDictionary()
+        self._changes = WeightChanges() if program.updates_in_place else None
+        self._staged: Callable[[int], None] | None = None
 
     def allow_batches(
         self, command: control.LoadModel, at_once: int, earlier: "TensorHandler | None"
@@ -63,7 +67,7 @@ class TensorHandler(Handler[TensorRequest]):
         self._stacker = TriedStacker(program, layout, self._registry, trial)
         if not trial.unbatched_reason:
             self.batch_rows, self.batches_at_once = options.max_batch, at_once
-            self.native_batcher = batcher
+            self.native_batcher, self.shares_device = batcher, queues > 0
 
     def open(self, earlier: ClientState | None) -> ClientState:
         assert earlier is None or isinstance(earlier, TensorClient)
@@ -79,15 +83,20 @@ class TensorHandler(Handler[TensorRequest]):
         return member and (stacker.kind_of_call(member, request.client.state), member.rows)
 
     def execute(self, calls: Sequence[TensorCall]) -> None:
-        call = calls[0]
-        if len(calls) > 1 or (call.batch_kind and self.engine.rounds_shapes):
-            return self._execute_together(calls)
-        if self.batches_at_once:
-            self.counters.count_batches(1)
-        return call.reply(call.request.answer(call, None))
+        if not self._changes:
+            return self._execute(calls)
+        with self._changes as version:
+            for call in calls if version else ():
+                call.note_version(version)
+            return self._execute(calls)
 
     def native(self, call: TensorCall) -> NativeRun | None:
         return None if call.request.staged_inputs else call.request.native_run()
+
+    def update_counters(self) -> None:
+        if self.native_batcher:
+            self.native_batcher.add_sizes(self.counters)
+        self.engine.count_gpu_memory(self.counters)
 
     def follow_load(self, load: Load) -> None:
         self.engine.follow_load(load)
@@ -97,9 +106,10 @@ class TensorHandler(Handler[TensorRequest]):
             self._stacker.runners.clear()
         self.engine.release_memory()
 
-    def create_buffer(self, info: TensorInfo) -> TensorHandle | None:
-        # With `state`, every tensor is an array on the host.
-        return None if self._pairs else self.engine.create_buffer(info)
+    def create_buffer(self, info: TensorInfo, place: GpuPlace | None) -> TensorHandle | None:
+        if self._pairs:  # With `state`, every tensor is an array on the host.
+            return None
+        return self.engine.map_buffer(info, place) if place else self.engine.create_buffer(info)
 
     def obey(self, command: control.ModelCommand) -> object:
         match command:
@@ -109,12 +119,36 @@ class TensorHandler(Handler[TensorRequest]):
                 return self.engine.compile()
             case control.CallEngine(_, function):
                 return self.engine.call_engine(function)
+            case control.StageWeights(_, weights, present) if self._changes:
+                self._staged = None
+                self._staged = self.engine.stage_weights(weights.arrays())
+                # A burst that opens during the switch is told the new version too early.
+                self._changes.version = present if self._staged else self._changes.version
+                return bool(self._staged)
+            case control.SwapWeights(_, version):
+                self._swap_weights(version)
             case control.Inspect():
                 reason = self.counters.unbatched_reason or unbatched_reason(
                     self.engine, self._pairs
                 )
                 return {pair.output.name: pair.input.name for pair in self._pairs}, reason
         return None
+
+    def _swap_weights(self, version: int) -> None:
+        put_in_place, self._staged = self._staged, None
+        if version and put_in_place and self._changes:
+            with self._changes.changing_to(version):
+                if self._stacker:
+                    self._stacker.trial.try_again()
+                put_in_place(version)
+
+    def _execute(self, calls: Sequence[TensorCall]) -> None:
+        call = calls[0]
+        if len(calls) > 1 or (call.batch_kind and self.engine.rounds_shapes):
+            return self._execute_together(calls)
+        if self.batches_at_once:
+            self.counters.count_batches(1)
+        return call.reply(call.request.answer(call, None))
 
     def _execute_together(self, calls: Sequence[TensorCall]) -> None:
         ready = [call for call in calls if _take_turn(call)]
