@@ -13,6 +13,7 @@ from . import (
     environments,
     failures,
     gpu,
+    gpu_sharing,
     graphs,
     language,
     latency,
@@ -65,6 +66,10 @@ OTHER_PARTS = {
     "cuda": cuda.against_private_copies,
     "cuda-bert": cuda_bert.against_private_copies,
     "share-cuda": sharing.bert_on_cuda,
+    "cuda-modules": gpu_sharing.modules,
+    "cuda-turns": gpu_sharing.turns,
+    "cuda-updates": gpu_sharing.updates,
+    "cuda-tensors": gpu_sharing.tensors,
     "language": language.on_the_cpu,
     "language-cuda": language.on_cuda,
 }

@@ -65,7 +65,7 @@ def many_clients(report, folder):
     report.row("GPU memory, of the eager copies'", memory[0] / memory[1], detail, 0.25)
 
 
-def against_private_copies(report, folder):
+def save_resnet(folder):
     import torch
 
     network, image, expected = reference_network("resnet18")
@@ -75,5 +75,9 @@ def against_private_copies(report, folder):
     torch.save(network, folder / "resnet18.pt")
     np.save(folder / "image.npy", image.numpy())
     np.save(folder / "expected.npy", expected)
-    one_client(report, folder, network, image, expected)
+    return network, image, expected
+
+
+def against_private_copies(report, folder):
+    one_client(report, folder, *save_resnet(folder))
     many_clients(report, folder)

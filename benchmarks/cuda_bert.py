@@ -71,17 +71,20 @@ def many_clients(report, folder):
         private = start_clients(stack, *CLIENTS, folder, "eager")
         for dtype, target in ("float32", 3.5), ("float16", None):
             with Driver(folder) as driver, ExitStack() as own:
-                clients = start_clients(own, *CLIENTS, folder, driver.address, dtype)
-                first = calls_per_second(clients, 1)
-                calls_per_second(clients, 2)
+                clients = start_clients(own, *CLIENTS, folder, driver.address, dtype, warms=False)
+                first = [calls_per_second(clients, 1) for _ in range(4)]
                 ours, base = all_rates(clients, private, rounds=5)
                 mean = mean_batch(driver, "bert")
             report.heading(f"{CLIENTS[0]} clients, {dtype}: eager {np.median(base):.0f} calls/s")
             detail = (
                 f"least {min(ours / base):.2f}; {np.median(ours):.0f} calls/s in batches of "
-                f"{mean:.1f}, and {first:.0f} in the second second"
+                f"{mean:.1f}"
             )
             report.row("of private copies", np.median(ours / base), detail, at_least=target)
+            detail = f"{', '.join(f'{rate:.0f}' for rate in first)} calls/s"
+            report.row(
+                "in the worst of its first seconds", min(first) / np.median(base), detail, None, 1
+            )
 
 
 def against_private_copies(report, folder):

@@ -1,7 +1,7 @@
-"""FOLDER WAY [2]: sends ResNet-18 single images until each time on stdin, and prints the count.
+"""FOLDER WAY [HOW]: sends ResNet-18 single images until each time on stdin, and prints the count.
 
-WAY is "eager" or "graph" for a private copy, or a driver's address. With 2, it keeps two calls
-in flight, and counts pairs.
+WAY is "eager" or "graph" for a private copy, or a driver's address. If HOW is 2, it keeps two
+calls in flight, and counts pairs. If it is "module" or "graphs", it shares the module itself.
 """
 
 import sys
@@ -10,7 +10,7 @@ import numpy as np
 
 from .rounds import serve_rounds
 
-folder, way, *in_flight = sys.argv[1:]
+folder, way, *how = sys.argv[1:]
 image, expected = np.load(f"{folder}/image.npy"), np.load(f"{folder}/expected.npy")
 if way in ("eager", "graph"):
     import torch
@@ -33,6 +33,17 @@ if way in ("eager", "graph"):
             static.copy_(host)
             graph.replay()
             return result.cpu().numpy()
+elif how in (["module"], ["graphs"]):
+    import nnburst
+
+    settings = {"batched": ["forward"], "max_batch": 16, "cuda_graphs": how == ["graphs"]}
+    factory, keywords = "benchmarks.gpu_models:saved", {"name": how[0], "device": "cuda"}
+    module = nnburst.share(
+        factory, args=[f"{folder}/resnet18.pt"], address=way, **settings | keywords
+    )
+
+    def run():
+        return module(image)
 else:
     import nnburst
 
@@ -41,7 +52,7 @@ else:
     def run():
         return model.run(image)["output"]
 
-    if in_flight:
+    if how:
         calls = [model.bind(image.shape) for _ in range(2)]
         for call in calls:
             call.inputs["x"] = image

@@ -23,15 +23,15 @@ def serve_rounds(run, is_right):
         print(count, flush=True)
 
 
-def start_clients(stack, count, module, *arguments):
-    """Returns them warmed up."""
+def start_clients(stack, count, module, *arguments, warms=True):
+    """Returns them when each has made a call, or with `warms` a second later."""
     command, root = [sys.executable, "-m", module, *arguments], Path(__file__).parents[1]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": root}
     clients = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)]
     for client in clients:  # Runs before their exits, so that they all end at once.
         stack.callback(client.stdin.close)
     calls_per_second(clients, 0)
-    calls_per_second(clients, 1)
+    calls_per_second(clients, 1 if warms else 0)
     return clients
 
 
