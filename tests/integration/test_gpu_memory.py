@@ -9,7 +9,7 @@ import pytest
 
 import nnburst
 from tests.support import fake_gpu
-from tests.support.drivers import SEARCH_PATH, cli, kill
+from tests.support.drivers import SEARCH_PATH, cli, kill, suspended
 from tests.support.fake_gpu import CONTEXT, MB, Network, OtherEngine
 from tests.support.needs import need
 from tests.support.waiting import eventually, in_thread
@@ -232,6 +232,13 @@ def test_a_worker_that_is_killed_is_an_ordinary_crash(serve, gpu, moment):
         call.result() if moment == "waking" else first.add()
     assert first.add() == 11
     assert gpu.peak_megabytes <= 70
+
+
+def test_a_stopped_worker_keeps_nobody_waiting_for_ever(serve):
+    driver, on_gpu = serve("--gpu-memory=70Mi", "--hang-timeout=2")
+    first, _ = on_gpu(1), on_gpu(2)
+    with suspended(driver.worker("m2")):
+        assert first.add() == 2
 
 
 def test_an_update_and_a_fork_of_a_sleeping_object(serve):

@@ -54,8 +54,6 @@ class GpuBudget:
         self._lock = threading.Lock()
         self._sleepers: dict[GpuLink, list[Sleeper]] = {}
         self._ended_at: dict[int, float] = {}
-        self._failures: dict[Sleeper, tuple[int, int]] = {}
-        """For a request that the GPU has failed: how often, and how many could go then."""
         self._clearing_until = 0.0
         self._cleared = threading.Event()
         self._is_busy = False
@@ -71,8 +69,8 @@ class GpuBudget:
             workers, now = self._workers.by_pid(), monotonic()
             self._sleepers = {link: self._sleepers.get(link, []) for link in self._links.all}
             for link, known in self._sleepers.items():
-                for number, row in enumerate(link.tenants if link.pid in workers else ()):
-                    known += [Sleeper(link, workers[link.pid], row, number)][: number == len(known)]
+                for row in link.tenants[len(known) :] if link.pid in workers else ():
+                    known.append(Sleeper(link, workers[link.pid], row, len(known)))
             self._ended_at = {
                 p: at for p, at in self._ended_at.items() if now - at < _ENDING_SECONDS
             }
@@ -122,8 +120,9 @@ class GpuBudget:
     def _look(self) -> None:
         survey, sleepers, now = self.survey(), self._all_sleepers(), monotonic()
         asking = sorted((s for s in sleepers if s.row.request == ASKING), key=_asked_at)
-        for sleeper in asking:
-            sleeper.worker.awaited_gpu_at = now
+        # A worker that others wait for may well be stuck, even if it waits too.
+        for worker in {s.worker for s in asking} - {s.worker for s in sleepers if s.row.order}:
+            worker.awaited_gpu_at = now
         if any(s.row.request == GRANTED and now - s.granted_at < _GRANT_SECONDS for s in sleepers):
             return
         victims, is_reserved = set[Victim](), False
@@ -133,7 +132,6 @@ class GpuBudget:
                 continue
             plan = self._plan(survey, asker)
             if plan.is_met:
-                self._failures.pop(asker, None)
                 asker.answer(GRANTED)
                 return
             if not is_reserved:
@@ -153,7 +151,6 @@ class GpuBudget:
             plan = plan_room(gpu := survey.gpu(uuid), need, finders[0], finders[1], monotonic())
             if plan.is_refused and row.purpose != TO_START:
                 movable = sum(holder.resident.size for find in finders for holder in find())
-                self._failures.pop(asker, None)
                 asker.answer(
                     REFUSED, describe_refusal(gpu, size, survey.own_bytes(asker, uuid), movable)
                 )
@@ -164,12 +161,12 @@ class GpuBudget:
 
     def _is_still_lacking(self, survey: GpuSurvey, uuid: bytes, asker: Sleeper) -> bool:
         """After the GPU has failed a request, until one more holder has gone."""
-        if not (failures := asker.row.failures):
+        if not asker.row.failures:
             return False
         count = len(survey.holders(uuid, asker))
-        if self._failures.get(asker, (0, 0))[0] != failures:
-            self._failures[asker] = failures, count
-        return count >= self._failures[asker][1]
+        if asker.holders_at_failure is None:
+            asker.holders_at_failure = count
+        return count >= asker.holders_at_failure
 
     def _unasked_victims(self, survey: GpuSurvey) -> Iterable[Victim]:
         if monotonic() < self._clearing_until and (idle := self._idle_holders(survey)):

@@ -41,6 +41,7 @@ class Sleeper:
         self.link, self.worker, self.row = link, worker, row
         self.can_sleep = bool(number or worker.is_for_object)
         self.granted_at = self.started_at = -math.inf
+        self.holders_at_failure: int | None = None
         self._told_at = self._slow_until = -math.inf
 
     @property
@@ -73,7 +74,7 @@ class Sleeper:
             self.link.ring()
 
     def answer(self, verdict: int, refusal: str = "") -> None:
-        self.granted_at = monotonic()
+        self.granted_at, self.holders_at_failure = monotonic(), None
         if self.row.purpose == TO_START:
             self.started_at = self.granted_at
         self.row.refusal = refusal.encode()
