@@ -1,6 +1,5 @@
 """`share`: which object a caller gets, and how it is built."""
 
-import atexit
 import operator
 import os
 import subprocess
@@ -188,17 +187,6 @@ def test_factory_that_raises_gives_its_traceback(share):
 def test_bad_settings_are_named(share, keywords, message):
     with pytest.raises(nnburst.InvalidArgumentError, match=message):
         share(**keywords)
-
-
-def test_object_is_finalised_when_its_last_client_goes(share, folder):
-    def make():
-        atexit.register((folder / "at exit").touch)
-        (file := open(folder / "buffered", "w")).write("flushed")  # noqa: SIM115
-        return file
-
-    nnburst.release(share(make))
-    eventually((folder / "at exit").exists)
-    assert (folder / "buffered").read_text() == "flushed"
 
 
 def test_threads_reach_the_libraries(share):

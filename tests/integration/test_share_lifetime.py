@@ -1,9 +1,13 @@
-"""`keep`, and one object for callers in different directories."""
+"""`keep`, the end of an object, and one object for callers in different directories."""
 
 import asyncio
+import atexit
 import os
+import sqlite3
 import subprocess
 import sys
+import threading
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +20,7 @@ from tests.support import onnx_models
 from tests.support.drivers import ROOT, client, is_gone
 from tests.support.gates import queued
 from tests.support.objects import Tool
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 
 def test_an_object_outlives_its_last_client_for_that_long(share, driver, name):
@@ -74,6 +78,64 @@ def test_a_bad_keep_is_refused(share, driver, keep):
     for attempt in share, partial(nnburst.load, "a.onnx", address=driver.address):
         with pytest.raises(nnburst.InvalidArgumentError, match="keep is a number of seconds"):
             attempt(keep=keep)
+
+
+class Ledger(Tool):
+    """It saves its work only as it is destroyed, and first waits at the gate."""
+
+    def __init__(self, folder, gate=None):
+        super().__init__()
+        self.gate, self.database = gate, sqlite3.connect(folder / "ledger")  # Tied to its thread.
+        self.database.execute("create table entries (entry)")
+        self.database.execute("insert into entries values (7)")
+        atexit.register((folder / "at exit").touch)
+        sys.kept_open = open(folder / "buffered", "w")  # noqa: SIM115
+        sys.kept_open.write("flushed")
+
+    def __del__(self):
+        if self.gate:
+            self.hold(self.gate)
+        self.database.commit()
+
+
+def check_saved(folder):
+    with closing(sqlite3.connect(folder / "ledger")) as database:
+        assert database.execute("select * from entries").fetchall() == [(7,)]
+    assert (folder / "at exit").exists() and (folder / "buffered").read_text() == "flushed"
+
+
+def test_a_slow_destructor_finishes_and_holds_up_nobody(share, start_driver, folder, gate):
+    driver = start_driver()
+    with share(Ledger, on=driver, args=[folder, gate.getsockname()]) as ledger:
+        worker = psutil.Process(ledger.pid)
+    with gate.accept()[0]:
+        with nnburst.load(ROOT / "examples/digits.onnx", address=driver.address):
+            assert driver.model("digits")["worker_pid"] != worker.pid
+        driver.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            driver.process.wait(1.1)
+    assert driver.process.wait(PATIENCE) == 0
+    check_saved(folder)
+
+
+def test_a_driver_that_stops_destroys_its_objects(start_driver, folder):
+    driver = start_driver()
+    nnburst.publish("ledger", factory=Ledger, args=[folder], address=driver.address)
+    assert driver.stop() == 0
+    check_saved(folder)
+
+
+@pytest.mark.parametrize("ending", ["release", "stop"])
+def test_an_endless_destructor_is_ended(share, start_driver, ending):
+    driver = start_driver("--hang-timeout=1")
+    tool = share(on=driver)
+    tool.apply(lambda _: atexit.register(threading.Event().wait) and None)
+    worker = psutil.Process(tool.pid)
+    if ending == "stop":
+        assert driver.stop() == 0
+    nnburst.release(tool)
+    eventually(lambda: is_gone(worker))
+    assert ending == "stop" or "clean-up had not ended after 1 s" in driver.log.read_text()
 
 
 class Reader(Tool):

@@ -75,6 +75,9 @@ class WorkerProcess:
         """The slow commands for which somebody waits. A load is known by its model's number."""
         self.has_served = False
         self.is_ending = False
+        self.is_destroying = False
+        """Whether its object has been released, and it lives on only for the destructor."""
+        self._destroying_seconds = 0.0
         self.awaited_gpu_at = 0.0
         """Waiting for GPU memory is no sign of being stuck."""
         self._memory_kills = memory_kills
@@ -143,6 +146,14 @@ class WorkerProcess:
     def check_health(self, elapsed: float, limit: HangLimit) -> None:
         """Kills a stuck worker."""
         if not self._judge:  # The launcher has its own limit.
+            return
+        if self.is_destroying and not self.exit_reason:
+            self._destroying_seconds += elapsed
+            if self._destroying_seconds > limit.seconds:
+                reason = f"the object's clean-up had not ended after {limit.seconds:g} s"
+                names = set[str]().union(*self.output.names.copy().values())
+                _log.warning("worker %d is killed: %s", self.pid, reason, extra={"models": names})
+                self.kill(reason)
             return
         is_starting = not self.started.done()
         if is_starting and self._host and self._host.may_install:  # uv has its own limits too.

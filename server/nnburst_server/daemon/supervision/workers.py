@@ -18,7 +18,6 @@ from nnburst_shared.system.clock import deadline_after
 from ... import control
 from ...backends import DeviceInfo
 from ...contexts import Capabilities
-from ...statistics.counters import Counters
 from .hangs import HangLimit
 from .launcher import Launcher, ObjectHost
 from .logs import Logs
@@ -120,27 +119,27 @@ class Workers:
         finally:
             self.release(worker, 0)
 
-    def release(self, worker: WorkerProcess, model: int, may_reuse: bool = True) -> Counters | None:
+    def release(self, worker: WorkerProcess, model: int, may_reuse: bool = True) -> None:
         """Unloads a model. A worker that is left empty becomes a spare if it is healthy."""
-        is_healthy, counters = False, None
         worker.awaited.discard(model)
+        if worker.is_for_object:
+            return self._release_object(worker, model)
+        is_healthy = False
         if not worker.loads_under_way or self._models[worker] > 1:
             try:
-                counters = worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
+                worker.call(control.Unload(model), deadline_after(_UNLOAD_SECONDS))
                 is_healthy = True
             except Error:
                 pass
-        if not worker.is_for_object:  # It may get another model.
-            worker.output.flush()
-            worker.output.names.pop(model, None)
+        worker.output.flush()  # It may get another model.
+        worker.output.names.pop(model, None)
         with self._lock:
             worker.answered.discard(model)
             self._models -= Counter([worker])
-            is_reusable = may_reuse and is_healthy and not worker.is_for_object
             worker.is_ending = bool(worker.exit_reason)  # It may have got another model.
-            if not is_reusable and not self._models[worker]:
+            if not (may_reuse and is_healthy) and not self._models[worker]:
                 worker.kill(_NOT_NEEDED)
-        return counters
+        return None
 
     def tick(self, elapsed: float, limit: HangLimit, expects_a_load: bool) -> None:
         """`expects_a_load` means that a call may need an unloaded model at any time."""
@@ -164,6 +163,8 @@ class Workers:
         with self._lock:
             self.closed = True
             for worker in self._all:
+                if worker.is_destroying:  # It exits when that is done.
+                    continue
                 if not self._models[worker] or self._models[worker] == worker.loads_under_way:
                     worker.kill(_NOT_NEEDED)
                 else:
@@ -178,6 +179,16 @@ class Workers:
             for worker in self._all:
                 worker.kill("the driver stopped")
         self._launcher.close()
+
+    def _release_object(self, worker: WorkerProcess, model: int) -> None:
+        """Nobody waits for its destructor, which may take as long as an abandoned call."""
+        with self._lock:
+            self._models -= Counter([worker])
+            if worker.loads_under_way or not worker.started.done():
+                return worker.kill(_NOT_NEEDED)
+            worker.is_ending = worker.is_destroying = True
+            unloading = worker.submit(control.Unload(model))
+            return unloading.add_done_callback(lambda _: worker.kill(_NOT_NEEDED))
 
     def _adjust_spares(self, needs_one: bool) -> None:
         """Even if none is needed, a spare is worth its memory once it has imported an engine."""
@@ -196,7 +207,8 @@ class Workers:
 
     def _spares(self) -> list[WorkerProcess]:
         """The warmest comes first."""
-        free = [w for w in self._all if not (w.exit_reason or self._models[w] or w is self._prober)]
+        usable = (w for w in self._all if not (w.exit_reason or w.is_for_object))
+        free = [w for w in usable if not (self._models[w] or w is self._prober)]
         return sorted(free, key=lambda worker: (not worker.has_served, not worker.started.done()))
 
     def _start(self, host: ObjectHost | None = None) -> WorkerProcess:

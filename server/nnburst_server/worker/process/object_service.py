@@ -5,12 +5,15 @@ thread works, such as a database connection, or one that has turned off PyTorch'
 """
 
 import atexit
+import gc
+import io
 import os
 import queue
 import socket
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from nnburst_shared.objects import hosting
@@ -46,6 +49,8 @@ class ObjectService(Service):
         self._building: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._executors: list[Callable[[], None]] = []
         self._calls = calls
+        self._cleaning_up = threading.Lock()
+        self._has_begun_building = False
         scheduler = Scheduler(1, calls, self._executors.append)
         devices = [DeviceInfo("cpu", DeviceType.CPU)]
         super().__init__(daemon, socket_path, cpu, demand, scheduler, devices, lambda: None)
@@ -65,6 +70,7 @@ class ObjectService(Service):
     def _open_model(
         self, command: control.LoadModel, threads: int, most_threads: int
     ) -> ObjectHandler:
+        self._has_begun_building = True
         forks.watch()
         hosting.counters = counters = Counters()
         (loop := EventLoop(self._scheduler.run_between_calls)).install()
@@ -101,10 +107,35 @@ class ObjectService(Service):
                 with self._departures.lock:
                     self._departures.check_present(owner)
                     return super()._carry_out(command)
-        result = super()._carry_out(command)
-        if isinstance(command, control.Unload):
-            atexit._run_exitfuncs()  # The worker is killed next.
-        return result
+            case control.Unload():
+                self._drop_unclaimed(lambda burst: True)
+                self._clean_up()
+                return None
+        return super()._carry_out(command)
+
+    def _clean_up(self) -> None:
+        """Ends the object as the end of a program would. The worker is killed next."""
+        if not self._has_begun_building:  # The main thread still waits for that.
+            return
+        with self._cleaning_up, self._scheduler.timed_work():
+            # Held for the main thread, since the destructor too may be tied to that.
+            doomed = [handler.engine for handler in self._models.loaded.values()]
+            for number in list(self._models.loaded):
+                self._models.unload(number)
+            done = threading.Event()
+
+            def destroy() -> None:
+                try:
+                    doomed.clear()
+                    gc.collect()
+                    atexit._run_exitfuncs()
+                    gc.collect()  # A handler may have held the object.
+                    _flush_files()
+                finally:
+                    done.set()
+
+            self._scheduler.run_between_calls(destroy)
+            done.wait()
 
     def _greet(self, peer: socket.socket) -> None:
         with self._departures.lock:
@@ -112,6 +143,14 @@ class ObjectService(Service):
 
     def _awaits_burst(self, owner: int) -> bool:
         return any(burst.settings.owner == owner for burst in self._unclaimed.copy().values())
+
+
+def _flush_files() -> None:
+    """Those that a module holds are still open."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError, RuntimeError):
+                file.flush()
 
 
 def _spare_foreign_threads() -> None:

@@ -210,8 +210,12 @@ class Service(ABC):
             case control.Drain():
                 self._unclaimed.clear()
                 self._models.finish_calls()
+                self._clean_up()
                 os._exit(0)
         return None
+
+    def _clean_up(self) -> None:  # noqa: B027
+        """Runs what must run before the worker exits."""
 
     def _check_room_for_burst(self) -> None:
         """An unclaimed burst counts, since its socket is still to come."""
