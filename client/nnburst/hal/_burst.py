@@ -93,7 +93,10 @@ class Burst(Closing):
         self._session.reset("IBurst", self._remote.reference, deadline)
 
     def cancel(self) -> None:
-        """Cancels the execution that is running or started. Any thread may call this."""
+        """Cancels the execution that is running or started. Any thread may call this.
+
+        An execution that returns its results all the same has kept its change to the `state`.
+        """
         self._transport.cancel()
         self._end_started()
 

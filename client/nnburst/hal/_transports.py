@@ -3,7 +3,7 @@
 from typing import NoReturn, Protocol
 
 from nnburst_shared.contract import wire
-from nnburst_shared.contract.errors import Error
+from nnburst_shared.contract.errors import Error, MissedDeadlineError
 from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
@@ -69,7 +69,7 @@ class GrpcTransport:
         self._burst = burst
         self._has_config = feature_level >= CONFIG_LEVEL
         self._method = f"IBurst/executeSynchronously{'WithConfig' if self._has_config else ''}"
-        self._sequence = 0
+        self._sequence = self._cancelled = 0
         self._latest: tuple[bytes, _BurstRequest] | None = None
 
     def execute(self, invocation: bytes, deadline: int | None, mode: int) -> ExecutionResult:
@@ -90,12 +90,17 @@ class GrpcTransport:
             else:
                 self.cancel()
             raise
+        if (
+            self._cancelled == self._sequence
+        ):  # The driver undoes it, so its results must not count.
+            raise MissedDeadlineError("the execution was cancelled")
         self.is_released, self.model_version = True, reply.version
         return wire.decode_result(reply)
 
     def cancel(self) -> None:
         if not self.is_released:
-            self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, self._sequence)
+            self._cancelled = sequence = self._sequence
+            self._session.lifeline.notify(pb.Notice.CANCEL, self._burst.id, sequence)
 
     def undo(self) -> None:
         self.is_released = False

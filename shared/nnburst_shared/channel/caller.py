@@ -4,7 +4,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NoReturn, Self
 
 from google.protobuf.message import DecodeError
 
@@ -55,6 +55,8 @@ class Caller(ChannelEnd):
         self._updated_version = self._mailbox[mailbox.UPDATED_VERSION].cast("q")
         self._cancel = cancel
         self._is_unanswered = False
+        self._is_cancelled = False
+        """Whether the unanswered call has been given up. Its results then reach nobody."""
         self._bound: dict[bytes, tuple[int, ExecutionResult]] = {}
         """For each request that the worker has kept: its slot, and its latest result."""
         self._request_in_slot = [b""] * mailbox.SLOTS
@@ -100,6 +102,8 @@ class Caller(ChannelEnd):
             if (shapes := self._exchange(slot, mode, b"", deadline)) is not None:
                 if shapes:
                     result = self._with_shapes(invocation, shapes)
+                if self._is_cancelled:
+                    self._refuse_reply()
                 self._is_unanswered = False
                 return result
             if self._reply_kind() != mailbox.UNBOUND:
@@ -119,10 +123,14 @@ class Caller(ChannelEnd):
             if not (bound := self._bound.get(invocation)):
                 self.execute(invocation, deadline, mailbox.CHECK)
             elif results := self._exchange(bound[0], _RUN_RESHAPED, shapes, deadline):
+                if self._is_cancelled:
+                    self._refuse_reply()
                 self._is_unanswered = False
                 return results
             elif self._reply_kind() == mailbox.UNBOUND:
                 del self._bound[invocation]
+                if self._is_cancelled:
+                    self._refuse_reply()
                 self._is_unanswered = False
             else:
                 self._read_reply(invocation, bound[0])  # Raises the call's error.
@@ -154,6 +162,8 @@ class Caller(ChannelEnd):
         if (shapes := self._read_shapes()) is not None and result:
             if shapes:
                 result = self._with_shapes(invocation, shapes)
+            if self._is_cancelled:
+                self._refuse_reply()
             self._is_unanswered = False
             return result
         if self._reply_kind() != mailbox.UNBOUND:
@@ -169,7 +179,10 @@ class Caller(ChannelEnd):
         """Cancels a call, by default the latest that was posted. Any thread may call this."""
         if sequence is None:
             sequence = self._request_word.read()
+        # No function is called between this test and the mark, nor between a caller's test of the
+        # mark and its taking the reply. So a call either returns results or is undone, never both.
         if self._is_unanswered and sequence == self.sequence:
+            self._is_cancelled = True
             self.give_up(sequence)
         self._cancel(sequence)
 
@@ -199,7 +212,7 @@ class Caller(ChannelEnd):
             if self._reply_word.mark_asleep(seen):
                 self._sleep(seen, deadline)
         self._bound.clear()
-        self._is_unanswered = False
+        self._is_unanswered = self._is_cancelled = False
 
     def close(self) -> None:
         """Ends the channel, and wakes a thread that waits on it."""
@@ -222,6 +235,10 @@ class Caller(ChannelEnd):
             self._after_failed_wait(error, sequence)
             raise
         return self._read_shapes()
+
+    def _refuse_reply(self) -> NoReturn:
+        self.give_up(self.sequence)  # The thread that cancels may not have got that far.
+        raise MissedDeadlineError("the execution was cancelled")
 
     def _read_shapes(self) -> bytes | None:
         """The packed shapes of a success, which are b"" if they are as before. Else None."""
@@ -310,6 +327,8 @@ class Caller(ChannelEnd):
         replaced = self._request_in_slot[slot]
         if self._bound.get(replaced, (None,))[0] == slot:
             del self._bound[replaced]
+        if self._is_cancelled:
+            self._refuse_reply()
         self._is_unanswered = False
         self._told_version = reply.version
         result = wire.decode_result(reply)

@@ -78,6 +78,7 @@ class BurstHandle:
             self._answered = sequence, self._caller.sequence
             if 0 < sequence <= self._cancelled:
                 self._caller.give_up(self._caller.sequence)
+                raise MissedDeadlineError("the execution was cancelled")
             return result
         finally:
             self._in_flight.release()
