@@ -114,6 +114,44 @@ def test_sequences(client, publish, name):
     assert client.run(name, x, sequence_id=7, sequence_start=True)[0, 0] == 1
 
 
+def test_a_crash_that_restarts_seeded_numbers_is_reported_once(client, publish, name, driver):
+    publish(sequence_models.seeded_noise())
+    first, second = (client.run(name, ZEROS[0, :1])[0] for _ in range(2))
+    publish(sequence_models.seeded_noise())  # A new version is no loss.
+    assert client.run(name, ZEROS[0, :1])[0] == first
+    kill(driver.worker(name))
+    with pytest.raises(InferenceServerException, match="seeded random numbers"):
+        client.run(name, ZEROS[0, :1])
+    assert [client.run(name, ZEROS[0, :1])[0] for _ in range(2)] == [first, second]
+
+
+def test_a_silent_sequence_is_freed_and_told_so(start_driver, folder, saved):
+    (folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if '--http' in sys.orig_argv and 'serve' not in sys.orig_argv:\n"
+        "    from nnburst_server.daemon.rpc.inference import runner\n"
+        "    runner.IDLE_SECONDS = 1\n"
+    )
+    path, x = saved(sequence_models.running_sum()), np.ones((1, 3), np.float32)
+    prefix = ["env", f"PYTHONPATH={folder}"]
+    own = start_driver(path, "--state", "next_*=*", "--http", ANY_PORT, prefix=prefix)
+
+    def step(module, **keywords):
+        address = own.status()["http"] if module is triton_http else own.address
+        given = module.InferInput("x", [1, 3], "FP32").set_data_from_numpy(x)
+        with closing(module.InferenceServerClient(address)) as client:
+            answer = client.infer(path.stem, [given], sequence_id=module.__name__, **keywords)
+        return answer.as_numpy("y")[0, 0]
+
+    assert [step(module, sequence_start=True) for module in (triton_http, triton_grpc)] == [1, 1]
+    eventually(lambda: not own.model(path.stem)["streams"])
+    for module in triton_http, triton_grpc:
+        for message in "freed after 1 s of silence", "set sequence_start":
+            with pytest.raises(InferenceServerException, match=message):
+                step(module)
+        assert [step(module, sequence_start=True), step(module)] == [1, 2]
+
+
 def test_an_unloaded_or_crashed_model_is_ready_and_answers(client, publish, name, driver):
     publish(models.two_layers(1), idle_unload=0.3)
     for _ in range(2):

@@ -173,6 +173,8 @@ def test_state_is_the_models_own_and_reset_starts_afresh(load, name):
         ways = [model.run, through_call] * 20
         np.testing.assert_equal([way(x) for way, x in zip(ways, inputs, strict=True)], expected)
         with pickle.loads(pickle.dumps(model)) as twin:
+            with pytest.raises(nnburst.StateLostError, match="pickle"):
+                twin.run(inputs[0])
             np.testing.assert_equal(twin.run(inputs[0]), expected[0])
         model.reset()
     with pytest.raises(nnburst.InvalidArgumentError, match="cannot be batched: it has state"):

@@ -1,8 +1,6 @@
 """Outputs that stay in the driver, as the inputs of a Model's next call."""
 
 import asyncio
-import multiprocessing
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -146,16 +144,9 @@ def test_threads_that_share_a_stream_lose_no_step(load, max_batch):
         assert sorted(threads.map(total_of, [model] * 300)) == list(range(1, 301))
 
 
-def test_each_load_copy_and_child_starts_afresh(load, saved):
+def test_each_load_starts_afresh(load, saved):
     model = load(path := saved(sequences.running_sum()), state=TOTAL)
     assert [total_of(model), total_of(load(path, state=TOTAL))] == [1, 1]
-    with pickle.loads(pickle.dumps(model)) as copy:
-        assert [total_of(copy), total_of(copy)] == [1, 2]
-    context = multiprocessing.get_context("fork")
-    answers = context.SimpleQueue()
-    (child := context.Process(target=lambda: answers.put(total_of(model)))).start()
-    child.join()
-    assert [child.exitcode, answers.get(), total_of(model)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -14,6 +14,13 @@ def running_sum(shape=("batch", 3), state_shape=None, result_shape=None):
     )
 
 
+def seeded_noise():
+    """y = x + w + the next number of a seeded series."""
+    nodes = [node("RandomUniformLike", ["x"], ["noise"], seed=3.0)]
+    nodes.append(node("Sum", ["x", "w", "noise"], ["y"]))
+    return build(nodes, [value("x", [1])], [value("y", [1])], w=np.float32([0]))
+
+
 def history():
     """Two layers of a cache that grows by each x. y is the sum of all that the second holds."""
     past, present = ("batch", "past"), ("batch", "past + new")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nnburst_shared.calls.layout import InputTensor
+from nnburst_shared.calls.stakes import Stake
 from nnburst_shared.calls.workspaces import IDLE, MOST_IDLE
 from nnburst_shared.contract import defaults, wire
 from nnburst_shared.contract.elements import byte_size
@@ -230,7 +231,7 @@ class Model(Closing):
         return BoundCall(workspace, signature, call)
 
     def reset(self, timeout: float | None = None) -> None:
-        """Returns a stateful model to its first state. On another model it does nothing."""
+        """Returns a stateful model to its first state. No earlier loss is reported after it."""
         self._resilient.reset(deadline_after(timeout))
 
     def close(self) -> None:
@@ -284,13 +285,15 @@ class Model(Closing):
             "format": _PICKLE_FORMAT,
             "spec": self._resilient.spec.to_plain(self._resilient.files),
             "interface": wire.encode_interface(self._signature.interface).SerializeToString(),
+            "stake": tuple(self._resilient.stake),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _PICKLE_FORMAT:
             raise InvalidArgumentError("a later release of nnburst pickled this Model; upgrade")
-        spec = LoadSpec.from_plain(state["spec"]).for_this_node()
-        Model.__init__(self, ResilientPreparedModel(spec), wire.parse_interface(state["interface"]))
+        resilient = ResilientPreparedModel(LoadSpec.from_plain(state["spec"]).for_this_node())
+        resilient.inherit(Stake(*state.get("stake", ())))
+        Model.__init__(self, resilient, wire.parse_interface(state["interface"]))
 
     def __repr__(self) -> str:
         source = self._resilient.spec.source

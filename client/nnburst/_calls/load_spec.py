@@ -15,6 +15,12 @@ from . import ray_transfer
 
 _Source = str | bytes | hal.PythonObject | hal.FollowedName
 _ALREADY_LOADED = hal.ServedName("")
+_PRIVATE = "nnburst.session"
+
+
+def private_options() -> dict[str, str]:
+    """An entry that the engine does not know, and that makes a loaded model one caller's own."""
+    return {_PRIVATE: os.urandom(8).hex()}
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,12 @@ class LoadSpec:
             fields["source"] = hal.ServedName(fields["source"])
         fields["origin"] = fields["origin"] and ray_transfer.Origin(*fields["origin"])
         return cls(**fields)
+
+    def for_copy(self) -> Self:
+        """A copy's calls must not advance a loaded model that is the original's own."""
+        if _PRIVATE not in (options := self.engine.get("options") or {}):
+            return self
+        return replace(self, engine=self.engine | {"options": options | private_options()})
 
     def for_this_node(self) -> Self:
         """On another node of a Ray cluster, the driver is that node's own."""

@@ -14,6 +14,7 @@ from nnburst_shared.contract.errors import (
     DeadObjectError,
     MissedDeadlineError,
     OutputInsufficientSizeError,
+    StateLostError,
 )
 from nnburst_shared.system.background import BackgroundJob
 from nnburst_shared.system.clock import seconds_left
@@ -93,15 +94,21 @@ class PendingCall:
 
     def _in_background(self, execute: Callable[[], object]) -> BackgroundJob:
         def job() -> None:
-            execute()
+            try:
+                execute()
+            except StateLostError:
+                self._note("lost")
+                raise
             self._note("answered")
 
         return BackgroundJob(job)
 
     def _note(self, end: str) -> None:
-        """A call that is both answered and cancelled, in either order, must leave no state."""
+        """A cancelled call leaves no state, and swallows no loss, whichever comes first."""
         self._ends.append(end)
-        if len(set(self._ends)) == 2 and (burst := self._workspace.link.burst):
+        if (ends := set(self._ends)) == {"cancelled", "lost"}:
+            self._workspace.report_loss()
+        elif ends == {"cancelled", "answered"} and (burst := self._workspace.link.burst):
             burst.undo()
 
     @property

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
+from nnburst_shared.calls.stakes import LOST, Stake
 from nnburst_shared.contract.errors import (
     ClosedError,
     DeadObjectError,
@@ -31,6 +32,8 @@ class Dependant(Protocol):
 
 class ResilientPreparedModel:
     _closed_reason = "the model is closed"
+    _loss = ""
+    """What a caller is told of the latest loss."""
 
     def __init__(self, spec: LoadSpec, is_kept_for_ray: bool = False) -> None:
         self.spec = spec
@@ -40,7 +43,8 @@ class ResilientPreparedModel:
         self.dependants: WeakBag[Dependant] = WeakBag()
         """They are closed with it."""
         self.has_run = False
-        """Whether a call has been answered since the model was prepared or reset."""
+        """Whether a call has been answered since the model's state was new, or was reset."""
+        self._stake = Stake()
         self._lost_states: list[None] = []
         self._preparing: dict[None, threading.Event] = {}
         self._connection: hal.Connection | None = None
@@ -92,20 +96,38 @@ class ResilientPreparedModel:
         return bool((connection := self._connection) and connection.is_alive)
 
     def check_state(self) -> None:
-        """Raises StateLostError, for one caller only, if a dead worker held this model's state."""
+        """Raises StateLostError, for one caller only, if what earlier calls have left is gone."""
         with suppress(IndexError):
             self._lost_states.pop()
-            cause = "the model's worker died with its state"
-            cause += ", or its name was published anew" if self.spec.followed else ""
-            raise StateLostError(f"{cause}; the next call starts afresh")
+            raise StateLostError(self._loss)
+
+    def report_loss(self, message: str = "") -> None:
+        """Has the next call raise StateLostError. By default it repeats the latest message."""
+        self._loss = message or self._loss
+        self._lost_states = [None]
+
+    def note_version(self) -> None:
+        """Call it before a burst is dropped, since only the bursts hear of an update."""
+        versions = (getattr(dependant, "model_version", 0) for dependant in self.dependants)
+        self._stake = self._stake._replace(version=max(0, self._stake.version, *versions))
+
+    @property
+    def stake(self) -> Stake:
+        """What a copy of this model must find in the driver, or else report as lost."""
+        self.note_version()
+        return LOST if self._lost_states else self._stake if self.has_run else Stake()
+
+    def inherit(self, stake: Stake) -> None:
+        """Makes it a copy of a model that has this `stake`. Call it before it is prepared."""
+        self.spec, self._stake, self.has_run = self.spec.for_copy(), stake, bool(stake.state)
 
     def reset(self, deadline: int | None) -> None:
         self.check_open()
         if (prepared := self._prepared) and prepared.is_stateful:
             with suppress(DeadObjectError):  # Its replacement starts afresh too.
                 prepared.reset(deadline=deadline)
-            self.has_run = False
-            self._lost_states.clear()
+        self.has_run = False
+        self._lost_states.clear()
 
     def close(self) -> None:
         self.closed = True
@@ -121,14 +143,26 @@ class ResilientPreparedModel:
             raise ClosedError("the model is closed")
 
     def _after_fork(self) -> None:
-        self._preparing, self._lost_states, self.has_run = {}, [], False
+        self.note_version()
+        self.spec, self._preparing = self.spec.for_copy(), {}
         self._connection = self._device = self._prepared = None
 
     def _check_ingredients(self) -> None:
         """Raises if the source would now give another model. For a file, the driver checks that."""
 
     def _has_lost_state(self, new: hal.PreparedModel) -> bool:
-        return (self._prepared or new).is_stateful and self.has_run
+        """Takes on the new model's state."""
+        self.note_version()
+        earlier, self._stake = self._stake, Stake.of(new.is_stateful, new.engine_facts, new.version)
+        is_lost = self.has_run and earlier.is_lost_in(self._stake)
+        self.has_run &= earlier.state == self._stake.state
+        if is_lost:
+            cause = "went with its worker"
+            cause += ", or its name was published anew" if self.spec.followed else ""
+            if not self._prepared:
+                cause = "did not come along through fork() or a pickle"
+            self._loss = earlier.describe_loss(cause)
+        return is_lost
 
     def _prepare(self, deadline: int | None) -> None:
         self.check_open()
@@ -146,8 +180,7 @@ class ResilientPreparedModel:
             # The dead one is kept until now, so that the driver goes on reloading the model.
             prepared = spec.prepare(device, deadline, self._check_ingredients)
             if self._has_lost_state(prepared):
-                self._lost_states = [None]
-            self.has_run = False
+                self.report_loss()
             self._prepared = prepared
         except InvalidArgumentError as error:
             if spec.followed and spec.digest:

@@ -123,10 +123,6 @@ class ResilientObject(ResilientPreparedModel):
         self._reported = page
         self._lost_states.clear()
 
-    def report_loss(self) -> None:
-        """For a loss that has reached only a background thread."""
-        self._lost_states = [None]
-
     def _prepare(self, deadline: int | None) -> None:
         origin = self.spec.origin
         if origin and origin.must_stay and ray_transfer.current_node() not in (None, origin.node):

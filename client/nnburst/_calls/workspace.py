@@ -139,6 +139,9 @@ class Workspace(BaseWorkspace[hal.Burst]):
     def model_version(self) -> int:
         return burst.model_version if (burst := self.link.burst) else 0
 
+    def report_loss(self) -> None:
+        self._model.report_loss()
+
     def check_open(self) -> None:
         self._model.check_open()
         if self.state is CLOSED:
@@ -174,6 +177,7 @@ class Workspace(BaseWorkspace[hal.Burst]):
             raise MissedDeadlineError("the execution was cancelled")
 
     def _reconnect(self, call: PlacedCall, deadline: int | None) -> None:
+        self._model.note_version()
         self.link.drop()
         self.pools.unbind()
         call.execution = None

@@ -254,8 +254,9 @@ class DriverSession:
     def _load_again_with(self, option: str, value: object) -> None:
         """As an option it reaches no other client's session, and outlasts a crash."""
         if value and not self._runs_on_cpu_only:  # The CPU's provider takes no notice of either.
-            self._settings.options[option] = value
+            self._settings.options[option], earlier = value, self._caller(b"")
             self._load()
+            self._caller(b"").take_place_of(earlier, f"did not outlast {option}")
 
     def _converted(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         converted = {}
@@ -289,7 +290,7 @@ class DriverSession:
 
     def _call_engine(self, function: str) -> Any:
         try:
-            return self._caller(b"").prepared.call_engine(function)
+            return self._caller(b"").call_engine(function)
         except Error as error:
             raise as_engine_error(error) from None
 

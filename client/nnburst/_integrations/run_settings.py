@@ -82,6 +82,17 @@ class SessionModel(Model):
     def all_inputs(self) -> Sequence[TensorSpec]:
         return self._signature.interface.inputs
 
+    def call_engine(self, function: str) -> Any:
+        """Like a run, it outlasts a crash, and reports what that has lost."""
+        prepared = self._resilient.latest(None)
+        self._resilient.check_state()
+        return prepared.call_engine(function)
+
+    def take_place_of(self, earlier: "SessionModel", cause: str) -> None:
+        """Its first call reports whatever state the other model had."""
+        if (stake := earlier._resilient.stake).state:  # noqa: SLF001
+            self._resilient.report_loss(stake.describe_loss(cause))
+
     def run_until_terminated(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, options: Any
     ) -> dict[str, Array]:

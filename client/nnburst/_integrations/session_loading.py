@@ -1,7 +1,6 @@
 """Loads the model behind a session: on which provider, and whether other sessions share it."""
 
 import os
-import secrets
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +12,7 @@ from nnburst_shared.contract.errors import DeviceUnavailableError
 from .. import _onnxruntime_watch as watch
 from .. import hal
 from .._api.model import Model, load
+from .._calls.load_spec import private_options
 from .run_settings import SessionModel
 from .session_settings import CPU, SessionSettings
 
@@ -61,8 +61,7 @@ def _load(source: hal.ModelSource, keywords: dict[str, Any], options: dict[str, 
         given: dict[str, Any] = keywords | {"options": options | more}
         return load(source, **given)
 
-    # An entry that the engine does not know, and that makes the loaded model this session's own.
-    private = {"nnburst.session": secrets.token_hex(8)}
+    private = private_options()
     if options.get("enable_profiling"):
         return with_options(**private)
     written = _modified(options.get(_WRITTEN_FILE))

@@ -11,7 +11,7 @@ from .skimming import skim
 
 EXTERNAL_DATA_MARK = b"location"
 """The key under which a tensor names its file. A model without these bytes has no such tensor."""
-_RANDOM_OPERATORS = b"Random", b"Bernoulli", b"Multinomial", b"Dropout"
+_RANDOM_OPERATORS = b"Random", b"Bernoulli", b"Multinomial"
 
 
 def external_files(file: BinaryIO) -> tuple[str, ...]:
@@ -46,7 +46,7 @@ def read(path: str) -> Outline:
     with open(path, "rb") as file:
         model = _parse(file)
     values = *model.graph.inputs, *model.graph.outputs
-    random = [node for node in _all_nodes(model) if node.operator.startswith(_RANDOM_OPERATORS)]
+    random = [node for node in _all_nodes(model) if _is_random(node)]
     return Outline(
         len(model.graph.nodes),
         {value.name for value in values if value.type.tensor.HasField("shape")},
@@ -55,6 +55,12 @@ def read(path: str) -> Outline:
         bool(random),
         any(attribute.name == b"seed" for node in random for attribute in node.attributes),
     )
+
+
+def _is_random(node: pb.Node) -> bool:
+    if node.operator == b"Dropout":  # Without its input `training_mode`, it drops nothing.
+        return any(node.inputs[2:])
+    return node.operator.startswith(_RANDOM_OPERATORS)
 
 
 def _parse(file: BinaryIO) -> pb.Model:

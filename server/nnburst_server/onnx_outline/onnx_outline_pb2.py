@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.nnburst_server/onnx_outline/onnx_outline.proto\x12\x14nnburst.onnx_outline\"f\n\x05Model\x12*\n\x05graph\x18\x07 \x01(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12\x31\n\tfunctions\x18\x19 \x03(\x0b\x32\x1e.nnburst.onnx_outline.Function\"5\n\x08\x46unction\x12)\n\x05nodes\x18\x07 \x03(\x0b\x32\x1a.nnburst.onnx_outline.Node\"\x82\x02\n\x05Graph\x12)\n\x05nodes\x18\x01 \x03(\x0b\x32\x1a.nnburst.onnx_outline.Node\x12\x32\n\x0cinitializers\x18\x05 \x03(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12+\n\x06inputs\x18\x0b \x03(\x0b\x32\x1b.nnburst.onnx_outline.Value\x12,\n\x07outputs\x18\x0c \x03(\x0b\x32\x1b.nnburst.onnx_outline.Value\x12?\n\x13sparse_initializers\x18\x0f \x03(\x0b\x32\".nnburst.onnx_outline.SparseTensor\"M\n\x04Node\x12\x10\n\x08operator\x18\x04 \x01(\x0c\x12\x33\n\nattributes\x18\x05 \x03(\x0b\x32\x1f.nnburst.onnx_outline.Attribute\"\x8a\x02\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12,\n\x06tensor\x18\x05 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12*\n\x05graph\x18\x06 \x01(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12-\n\x07tensors\x18\n \x03(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12+\n\x06graphs\x18\x0b \x03(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12\x39\n\rsparse_tensor\x18\x16 \x01(\x0b\x32\".nnburst.onnx_outline.SparseTensor\"k\n\x0cSparseTensor\x12,\n\x06values\x18\x01 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12-\n\x07indices\x18\x02 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\"\xb2\x01\n\x06Tensor\x12\x0f\n\x07\x65xtents\x18\x01 \x03(\x03\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x08 \x01(\x0c\x12\x39\n\rexternal_data\x18\r \x03(\x0b\x32\".nnburst.onnx_outline.Tensor.Entry\x12\x13\n\x0bis_external\x18\x0e \x01(\x08\x1a#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xbd\x01\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x04type\x18\x02 \x01(\x0b\x32 .nnburst.onnx_outline.Value.Type\x1av\n\x04Type\x12;\n\x06tensor\x18\x01 \x01(\x0b\x32+.nnburst.onnx_outline.Value.Type.TensorType\x1a\x31\n\nTensorType\x12\x14\n\x0c\x65lement_type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x01(\x0c')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.nnburst_server/onnx_outline/onnx_outline.proto\x12\x14nnburst.onnx_outline\"f\n\x05Model\x12*\n\x05graph\x18\x07 \x01(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12\x31\n\tfunctions\x18\x19 \x03(\x0b\x32\x1e.nnburst.onnx_outline.Function\"5\n\x08\x46unction\x12)\n\x05nodes\x18\x07 \x03(\x0b\x32\x1a.nnburst.onnx_outline.Node\"\x82\x02\n\x05Graph\x12)\n\x05nodes\x18\x01 \x03(\x0b\x32\x1a.nnburst.onnx_outline.Node\x12\x32\n\x0cinitializers\x18\x05 \x03(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12+\n\x06inputs\x18\x0b \x03(\x0b\x32\x1b.nnburst.onnx_outline.Value\x12,\n\x07outputs\x18\x0c \x03(\x0b\x32\x1b.nnburst.onnx_outline.Value\x12?\n\x13sparse_initializers\x18\x0f \x03(\x0b\x32\".nnburst.onnx_outline.SparseTensor\"]\n\x04Node\x12\x0e\n\x06inputs\x18\x01 \x03(\x0c\x12\x10\n\x08operator\x18\x04 \x01(\x0c\x12\x33\n\nattributes\x18\x05 \x03(\x0b\x32\x1f.nnburst.onnx_outline.Attribute\"\x8a\x02\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12,\n\x06tensor\x18\x05 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12*\n\x05graph\x18\x06 \x01(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12-\n\x07tensors\x18\n \x03(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12+\n\x06graphs\x18\x0b \x03(\x0b\x32\x1b.nnburst.onnx_outline.Graph\x12\x39\n\rsparse_tensor\x18\x16 \x01(\x0b\x32\".nnburst.onnx_outline.SparseTensor\"k\n\x0cSparseTensor\x12,\n\x06values\x18\x01 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\x12-\n\x07indices\x18\x02 \x01(\x0b\x32\x1c.nnburst.onnx_outline.Tensor\"\xb2\x01\n\x06Tensor\x12\x0f\n\x07\x65xtents\x18\x01 \x03(\x03\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x08 \x01(\x0c\x12\x39\n\rexternal_data\x18\r \x03(\x0b\x32\".nnburst.onnx_outline.Tensor.Entry\x12\x13\n\x0bis_external\x18\x0e \x01(\x08\x1a#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xbd\x01\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x04type\x18\x02 \x01(\x0b\x32 .nnburst.onnx_outline.Value.Type\x1av\n\x04Type\x12;\n\x06tensor\x18\x01 \x01(\x0b\x32+.nnburst.onnx_outline.Value.Type.TensorType\x1a\x31\n\nTensorType\x12\x14\n\x0c\x65lement_type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x01(\x0c')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,19 +38,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRAPH']._serialized_start=232
   _globals['_GRAPH']._serialized_end=490
   _globals['_NODE']._serialized_start=492
-  _globals['_NODE']._serialized_end=569
-  _globals['_ATTRIBUTE']._serialized_start=572
-  _globals['_ATTRIBUTE']._serialized_end=838
-  _globals['_SPARSETENSOR']._serialized_start=840
-  _globals['_SPARSETENSOR']._serialized_end=947
-  _globals['_TENSOR']._serialized_start=950
-  _globals['_TENSOR']._serialized_end=1128
-  _globals['_TENSOR_ENTRY']._serialized_start=1093
-  _globals['_TENSOR_ENTRY']._serialized_end=1128
-  _globals['_VALUE']._serialized_start=1131
-  _globals['_VALUE']._serialized_end=1320
-  _globals['_VALUE_TYPE']._serialized_start=1202
-  _globals['_VALUE_TYPE']._serialized_end=1320
-  _globals['_VALUE_TYPE_TENSORTYPE']._serialized_start=1271
-  _globals['_VALUE_TYPE_TENSORTYPE']._serialized_end=1320
+  _globals['_NODE']._serialized_end=585
+  _globals['_ATTRIBUTE']._serialized_start=588
+  _globals['_ATTRIBUTE']._serialized_end=854
+  _globals['_SPARSETENSOR']._serialized_start=856
+  _globals['_SPARSETENSOR']._serialized_end=963
+  _globals['_TENSOR']._serialized_start=966
+  _globals['_TENSOR']._serialized_end=1144
+  _globals['_TENSOR_ENTRY']._serialized_start=1109
+  _globals['_TENSOR_ENTRY']._serialized_end=1144
+  _globals['_VALUE']._serialized_start=1147
+  _globals['_VALUE']._serialized_end=1336
+  _globals['_VALUE_TYPE']._serialized_start=1218
+  _globals['_VALUE_TYPE']._serialized_end=1336
+  _globals['_VALUE_TYPE_TENSORTYPE']._serialized_start=1287
+  _globals['_VALUE_TYPE_TENSORTYPE']._serialized_end=1336
 # @@protoc_insertion_point(module_scope)

@@ -85,19 +85,23 @@ global___Graph = Graph
 class Node(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    INPUTS_FIELD_NUMBER: builtins.int
     OPERATOR_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     operator: builtins.bytes
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
     def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]: ...
     def __init__(
         self,
         *,
+        inputs: collections.abc.Iterable[builtins.bytes] | None = ...,
         operator: builtins.bytes | None = ...,
         attributes: collections.abc.Iterable[global___Attribute] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["operator", b"operator"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "operator", b"operator"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "inputs", b"inputs", "operator", b"operator"]) -> None: ...
 
 global___Node = Node
 

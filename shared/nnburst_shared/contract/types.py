@@ -78,6 +78,10 @@ class TensorSpec:
     """Whether a call may have another shape than `shape`. The engine then judges it."""
 
 
+COMMON_STATE = "common_state"
+"""In `engine_json`: names this loading of a model whose calls advance a state of all clients."""
+
+
 class Interface(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -2470,7 +2470,10 @@ class PrepareModelReply(google.protobuf.message.Message):
     happens between containers. Send the content instead.
     """
     engine_json: builtins.str
-    """What the engine says about the loaded model, as a JSON object, or ""."""
+    """What the engine says about the loaded model, as a JSON object, or "". It has "common_state" if
+    calls advance a state that all clients share, such as seeded random numbers. Another value for
+    the same version means that the model has been loaded again, and has lost that state.
+    """
     version: builtins.int
     """For Model.followed: the version, and the name's own options as a JSON object."""
     options_json: builtins.str

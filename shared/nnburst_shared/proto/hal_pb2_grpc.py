@@ -1601,7 +1601,8 @@ class IBurstServicer(object):
     def cancel(self, request, context):
         """Cancels an execution that the caller stopped waiting for, and returns once the driver has
         let go of its memory. Call it before reusing that memory after a missed deadline.
-        The execution's change to EngineOptions.state is undone.
+        The execution's change to EngineOptions.state is undone, even if its reply has been sent. So
+        discard a reply that comes after you have cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -742,7 +742,8 @@ class IBurstStub:
     ]
     """Cancels an execution that the caller stopped waiting for, and returns once the driver has
     let go of its memory. Call it before reusing that memory after a missed deadline.
-    The execution's change to EngineOptions.state is undone.
+    The execution's change to EngineOptions.state is undone, even if its reply has been sent. So
+    discard a reply that comes after you have cancelled.
     """
 
     reset: grpc.UnaryUnaryMultiCallable[
@@ -787,7 +788,8 @@ class IBurstAsyncStub:
     ]
     """Cancels an execution that the caller stopped waiting for, and returns once the driver has
     let go of its memory. Call it before reusing that memory after a missed deadline.
-    The execution's change to EngineOptions.state is undone.
+    The execution's change to EngineOptions.state is undone, even if its reply has been sent. So
+    discard a reply that comes after you have cancelled.
     """
 
     reset: grpc.aio.UnaryUnaryMultiCallable[
@@ -840,7 +842,8 @@ class IBurstServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[nnburst_shared.proto.hal_pb2.StatusReply, collections.abc.Awaitable[nnburst_shared.proto.hal_pb2.StatusReply]]:
         """Cancels an execution that the caller stopped waiting for, and returns once the driver has
         let go of its memory. Call it before reusing that memory after a missed deadline.
-        The execution's change to EngineOptions.state is undone.
+        The execution's change to EngineOptions.state is undone, even if its reply has been sent. So
+        discard a reply that comes after you have cancelled.
         """
 
     @abc.abstractmethod

@@ -26,6 +26,8 @@ class PreparedModelHandle:
     ) -> None:
         self.number = hold.number
         self.worker = replica.worker
+        self.version = hold.version
+        """Of the name that it follows, as it was prepared."""
         self._hold = hold
         # Open streams go on with a replaced object, and may need more bursts.
         self._lasting = replica if replica.model.object_source else None

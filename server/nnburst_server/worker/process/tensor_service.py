@@ -40,7 +40,7 @@ class TensorService(Service):
             program = self._backends.prepare(*given, environment)
         if command.weights:
             program = program.with_weights(command.weights.arrays(), environment)
-        handler = TensorHandler(command, program, environment)
+        handler = TensorHandler(command, program, environment, earlier)
         if options.pad or options.max_batch > 1:
             # With two at once, one runs while the other is put together or answered.
             at_once = max(self._cpu.threads // threads, 2 if most_threads else 1)

@@ -1,10 +1,12 @@
 """Answers the calls of a model of tensors, alone or in batches."""
 
+import json
 import logging
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 
-from nnburst_shared.contract.types import Array
+from nnburst_shared.contract.types import COMMON_STATE, Array
 from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ... import control, native
@@ -33,13 +35,23 @@ class TensorHandler(Handler[TensorRequest]):
     has_heavy_requests = True  # A binding keeps its latest results.
 
     def __init__(
-        self, command: control.LoadModel, program: Program, environment: Environment
+        self,
+        command: control.LoadModel,
+        program: Program,
+        environment: Environment,
+        earlier: "TensorHandler | None",
     ) -> None:
+        """`earlier` is the version that this one updates."""
         self.engine, self.file = program, command.file
         self.is_irreplaceable = program.is_irreplaceable
         self._registry = environment.registry
         self._pairs = pairs = find_pairs(program.interface, command.options.state, self.file.label)
         interface = with_state(program.interface, pairs) if pairs else program.interface
+        # Bursts go on across an update, so it does not count as another loading.
+        self._loading: str = earlier._loading if earlier else os.urandom(8).hex()
+        if self.is_irreplaceable:
+            facts = json.loads(interface.engine_json or "{}") | {COMMON_STATE: self._loading}
+            interface = interface._replace(engine_json=json.dumps(facts))
         super().__init__(command.model, interface, environment.counters)
         self.counters.placement = dict(program.placement)
         self._stacker: TriedStacker | None = None

@@ -55,7 +55,8 @@ def place(
 ) -> Program:
     if any(map(_OPTIONS_OF_A_WHOLE_SESSION.search, engine_options(options))):
         return OnnxRuntimeBackend().prepare(file, "cpu", options, environment)
-    graph, interface = _fold_constants(file, options)
+    outline = onnx_outline.read(file.path)
+    graph, interface = _fold_constants(file, outline, options)
     if any(spec.value_type for spec in (*interface.inputs, *interface.outputs)):
         return OnnxRuntimeBackend().prepare(file, "cpu", options, environment)
     runs = [
@@ -76,16 +77,18 @@ def place(
         for run in runs
     ]
     program = _PlacedProgram(file, interface, steps, graph, accelerator)
-    program.placement = dict(placement)
+    program.placement, program.is_irreplaceable = dict(placement), outline.is_seeded
     if len(runs) == 1:
         _warm_up(program, environment)
     return program
 
 
-def _fold_constants(file: ModelFile, options: PrepareOptions) -> tuple[OnnxGraph, Interface]:
+def _fold_constants(
+    file: ModelFile, outline: onnx_outline.Outline, options: PrepareOptions
+) -> tuple[OnnxGraph, Interface]:
     """The engine's basic level folds constants and uses only standard operators."""
     session, folded = optimise(file, options, graph_optimization_level="ORT_ENABLE_BASIC")
-    interface = read_interface(session, onnx_outline.read(file.path), file)
+    interface = read_interface(session, outline, file)
     model = onnx.load_model_from_string(folded)
     # onnx's own reader refuses a file with two names, and the versions of a name share theirs.
     for tensor in filter(uses_external_data, model.graph.initializer):

@@ -32,6 +32,7 @@ from ...catalogue.versions import Overlay
 from ...clients.prepared_model import PreparedModelHandle, SchedulingHints
 from ...driver import Driver
 from ..shares import Share
+from .losses import Losses
 from .messages import Answer, InferRequest
 from .region_writers import RegionWriters
 from .regions import Regions
@@ -80,6 +81,7 @@ class InferenceRunner:
         self._open_sequences: dict[Share, set[_Sequence]] = {}
         self._region_writers = RegionWriters()
         self._crashes = CrashHistory()
+        self._losses = Losses()
 
     @property
     def idle_seconds(self) -> float:
@@ -169,12 +171,15 @@ class InferenceRunner:
                 self._workspaces.pop((name, share), workspaces).close_unused(lambda workspace: True)
         for workspace in self._unused_workspaces():
             workspace.keep_only(registered)
+        self._losses.keep_only(self._driver.names.entries.copy())
         with self._lock:
             for key, sequence in list(self._sequences.items()):
                 if sequence.lock.acquire(blocking=False):
                     if sequence.workspace and sequence.used_at >= oldest:
                         sequence.workspace.keep_only(registered)
                     elif sequence.used_at < monotonic() - 1:  # Or its first call is on its way.
+                        if sequence.workspace:
+                            self._losses.note_expired(key)
                         self._sequences.pop(key).end()
                     sequence.lock.release()
 
@@ -224,7 +229,12 @@ class InferenceRunner:
 
     def _find_sequence(self, name: str, step: SequenceStep) -> _Sequence:
         with self._lock:
-            if (key := (name, step.sequence)) not in self._sequences and step.is_first:
+            if self._losses.take_expired(key := (name, step.sequence)) and not step.is_first:
+                raise StateLostError(
+                    f"the state of the sequence {step.sequence!r} was freed after "
+                    f"{IDLE_SECONDS:g} s of silence; start anew with sequence_start"
+                )
+            if key not in self._sequences and step.is_first:
                 self._sequences[key] = _Sequence()
             sequence = self._sequences.get(key) or _Sequence()
             sequence.used_at = self._called_at = monotonic()
@@ -245,7 +255,7 @@ class InferenceRunner:
 
     def _new_workspace(self, request: InferRequest, share: Share) -> InferenceWorkspace:
         prepare = partial(self._prepare, request.name)
-        return InferenceWorkspace(request, prepare, partial(self._create_pool, share))
+        return InferenceWorkspace(request, prepare, partial(self._create_pool, share), self._losses)
 
     def _create_pool(self, share: Share, size: int) -> Segment:
         with suppress(ResourceExhaustedError):

@@ -1,6 +1,7 @@
 """A workspace in the daemon, which runs the protocol's requests through a burst of its own."""
 
 import itertools
+import json
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from time import monotonic
@@ -8,6 +9,7 @@ from typing import cast
 
 from nnburst_shared.calls import retry
 from nnburst_shared.calls.layout import FIXED, GROWABLE, CallLayout, InputTensor, Region, pool_size
+from nnburst_shared.calls.stakes import Stake
 from nnburst_shared.calls.workspaces import (
     ABANDONED,
     CLOSED,
@@ -32,6 +34,7 @@ from nnburst_shared.system.segments import Segment
 from ...clients.burst import BurstHandle
 from ...clients.prepared_model import PreparedModelHandle
 from . import regions
+from .losses import Losses
 from .messages import Answer, InferRequest, InferResult, RegionSlice
 from .requesters import Requester
 
@@ -41,7 +44,11 @@ Prepare = Callable[[Callable[[], bool]], PreparedModelHandle]
 
 class InferenceWorkspace(BaseWorkspace[BurstHandle]):
     def __init__(
-        self, first: InferRequest, prepare: Prepare, create_pool: Callable[[int], Segment]
+        self,
+        first: InferRequest,
+        prepare: Prepare,
+        create_pool: Callable[[int], Segment],
+        losses: Losses,
     ) -> None:
         super().__init__()
         self._name = first.name
@@ -51,6 +58,9 @@ class InferenceWorkspace(BaseWorkspace[BurstHandle]):
         self._prepare = prepare
         self._create_pool = create_pool
         self._has_state = False
+        self._losses = losses
+        self._stake = Stake()
+        """In the state that all callers of its burst's model share."""
         self._pools: dict[Hashable, tuple[Segment, int]] = {}
         """The workspace's own pools, each with its token."""
         self._capacities: dict[str, int] = {}
@@ -84,6 +94,8 @@ class InferenceWorkspace(BaseWorkspace[BurstHandle]):
                 )
             self._has_state = self._interface.is_stateful
             version = burst.version if (burst := self.link.burst) else 0
+            if self._stake.state:
+                self._losses.note_answer(self._name, self._stake._replace(version=version))
             answer = Answer(self._copy_out(layout, result), version)
         except BaseException:
             self.move(GIVE_UP)
@@ -133,6 +145,8 @@ class InferenceWorkspace(BaseWorkspace[BurstHandle]):
             self._open(deadline, caller, is_after_crash=False)
         burst = self.link.burst
         assert burst, "only its own caller closes a workspace that is running"
+        if self._stake.state and not burst.worker.exit_reason:
+            self._losses.check_stake(self._name, self._stake)
         try:
             self._ensure_pool(GROWABLE, layout.place_growable(self._capacities))
         except Error:
@@ -183,7 +197,8 @@ class InferenceWorkspace(BaseWorkspace[BurstHandle]):
     def _connect(self, is_wanted: Callable[[], bool], is_after_crash: bool) -> BurstHandle | None:
         prepared = self._prepare(is_wanted)
         try:
-            check_same_interface(self._name, self._interface, prepared.replica.interface)
+            check_same_interface(self._name, self._interface, found := prepared.replica.interface)
+            self._stake = Stake.of(False, json.loads(found.engine_json or "{}"), prepared.version)
             return BurstHandle.open(prepared, False, True, None)
         except DeadObjectError:
             if not is_after_crash:  # Otherwise the call meets this again, as a crash of its own.
