@@ -42,6 +42,10 @@ class LoadSpec:
             return hal.FollowedName(str(self.source), on_its_device=not self.device)
         return self.source if isinstance(self.source, hal.FollowedName) else None
 
+    @property
+    def is_private(self) -> bool:
+        return _PRIVATE in (self.engine.get("options") or ())
+
     def to_plain(self, files: ray_transfer.ModelFiles) -> dict[str, Any]:
         """For a pickle. It holds only built-in types, so it names none of this package's."""
         origin = self.origin or ray_transfer.origin_of(self.digest, files)
@@ -62,9 +66,10 @@ class LoadSpec:
 
     def for_copy(self) -> Self:
         """A copy's calls must not advance a loaded model that is the original's own."""
-        if _PRIVATE not in (options := self.engine.get("options") or {}):
+        if not self.is_private:
             return self
-        return replace(self, engine=self.engine | {"options": options | private_options()})
+        options = self.engine["options"] | private_options()
+        return replace(self, engine=self.engine | {"options": options})
 
     def for_this_node(self) -> Self:
         """On another node of a Ray cluster, the driver is that node's own."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
-from nnburst_shared.calls.stakes import LOST, Stake
+from nnburst_shared.calls.stakes import OWN, Stake
 from nnburst_shared.contract.errors import (
     ClosedError,
     DeadObjectError,
@@ -115,7 +115,7 @@ class ResilientPreparedModel:
     def stake(self) -> Stake:
         """What a copy of this model must find in the driver, or else report as lost."""
         self.note_version()
-        return LOST if self._lost_states else self._stake if self.has_run else Stake()
+        return Stake(OWN) if self._lost_states else self._stake if self.has_run else Stake()
 
     def inherit(self, stake: Stake) -> None:
         """Makes it a copy of a model that has this `stake`. Call it before it is prepared."""
@@ -155,7 +155,7 @@ class ResilientPreparedModel:
         self.note_version()
         earlier, self._stake = self._stake, Stake.of(new.is_stateful, new.engine_facts, new.version)
         is_lost = self.has_run and earlier.is_lost_in(self._stake)
-        self.has_run &= earlier.state == self._stake.state
+        self.has_run &= earlier.state == self._stake.state and not is_lost
         if is_lost:
             cause = "went with its worker"
             cause += ", or its name was published anew" if self.spec.followed else ""
@@ -194,7 +194,7 @@ class ResilientPreparedModel:
             self.spec = replace(spec, digest=prepared.digest)
             self.files = ray_transfer.ModelFiles(prepared.paths)
         may_be_kept = spec.origin and not (spec.origin.must_stay or self._is_kept_for_ray)
-        if may_be_kept and ray_transfer.is_in_worker():
+        if may_be_kept and not spec.is_private and ray_transfer.is_in_worker():
             _keep_loaded(spec, deadline)
 
 
