@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import psutil
+import pytest
 import ray
 
 import nnburst
 from nnburst.cli.control import read_status
-from tests.support import onnx_models
+from tests.support import onnx_models, sequence_models
 from tests.support.cluster import on, two_nodes
 from tests.support.drivers import Driver, kill
 
@@ -69,3 +70,13 @@ with two_nodes(folder) as sockets, Driver(folder) as own:
     assert ray.get(on("far", run).remote(models[0], 8)) == 9
     assert far_loads() == 4
     assert pickle.loads(pickle.dumps(models[0])).run([1])["y"][0] == 2
+
+    # State does not travel. A task is told so only if there was some.
+    summing = sequence_models.running_sum([500]).SerializeToString()
+    summing = nnburst.load(summing, address=own.address, state={"next_total": "total"})
+    assert ray.get(on("far", run).remote(summing, 3)) == 3
+    summing.run([1] * 500)
+    with pytest.raises(nnburst.StateLostError, match="pickle"):
+        ray.get(on("far", run).remote(summing, 3))
+    summing.reset()
+    assert ray.get(on("far", run).remote(summing, 3)) == 3
