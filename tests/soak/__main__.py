@@ -1,223 +1,174 @@
-"""`make soak`: eight clients check every answer while processes are killed and stopped."""
+"""`make soak`: clients check every answer while processes are killed and stopped."""
 
 import argparse
-import itertools
+import compileall
+import os
 import random
-import subprocess
-import sys
+import shutil
 import tempfile
 import time
-from collections import Counter
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-import psutil
+from tests.support.drivers import ROOT, shm_entries
 
-import nnburst
-from tests.support import onnx_models, sequence_models
-from tests.support.drivers import ROOT, Driver, kill, mapped_pools, shm_entries
-from tests.support.onnx_models import node, value
-from tests.support.waiting import PATIENCE, eventually
+from . import leaks
+from .client import WORKLOADS
+from .faults import Faults
+from .stages import STAGES
+from .tally import CHECKED, EVENTS, FAILURES, SLOWEST_MS, TIMEOUTS, WRONG
 
-from .client import CALLS, COLUMNS, ERRORS, FOLLOWED, OBJECT_CALLS, SLOWEST_MS, STEPS, WRONG
-from .publisher import NAME, Publisher
-
-CLIENTS = 8
-HANG_TIMEOUT = 2
-FAULTS = {
-    ("kill", "client"): 4,
-    ("kill", "worker"): 6,
-    ("kill", "daemon"): 1,
-    ("stop", "client"): 2,
-    ("stop", "worker"): 3,
-    ("stop", "daemon"): 2,
-    ("freeze", "worker"): 1,
-    ("kill", "object"): 3,
-    ("stop", "object"): 2,
-    ("freeze", "object"): 1,
-    ("kill", "stream"): 3,
-    ("stop", "stream"): 2,
-    ("kill", "name"): 3,
-    ("stop", "name"): 2,
-}
-MODEL_NAMES = {"worker": "soak", "object": "negator", "stream": "stream", "name": NAME}
-GROWTH_MB = 8
-
-
-def model():
-    """y = -x, and `copies` holds n copies of x's largest element."""
-    nodes = [
-        node("Neg", ["x"], ["y"]),
-        node("ReduceMax", ["x"], ["largest"]),
-        node("Unsqueeze", ["n", "axis"], ["shape"]),
-        node("Expand", ["largest", "shape"], ["copies"]),
-    ]
-    inputs = [value("x", ["size"], "int64"), value("n", [], "int64")]
-    outputs = [value("y", ["size"], "int64"), value("copies", ["count"], "int64")]
-    return onnx_models.build(nodes, inputs, outputs, axis=np.int64([0]))
+SIDE_CLIENTS = 2
+REPORT_SECONDS = 60
 
 
 class Soak:
-    def __init__(self, folder, seed):
-        self.folder, self.chance = folder, random.Random(seed)
-        self.path = onnx_models.save(model(), folder / "soak.onnx")
-        onnx_models.save(sequence_models.running_sum(), folder / "stream.onnx")
-        self.driver = Driver(folder, self.path, f"--hang-timeout={HANG_TIMEOUT}")
-        self.numbers, self.tallies, self.faults = itertools.count(), [], Counter()
-        self.publisher = Publisher(folder, self.driver.address)
-        self.clients = [self.start_client() for _ in range(CLIENTS)]
+    def __init__(self, stages, seed, seconds):
+        self.stages, self.chance = stages, random.Random(seed)
+        self.faults = Faults(stages, self.chance)
+        self.began = self.reported_at = time.monotonic()
+        self.end = self.began + seconds
 
-    def start_client(self):
-        number = next(self.numbers)
-        self.tallies.append(
-            tally := np.memmap(self.folder / f"{number}", np.int64, "w+", shape=len(COLUMNS))
-        )
-        arguments = self.path, self.driver.address, str(number), tally.filename
-        with open(self.folder / "clients.log", "ab") as log:
-            command = [sys.executable, "-m", "tests.soak.client", *arguments]
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, cwd=ROOT), tally
+    def calls(self):
+        return sum(int(stage.counts()[:, CHECKED].sum()) for stage in self.stages)
 
-    def total(self, column):
-        return sum(int(tally[column]) for tally in self.tallies)
+    def run(self, calls, faults, is_allowed):
+        """Spreads the faults evenly over the calls."""
+        calls_before, faults_before = self.calls(), self.faults.done.total()
+        while True:
+            assert time.monotonic() < self.end, "out of time"
+            for stage in self.stages:
+                stage.check_health()
+            self.report_progress()
+            called, struck = self.calls() - calls_before, self.faults.done.total() - faults_before
+            if called >= calls and struck >= faults:
+                return
+            if struck >= faults or struck * calls > called * faults:
+                time.sleep(0.2)
+                continue
+            self.faults.strike(is_allowed)
+            time.sleep(self.chance.choice((0, 0.05, 0.2, 0.4)))
+            if self.faults.done.total() % 5 == 0:  # Before a later fault could end a hang.
+                for wait in [stage.expect_answers() for stage in self.stages]:
+                    wait()
 
-    def await_progress(self):
-        """Every client gets another right answer: so none hangs."""
-        for process, tally in self.clients:
-            before = int(tally[CALLS])
-            eventually(lambda p=process, t=tally, b=before: p.poll() or t[CALLS] > b)
-            assert process.poll() is None, (self.folder / "clients.log").read_text()
+    def settle(self, rounds):
+        # The main driver comes last, since it has most to do meanwhile.
+        for wait in [stage.expect_rounds(rounds) for stage in reversed(self.stages)]:
+            wait()
 
-    def strike(self, kinds=FAULTS):
-        [(action, victim)] = self.chance.choices(list(kinds), [FAULTS[kind] for kind in kinds])
-        # The first client is never killed, so that one process's memory shows the whole run.
-        index = self.chance.randrange(1, CLIENTS)
-        pids = {"client": self.clients[index][0].pid, "daemon": self.driver.process.pid}
-        process = psutil.Process(pids[victim]) if victim in pids else self.worker(victim)
-        self.faults[f"{action} {victim}"] += 1
-        if action != "kill":
-            process.suspend()
-            if action == "stop":
-                time.sleep(self.chance.uniform(0.01, 0.3))
-                process.resume()
-        elif victim == "daemon":
-            self.driver.kill()
-            self.driver.start()
-        else:
-            kill(process)
-            if victim == "client":
-                self.clients[index][0].communicate()
-                self.clients[index] = self.start_client()
+    def report_progress(self):
+        if (now := time.monotonic()) > self.reported_at + REPORT_SECONDS:
+            self.reported_at, faults = now, self.faults.done.total()
+            print(f"{now - self.began:.0f} s: {self.calls():,} calls, {faults} faults", flush=True)
 
-    def worker(self, kind):
-        """Of a model, or of one of the shared object's replicas."""
-
-        def busiest():
-            rows = [row for row in self.driver.status()["models"] if row["state"] == "ready"]
-            rows = [row for row in rows if row["name"] == MODEL_NAMES[kind]]
-            return rows and max(rows, key=lambda row: row["bursts"])["worker_pid"]
-
-        return psutil.Process(eventually(busiest))
-
-    def megabytes(self):
-        self.await_progress()
-        client, daemon = (psutil.Process(p.pid) for p in (self.clients[0][0], self.driver.process))
-        processes = {
-            "client": client,
-            "daemon": daemon,
-        } | {kind: self.worker(kind) for kind in MODEL_NAMES if kind != "name"}
-        found = {name: process.memory_info() for name, process in processes.items()}
-        # The object's clients come and go with pools of megabytes, so those do not count.
-        return {n: (m.rss - m.shared * (n == "object")) / 1e6 for n, m in found.items()}
-
-    def run(self, calls, faults, kinds, end):
-        calls, faults = calls + self.total(CALLS), faults + self.faults.total()
-        while self.total(CALLS) < calls or self.faults.total() < faults:
-            assert time.monotonic() < end, "out of time"
-            with suppress(psutil.NoSuchProcess):  # A name's worker may go with its version.
-                self.strike(kinds)
-            time.sleep(self.chance.choice((0, 0.05, 0.3, 0.6)))
-            if self.faults.total() % 5 == 0:
-                self.await_progress()
-
-    def stop_clients(self):
-        for process, _ in self.clients:
-            process.communicate(timeout=PATIENCE)
-            assert process.returncode == 0
-        self.publisher.stop()
-        nnburst.unpublish(NAME, address=self.driver.address)
-
-    def footprint(self):
-        """The driver's descriptors and mapped pools, once it is at rest."""
-        eventually(lambda: len(self.driver.status()["models"]) == 1)
-        self.driver.await_rest()
-        for spare in self.driver.spares():  # Whether there is one depends on what came before.
-            with suppress(psutil.NoSuchProcess):
-                spare.kill()
-        eventually(lambda: len(self.driver.processes()) == 3)
-        processes = self.driver.processes()
-        return sum(p.num_fds() for p in processes), sum(len(mapped_pools(p)) for p in processes)
-
-    def close(self):
-        for process, _ in self.clients:
-            process.kill()
-            process.wait()
-        with suppress(subprocess.TimeoutExpired):
-            self.driver.stop()
-        self.publisher.stop()
+    def failures(self):
+        """By driver, with the number of workers that it has taken for stuck."""
+        return {
+            stage: (stage.counts()[:, FAILURES].sum(), stage.driver.log.read_text().count("stuck"))
+            for stage in self.stages
+        }
 
 
-def check(soak, calls, faults, end):
-    soak.run(calls // 10, faults // 10, FAULTS, end)
-    first = soak.megabytes()
-    soak.run(calls // 2, faults // 2, FAULTS, end)
-    # Then the daemon lives on, and at last the worker too, so that their leaks would add up.
-    lasting_daemon = [kind for kind in FAULTS if kind != ("kill", "daemon")]
-    soak.run(calls // 5, faults // 4, lasting_daemon, end)
-    lasting_worker = [kind for kind in lasting_daemon if kind[0] == "stop" or kind[1] == "client"]
-    # A worker that has replaced another may have served other models, and imported more for them.
-    first |= {name: size for name, size in soak.megabytes().items() if name in MODEL_NAMES}
-    soak.run(calls // 5, faults // 5, lasting_worker, end)
-    last = soak.megabytes()
-    soak.stop_clients()
+def check(soak, calls, faults):
+    soak.settle(1)
+    soak.run(calls // 10, faults // 10, lambda fault: fault.spares_workers)
+    first = {stage: leaks.under_load(stage) for stage in soak.stages}
+    soak.run(calls // 2, faults // 2, lambda fault: True)
+    # Then the daemons live on, and at last the workers too, so that their leaks would add up.
+    soak.run(calls // 5, faults // 4, lambda fault: fault.spares_daemon)
+    publishers = [publisher for stage in soak.stages for publisher in stage.publishers]
+    for publisher in publishers:
+        publisher.only_updates = True
+    soak.settle(2)  # The first may have begun before the last fault.
+    for stage in soak.stages:
+        now = leaks.under_load(stage)
+        first[stage] |= {name: now[name] for name in stage.models if name in now}
+    failed_before = soak.failures()
+    left = max(calls // 5, calls - soak.calls()), faults - soak.faults.done.total()
+    soak.run(*left, lambda fault: fault.spares_workers)
+    soak.settle(1)
+    failed, last = soak.failures(), {stage: leaks.under_load(stage) for stage in soak.stages}
+    for stage in soak.stages:
+        stage.finish()
 
-    slowest = max(int(tally[SLOWEST_MS]) for tally in soak.tallies)
-    print(f"{soak.total(CALLS)} answers, {soak.total(WRONG)} wrong; slowest call {slowest} ms")
-    print(f"{soak.total(OBJECT_CALLS)} of them came from a shared object")
-    print(f"{soak.total(STEPS)} were steps of batched streams")
-    print(f"{soak.total(FOLLOWED)} followed a name through {soak.publisher.changes} versions")
-    print(f"{soak.total(ERRORS)} calls ended in a timeout or a dead peer")
-    print(f"{soak.faults.total()} faults: {dict(sorted(soak.faults.items()))}")
-    print("resident MB:", ", ".join(f"{n} {first[n]:.1f} to {last[n]:.1f}" for n in first))
-    assert soak.total(WRONG) == 0 < soak.total(FOLLOWED)
-    assert (soak.folder / "clients.log").read_text() == ""
-    assert "Traceback" not in soak.driver.log.read_text(), soak.driver.log.read_text()
-    assert all(last[name] - first[name] < GROWTH_MB for name in first)
+    problems = report_calls(soak)
+    for each in publishers:
+        print(f"{each.name}: {each.publications} publications, {each.updates} updates")
+    print(f"{soak.faults.done.total()} faults:", *soak.faults.describe(), sep="\n  ")
+    print("held under load:")
+    for stage in soak.stages:
+        problems += [f"{name} grew" for name in leaks.growths(stage, first[stage], last[stage])]
+        (errors, stuck), (errors_before, stuck_before) = failed[stage], failed_before[stage]
+        if errors > errors_before and stuck == stuck_before:
+            problems.append(f"calls to {stage.name} failed while no worker or daemon was killed")
+        if "Traceback" in stage.driver.log.read_text():
+            problems.append(f"{stage.driver.log} has a traceback")
+    assert not problems, problems
 
-    (soak.folder / "fresh").mkdir()
-    used, soak.driver = soak.driver, Driver(soak.folder / "fresh", soak.path)
-    with soak.driver:
-        fresh = soak.footprint()
-    soak.driver = used
-    eventually(lambda: all(np.less_equal(soak.footprint(), (fresh[0] + 1, 0))))
-    print(f"descriptors and mapped pools: {soak.footprint()}; in a fresh driver: {fresh}")
+
+def report_calls(soak):
+    """Returns what is amiss."""
+    problems = []
+    print(f"{'kind':16}{'checked':>11}{'wrong':>7}{'timeouts':>10}{'failures':>10}  longest round")
+    for stage in soak.stages:
+        for workload, row in zip(WORKLOADS[stage.name], stage.counts(), strict=True):
+            kind, event = workload.__name__, workload.event
+            print(
+                f"{kind:16}{row[CHECKED]:11,}{row[WRONG]:7}{row[TIMEOUTS]:10}{row[FAILURES]:10}"
+                f"{row[SLOWEST_MS] / 1000:13.1f} s" + f"  {row[EVENTS]:,} {event}" * bool(event)
+            )
+            if row[WRONG] or not row[CHECKED]:
+                problems.append(f"{kind} had wrong answers, or none")
+            if event and not row[EVENTS]:
+                problems.append(f"no calls of {kind} {event}")
+    print(f"{'all':16}{soak.calls():11,}")
+    return problems
+
+
+def soak_in(folder, arguments):
+    stages = [STAGES[name](folder) for name in arguments.only]
+    with ExitStack() as stack:
+        for stage in stages:
+            stack.callback(stage.close)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda stage: stage.driver.start(), stages))
+        baselines = list(map(leaks.Baseline, stages))
+        for stage in reversed(stages):  # The language model takes longest to start.
+            stage.begin()
+            for _ in range(arguments.clients if stage.name == "main" else SIDE_CLIENTS):
+                stage.start_client()
+        check(Soak(stages, arguments.seed, arguments.seconds), arguments.calls, arguments.faults)
+        print("descriptors, mapped pools and entries in /dev/shm of each driver at rest:")
+        for baseline in baselines:
+            baseline.check()
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--seconds", type=float, default=900, help="fail if it takes longer")
+    parser.add_argument("--seconds", type=float, help="fail if it takes longer")
     parser.add_argument("--seed", type=int, default=0)
+    clients = max(8, len(os.sched_getaffinity(0)))
+    parser.add_argument("--clients", type=int, default=clients, help="of the main driver")
+    parser.add_argument("--only", choices=STAGES, nargs="+", default=list(STAGES), help="drivers")
     arguments = parser.parse_args()
+    if arguments.clients < 2:
+        parser.error("--clients is at least 2, since the first is never killed")
+    arguments.seconds = arguments.seconds or 600 + arguments.calls / 1000 + 3 * arguments.faults
+    for package in "client", "server", "shared", "tests/soak", "tests/support":
+        compileall.compile_dir(ROOT / package, quiet=1)  # Or each new worker may compile it again.
     before, began = shm_entries(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        soak = Soak(Path(folder), arguments.seed)
-        try:
-            check(soak, arguments.calls, arguments.faults, began + arguments.seconds)
-        finally:
-            soak.close()
-    assert not (left := shm_entries() - before), f"left in /dev/shm: {left}"
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    try:
+        soak_in(folder, arguments)
+        assert not (left := shm_entries() - before), f"left in /dev/shm: {left}"
+    except BaseException:
+        print(f"the logs stay in {folder}", flush=True)
+        raise
+    shutil.rmtree(folder)
     print(f"nothing left in /dev/shm; passed in {time.monotonic() - began:.0f} s")
 
 
