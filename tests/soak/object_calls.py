@@ -50,7 +50,7 @@ class Repeats(Workload):
     def repeat(self, doubler):
         rows = self.chance.choice((1, 1, 2, 3))
         steps = np.arange(rows * 8).reshape(rows, 8)
-        for _ in self.a_while(10):
+        for _ in self.a_while(60):
             x = steps + self.unique()
             with self:
                 doubled, is_short = doubler.double(x)

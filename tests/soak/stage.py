@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
+import nnburst
 from tests.support.drivers import ROOT, Driver
 
 from .client import AWAITED, WORKLOADS
@@ -15,6 +16,17 @@ from .tally import CHECKED, COLUMNS, ROUNDS, SLOWEST_MS, Tally
 
 PATIENCE = 180
 """Seconds after which a wait is a hang. On a crowded machine, PyTorch takes a minute to start."""
+
+
+class PatientDriver(Driver):
+    def status(self):
+        """On a crowded machine, a daemon may miss the few seconds that `status` gives it."""
+        end = time.monotonic() + PATIENCE
+        while self.process.poll() is None and time.monotonic() < end:
+            with suppress(nnburst.DeviceUnavailableError):
+                return super().status()
+            time.sleep(0.1)
+        return super().status()
 
 
 class Stage:
@@ -37,7 +49,7 @@ class Stage:
         self.log = self.folder / "clients.log"
         self._of_the_dead = np.zeros((len(self.kinds), len(COLUMNS)), np.int64)
         flags = self.prepare()
-        self.driver = Driver(self.folder, *flags, prefix=self.driver_prefix, start=False)
+        self.driver = PatientDriver(self.folder, *flags, prefix=self.driver_prefix, start=False)
 
     def prepare(self):
         """Returns the driver's arguments."""

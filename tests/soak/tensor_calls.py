@@ -33,7 +33,7 @@ class Tensors(_OnTensors):
         with model.bind({"x": (size,)}) as call:
             x = call.inputs["x"] if way == "bound" else np.empty(size, np.int64)
             x = nnburst.empty(size, np.int64) if way == "shared" else x
-            for _ in self.a_while():
+            for _ in self.a_while(20 if self.transport == "grpc" else 500):
                 x[...] = number = self.unique()
                 count = self.chance.choice((2, 2, 2, 0, 900))
                 with self:
@@ -59,7 +59,7 @@ class Steps(_OnTensors):
         timeout = self.chance.choice((*LIMITS, 0.001)) if self.transport == "channel" else None
         total = 0
         stream.reset()
-        for _ in self.a_while():
+        for _ in self.a_while(20 if self.transport == "grpc" else 100):
             x = np.full((1, 3), self.chance.randrange(100), np.float32)  # The sum stays exact.
             with self:
                 found = stream.run(x, timeout=timeout)["y"]
@@ -81,7 +81,7 @@ class PublishedModel(_OnTensors):
         is_bound = self.chance.random() < 0.5
         with follower.bind(x.shape) as call:
             call.inputs["x"] = x
-            for _ in self.a_while():
+            for _ in self.a_while(20 if self.transport == "grpc" else 100):
                 at_least = self.progress.done
                 y = (call.run() or call.outputs if is_bound else follower.run(x))["y"]
                 self.tally.check({*y.ravel().tolist()}, {max(at_least, y.item(0))})

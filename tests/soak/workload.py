@@ -47,7 +47,7 @@ class Workload:
         time.sleep(self.pause)
 
     def a_while(self, at_least=5):
-        """By time, so that a round is about as long on a crowded machine."""
+        """On a crowded machine the time is soon up, and setting rounds up would be all the work."""
         end = time.monotonic() + self.seconds
         yield from range(at_least)
         while time.monotonic() < end:
