@@ -66,13 +66,14 @@ class StoredNames:
                 if record["format"] > FORMAT:
                     raise ValueError("a later release of nnburst has stored it")
                 version = read_version(record, find_device(record["device"]))
+                stored = StoredName(version, record["is_published"])
                 parents.add(os.path.dirname(record["files_in"]))
-            except (Error, OSError, ValueError, LookupError, TypeError) as error:
+            except Exception as error:  # No damage to one record may stop the daemon.
                 _log.error("%r cannot be brought back; publish it again: %r", name, str(error))
                 is_whole = False
                 continue
             if is_current(version):
-                self.remember(StoredName(version, record["is_published"]))
+                self.remember(stored)
             else:
                 _log.info("%r is as the driver's own settings say, since those have changed", name)
                 self.forget(name)

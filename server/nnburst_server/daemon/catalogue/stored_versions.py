@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
+from nnburst_shared.contract import limits
 from nnburst_shared.contract.elements import dtype_named
 from nnburst_shared.contract.types import PrepareOptions
 from nnburst_shared.objects.reads import FileRead, Reads
@@ -44,6 +45,9 @@ def write_version(version: Version, keep: Keep) -> Record:
 
 def read_version(record: Record, device: DeviceInfo) -> Version:
     given = record["options"]
+    replicas = record["object"]["replicas"] if record["object"] else 1
+    if type(record["name"]) is not str or not 1 <= replicas <= limits.REPLICAS:
+        raise ValueError("its record is damaged")
     # A NaN equals only itself.
     pad = tuple((name, value if value == value else math.nan) for name, value in given["pad"])
     options = PrepareOptions(**given | {"state": tuple(map(tuple, given["state"])), "pad": pad})
