@@ -24,8 +24,8 @@ def threads() -> int:
     """The least of `ulimit -u` and the limits of this process's cgroups. Workers share it."""
     found = [resource.getrlimit(resource.RLIMIT_NPROC)[0] % 2**64]  # RLIM_INFINITY is -1.
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
+        for line in filter(None, Path("/proc/self/cgroup").read_bytes().split(b"\n")):
+            _, controllers, group = os.fsdecode(line).split(":", 2)
             for level in Path(group), *Path(group).parents:
                 with suppress(OSError, ValueError):  # The file is missing, or says "max".
                     found.append(
