@@ -114,8 +114,9 @@ class _Message(dict[int, list[Any]]):
         return map(_Message, self.get(field << 3 | _BYTES, ()))
 
     def numbers(self, field: int) -> tuple[int, ...]:
-        """They may be packed or not."""
-        found = list(self.get(field << 3, ()))
+        """They may be packed or not. A mixture is refused, since its order is not kept."""
+        if (found := list(self.get(field << 3, ()))) and self.has_part(field):
+            raise IndexError
         for packed in self.get(field << 3 | _BYTES, ()):
             at = 0
             while at < len(packed):
@@ -136,7 +137,7 @@ def _argument(message: _Message) -> Argument | None:
 
 def _pool(message: _Message) -> Pool:
     memory, token = message.part(1), message.int32(2)
-    if token and message.has_part(1):
+    if 2 << 3 in message and message.has_part(1):
         raise InvalidArgumentError("a pool is either shared memory or a buffer's token, not both")
     return Pool(memory.blob(1).decode(), memory.int64(2), token)
 
