@@ -38,7 +38,7 @@ def find_interpreter(python: object, directory: str) -> str:
     if (
         not isinstance(python, str | os.PathLike)
         or not (given := os.fsdecode(python))
-        or "\0" in given
+        or re.search("[\0\ud800-\udc7f\udd00-\udfff]", given)  # No path can hold these.
     ):
         raise InvalidArgumentError(
             f"python is the path of a virtual environment or an interpreter, not {python!r:.200}"
