@@ -11,6 +11,8 @@ from nnburst_server.daemon.rpc.preparation import decode_options
 from nnburst_shared.contract.errors import GeneralFailureError
 from nnburst_shared.proto import hal_pb2 as pb
 
+from .checks import rewrite
+
 MESSAGE = pb.PrepareModelWithConfigRequest
 _folder = tempfile.TemporaryDirectory()
 _model, _data = (Path(_folder.name, name) for name in ("model", "data"))
@@ -44,8 +46,6 @@ def run(data):
 
 
 def read(content):
-    with _model.open("r+b" if _model.exists() else "wb") as file:  # Emptying it would flush it.
-        file.write(content)
-        file.truncate()
+    rewrite(_model, content)
     request = cache.read(_CACHE, "cpu").request
     hash(decode_options(request.model.options, request.config))

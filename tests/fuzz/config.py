@@ -14,6 +14,7 @@ VALUES = [
         '"²:²"',
         '"/proc/self/fd/0"',
     ),
+    *('"9T"', '"1e9"', '"-r a.txt"', "memory", "python", "requirements", "batched"),
     *("models", "path", "factory", "threads", "transport", "experimental_delegates", "a.b.c"),
 ]
 TEXT = """address = "unix:run/d.sock"
@@ -24,6 +25,8 @@ hang_timeout = 1e3
 idle_unload = inf
 feature_level = 8
 insecure = false
+memory = "4G"
+gpu-memory = 8_000_000_000
 state = { "out" = "in" }
 
 [models."größe"]
@@ -41,6 +44,19 @@ args = ["text", 1979-05-27, [1.5]]
 kwargs = { a = 1 }
 batched = ["update"]
 replicas = 2
+
+[models.module]
+factory = "a.b:c"
+device = "cuda:1"
+batched = { forward = ["ids", "mask"] }
+pad = { ids = 0, mask = 0.0 }
+cuda_graphs = true
+stateful = false
+concurrency = 4
+max_memory = "1.5 GiB"
+python = "~/venv"
+requirements = ["transformers<5"]
+call_timeout = 0.5
 """
 
 
