@@ -112,6 +112,8 @@ class Exchange:
     ) -> list[Any]:
         self._stand_ins, buffers = [], []
         for at, (pool, offset, size) in enumerate(messages.read_table(self.call, end, count)):
+            if offset + size > len(self._pools[pool].memory if pool >= 0 else self.call):
+                raise ValueError("a buffer lies outside its pool")
             if pool in (IN_MESSAGE, FLEETING):
                 buffers.append(
                     self._take_own(FLEETING if lends_own else pool, offset, size, copies_own)

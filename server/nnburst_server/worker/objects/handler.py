@@ -47,6 +47,8 @@ class ObjectRequest(Request):
         if self.uses_buffers or not self.checked.outputs:
             raise InvalidArgumentError("a call of an object needs its reply, and no driver buffer")
         call, pages, *pools = map(self._region, self.checked.inputs)
+        if len(call) < messages.BODY_AT:
+            raise InvalidArgumentError("a call of an object is shorter than its header")
         room, size = self._region(self.checked.outputs[0]), len(pages) * PAGE
         if fits := size <= len(room):
             self.in_place_result = self._describe([(len(pages), PAGE)], [size])
