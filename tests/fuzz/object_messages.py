@@ -48,7 +48,7 @@ def run(data):
 
 
 def read_and_answer(ways):
-    reader = exchange.Exchange(Counters(), _call, _reply, _pools)
+    reader = exchange.Exchange(counters := Counters(), _call, _reply, _pools)
     hash(key := reader.read_batch_key())
     assert BATCH.pack(*key) == _call[HEADER.size :][: BATCH.size]
     number, length, count, *_ = exchange.read_header(_call)
@@ -56,6 +56,8 @@ def read_and_answer(ways):
         _, buffers = reader.read_call(length, count, *ways)
     except Exception:  # The performer answers that the call cannot be read.
         buffers = []
+    # A count past 64 bits would break `status` for everybody.
+    assert counters.bytes_copied + counters.bytes_imported <= count * _SIZE
     for buffer in buffers:
         assert len(buffer) <= _SIZE, "it has memory that the caller did not send"
         np.frombuffer(buffer, np.uint8)[:] ^= 1
