@@ -75,6 +75,8 @@ def check(soak, calls, faults):
     soak.settle(1)
     soak.run(calls // 10, faults // 10, lambda fault: fault.spares_workers)
     first = {stage: leaks.under_load(stage) for stage in soak.stages}
+    if faults:  # Even the shortest run has one death of a daemon.
+        soak.faults.strike(lambda fault: fault.stage is soak.stages[0] and not fault.spares_daemon)
     soak.run(calls // 2, faults // 2, lambda fault: True)
     # Then the daemons live on, and at last the workers too, so that their leaks would add up.
     soak.run(calls // 5, faults // 4, lambda fault: fault.spares_daemon)

@@ -22,7 +22,7 @@ class _OnTensors(Workload):
 
 
 class Tensors(_OnTensors):
-    seconds = 0.2
+    seconds = 0.15
 
     def connect(self):
         return self.load(self.folder / "soak.onnx", threads=1)
@@ -50,8 +50,6 @@ class Tensors(_OnTensors):
 class Steps(_OnTensors):
     """Every step that answers counts once, and no other does, until the state is lost."""
 
-    seconds = 0.08
-
     def connect(self):
         return self.load(self.folder / "stream.onnx", state={"next_total": "total"}, max_batch=4)
 
@@ -69,8 +67,6 @@ class Steps(_OnTensors):
 
 class PublishedModel(_OnTensors):
     """Each answer is of one version, and of none before the latest change that has returned."""
-
-    seconds = 0.08
 
     def connect(self):
         self.progress = Progress(self.folder, MODEL)

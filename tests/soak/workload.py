@@ -18,7 +18,7 @@ class Workload:
 
     event = ""
     """What its EVENTS are, if it has any. A run without them fails."""
-    seconds = 0.04
+    seconds = 0.08
     """The length of a round. Quick kinds have longer ones, to keep the rate of calls high."""
     pause = 0.0
     """Seconds after each round. Costly kinds leave the cores to the others."""
