@@ -12,7 +12,7 @@ LANGUAGE = "language"
 
 
 class Generation(Workload):
-    pause = 1.0
+    pause = 1.5
 
     def connect(self):
         model = nnburst.language_model(
@@ -29,7 +29,7 @@ class Generation(Workload):
         return model
 
     def call(self, model):
-        on_threads(4, self.generate, model)
+        on_threads(3, self.generate, model)
 
     def generate(self, model):
         for _ in range(2):

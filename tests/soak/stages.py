@@ -96,6 +96,9 @@ class Language(Stage):
     models = (LANGUAGE,)
     # Its worker takes seconds to start.
     weights = {"client": 1, "daemon": 0.1, LANGUAGE: 0.4}  # noqa: RUF012
+    # On AMD's processors oneDNN keeps code for 1,024 shapes, whose 250 MB would look like a leak.
+    client_prefix = "env", "ONEDNN_PRIMITIVE_CACHE_CAPACITY=16", "LRU_CACHE_CAPACITY=16"
+    swing_mb = 8
 
     def begin(self):
         command = [sys.executable, "-m", "tests.soak.greedy_answers", self.folder]
