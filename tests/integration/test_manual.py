@@ -53,7 +53,7 @@ def each_of(pages):
 def provide(page, folder):
     """Puts the files that a page expects its reader to have into the folder."""
     text = code(page)
-    for module in "fastapi", "flask", "magika", "sentence_transformers", "torch":
+    for module in "fastapi", "flask", "sentence_transformers", "torch":
         need(module not in text or find_spec(module), module)
     for program in "curl", "jq":
         need(f"{program} " not in text or shutil.which(program), program)
