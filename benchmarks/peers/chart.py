@@ -1,4 +1,4 @@
-"""Draws the README's chart."""
+"""Draws the chart that compares nnburst with other tools."""
 
 import matplotlib as mpl
 from matplotlib.figure import Figure

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -197,7 +198,7 @@ def test_a_name_that_is_in_neither_directory_does_not_matter(share_in):
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
-def test_a_relative_path_in_a_call_is_the_callers(share_in, concurrency, folder):
+def test_a_relative_path_in_a_call_is_the_callers(share_in, concurrency, folder, monkeypatch):
     a, b = (share_in(name, concurrency=concurrency) for name in "ab")
     assert a.pid == b.pid
 
@@ -207,17 +208,23 @@ def test_a_relative_path_in_a_call_is_the_callers(share_in, concurrency, folder)
         except nnburst.InvalidArgumentError as error:
             assert concurrency > 1 and "pass an absolute path" in str(error)
 
-    for reader, name in (b, "b"), (a, "a"), (b, "b"):
+    for reader, name in (b, "b"), (a, "a"), (b, "b"), (a, "b"), (b, "a"):
+        monkeypatch.chdir(folder / name)
         check(partial(reader.read, ["text"]), [name])
         check(lambda reader=reader: list(reader.read_lazily("text")), [0, name])
         check(lambda reader=reader: asyncio.run(reader.read_later("text")), name)
-    assert b.read([folder / "a/text"]) == a.read(["text"]) == ["a"]
+    assert b.read([folder / "b/text"]) == ["b"]
 
 
-def test_paths_of_two_directories_never_share_a_batch(share_in, gate):
+def test_paths_of_two_directories_never_share_a_batch(share_in, gate, folder):
     a, b = (share_in(name, batched=["read"]) for name in "ab")
-    a.read(["text"]), b.read(["text"])
-    calls = [partial(reader.read, ["text"]) for reader in (a, b, a, b)]
+
+    def read_in(name, reader):
+        os.chdir(folder / name)
+        return reader.read(["text"])
+
+    read_in("a", a), read_in("b", b)
+    calls = [partial(read_in, *caller) for caller in [("a", a), ("b", b)] * 2]
     assert queued(a, gate, calls, also_of=[b]) == [["a"], ["b"]] * 2
     assert a.batches == [1, 1, 2, 2]
 
@@ -225,8 +232,14 @@ def test_paths_of_two_directories_never_share_a_batch(share_in, gate):
 def test_the_first_callers_directory_may_go(share_in, folder):
     a, b = (share_in(name, stateful=False) for name in "ab")
     worker = psutil.Process(b.pid)
-    (folder / "a").rename(folder / "gone")
+    os.chdir(folder / "a")
+    assert a.read(["text"]) == ["a"]
+    shutil.rmtree(folder / "a")
+    with pytest.raises(FileNotFoundError):
+        a.read(["text"])
+    os.chdir(folder / "b")
     worker.kill()
     assert b.read(["text"]) == ["b"]
+    os.chdir(folder)
     with pytest.raises(FileNotFoundError):
         a.read(["text"])

@@ -74,7 +74,7 @@ class BatchedMethod:
         is_numeric = all(map(_holds_numbers, leaves)) and all(
             type(value) in _NUMBERS for _, value in (*others, *folding.others)
         )
-        directory = "" if is_numeric else self._shared.directory
+        directory = "" if is_numeric else self._shared.directory()
         of_others = pickler.digest((method, current_modes(), others, directory))
         of_rows = pickler.digest((nodes, layouts))
         self._picklers.append(pickler)
@@ -83,7 +83,7 @@ class BatchedMethod:
         is_copied = not (of_others[1] or of_rows[1]) and all(map(_is_dense, leaves))
         state = ONLY_COPIED if is_copied else MAY_BE_KEPT
         key = BatchKey(rows, self._number, state, lengths, of_others[0], of_rows[0])
-        folded = places, nodes, leaves, folding.pad_names, args
+        folded = places, nodes, leaves, folding.pad_names, args, directory
         return (CALL_ON_ROWS, None, method, folded, kwargs), key
 
 

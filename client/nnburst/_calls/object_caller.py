@@ -46,7 +46,7 @@ class ObjectCaller:
         except IndexError:
             workspace = lender.lend(deadline)
         try:
-            call = [target, name, args, kwargs, dropped or None, modes, self._directory]
+            call = [target, name, args, kwargs, dropped or None, modes, self._directory()]
             workspace.run(placed := workspace.write(kind, call, batch), deadline)
             if dropped:
                 self._forget(dropped)
@@ -70,7 +70,7 @@ class ObjectCaller:
         workspace, turn = await self._lender.lend_async(deadline, limiter)
         try:
             dropped = tuple(self._dropped)
-            call = [target, name, args, kwargs, dropped, modes, self._directory]
+            call = [target, name, args, kwargs, dropped, modes, self._directory()]
             placed = workspace.write(kind, call, batch)
             await PendingCall(workspace, placed, deadline).wait_on_loop()
             self._forget(dropped)

@@ -1,6 +1,5 @@
 """A shared object that is built again when its worker or its daemon dies."""
 
-import io
 import os
 import zlib
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,6 @@ from nnburst_shared.objects.status_page import (
     REPLACED_UP_TO,
     StatusPage,
 )
-from nnburst_shared.objects.surroundings import Surroundings
 from nnburst_shared.system.gpu_sharing import Retrying
 
 from .. import hal
@@ -59,13 +57,16 @@ class ResilientObject(ResilientPreparedModel):
         """Its number among the followers of a name."""
         self._is_stateful = False
         self._earlier_call_timeout: float | None = None
-        self.directory = ""
-        """Where its calls run. An object with a name stays in its own."""
-        if (
-            isinstance(source := spec.source, hal.PythonObject)
-            and "the factory" not in source.terms
-        ):
-            self.directory = Surroundings.read(io.BytesIO(source.content)).directory
+        self._stays = not isinstance(source := spec.source, hal.PythonObject) or (
+            "the factory" in source.terms
+        )
+
+    def directory(self) -> str:
+        """Where a call runs: the caller's, or "" for an object with a name, which has its own."""
+        try:
+            return "" if self._stays else os.getcwd()
+        except OSError:
+            return os.devnull  # The directory is deleted, and nobody can enter this one either.
 
     @property
     def changed_page(self) -> str:

@@ -36,7 +36,8 @@ for the object. `dropped` has the numbers of the references that the caller has 
 negated numbers of calls that it has given up.
 
 The `args` of a CALL_ON_ROWS are the positions or keywords of the arguments that have rows, their
-outlines, their leaves, each leaf's name in `pad`, and the real `args`. None stands for the rows.
+outlines, their leaves, each leaf's name in `pad`, the real `args`, in which None stands for the
+rows, and the directory that the `BatchKey` counts, if any.
 """
 VALUE, METHOD, ENDED, RAISED, FAILED = range(5)
 """A reply's kinds.

@@ -105,7 +105,7 @@ def _make(node: Outline, leaves: list[Any], is_own: bool) -> Any:
 
 def unfold_call(call: list[Any], leaves: Sequence[Any] = ()) -> None:
     """Makes a CALL of a CALL_ON_ROWS. `leaves` are the caller's own, and replace the call's."""
-    places, outlines, given, _, args = call[2]
+    places, outlines, given, _, args, _ = call[2]
     values = unfold((_TUPLE, None, *outlines), leaves or given, is_own=bool(leaves))
     args, kwargs = list(args), dict(call[3])
     for place, value in zip(places, values, strict=True):

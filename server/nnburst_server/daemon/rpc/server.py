@@ -230,6 +230,8 @@ def _with_hal_errors(method: Method, reply_type: Any) -> Method:
         except Exception as exception:
             if not isinstance(exception, Error):
                 _log.exception("%s failed", method.__name__)
+            if reply_type is pb.DriverStatus:  # It has no field for an error.
+                raise
             # In a variable, the error would make a cycle with this frame, and keep its burst open.
             if reply_type is pb.ExecutionReply:
                 return wire.encode_failure(errors.from_exception(exception))

@@ -219,7 +219,7 @@ def _is_read_in_place(call: RowCall, exchange: Exchange) -> bool:
         return False
     message = np.frombuffer(exchange.call, np.uint8)
     # The object gets the same other arguments in every batch, so it must be unable to change them.
-    _, _, (_, outlines, _, _, args), kwargs, *_ = call.fields
+    _, _, (_, outlines, _, _, args, _), kwargs, *_ = call.fields
     is_fixed = _is_immutable((*outlines, *args, *kwargs.values()))
     return is_fixed and all(np.may_share_memory(leaf, message) for leaf in call.leaves)
 

@@ -40,8 +40,9 @@ class RowCall:
 
     def __init__(self, fields: list[Any]) -> None:
         self.fields = fields
-        _, self.name, args, _, self.dropped, self.modes, self.directory = fields[:7]
-        _, _, self.leaves, self.pad_names, _ = args
+        _, self.name, args, _, self.dropped, self.modes, directory = fields[:7]
+        _, _, self.leaves, self.pad_names, _, of_batch = args
+        self.directory = of_batch or directory  # The caller may have moved between the two.
 
     @classmethod
     def read(cls, exchange: Exchange, copies_shared: bool = False) -> "RowCall":
