@@ -10,8 +10,8 @@ from nnburst_server.worker.scheduling.thread_trial import ThreadTrial
 from nnburst_shared.channel.mailbox import RUN, RUN_ALONE
 
 PLAIN, BATCHING = (
-    Stub(number=0, batch_rows=1, batches_at_once=0),
-    Stub(number=1, batch_rows=4, batches_at_once=1),
+    Stub(number=0, batch_rows=1, batches_at_once=0, shares_device=False),
+    Stub(number=1, batch_rows=4, batches_at_once=1, shares_device=False),
 )
 
 
@@ -44,6 +44,14 @@ def test_a_batch_takes_what_fits_and_a_full_model_holds_up_no_other():
     )
     assert rules.next_batch([first, wide, unlike, fits], [], False) == [first, fits]
     assert rules.next_batch([wide, other := call(client=9)], [[first]], False) == [other]
+
+
+def test_a_busy_device_waits_for_as_many_calls_as_it_runs():
+    on_gpu = Stub(number=2, batch_rows=8, batches_at_once=2, shares_device=True)
+    a, b, c, d = (call(on_gpu, client=n, kind="a", rows=1) for n in range(4))
+    assert not rules.next_batch([c], [[a, b]], False)
+    assert rules.next_batch([c, d], [[a, b]], False) == [c, d]
+    assert rules.next_batch([c], [], False) == [c]
 
 
 def test_threads_are_shared_between_runs():
