@@ -27,6 +27,7 @@ def native_environment():
         "loan",
         "loop",
         "queues",
+        "repeats",
         "request",
         "stack",
         "state",
