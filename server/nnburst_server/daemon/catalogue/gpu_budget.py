@@ -26,7 +26,7 @@ from ..supervision.gpu_links import GpuLink, GpuLinks
 from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from .gpu_holders import GpuSurvey, Sleeper, Victim
-from .gpu_room import Need, Plan, describe_refusal, plan_room
+from .gpu_room import Need, Plan, describe_refusal, fits_alone, plan_room
 from .loaded_model import Eviction, LoadedModel
 
 _LOOK_SECONDS = 0.005
@@ -34,6 +34,8 @@ _LOOK_SECONDS = 0.005
 _GRANT_SECONDS = 2.0
 _ENDING_SECONDS = 5.0
 _CLEARING_SECONDS = 10.0
+# A survey takes time, and can miss memory that is changing hands. So a lack must last this long.
+_LACKING_SECONDS = 1.0
 _LACK = re.compile(
     r"out.of.memory|RESOURCE_EXHAUSTED|failed to allocate memory|ALLOC(ATION)?_FAIL", re.IGNORECASE
 )
@@ -139,6 +141,8 @@ class GpuBudget:
             is_reserved |= not (plan.is_slow or plan.is_refused)
         if not asking:
             victims.update(self._unasked_victims(survey))
+        if any(w.pid and w.pid not in survey.leaving for w in self._workers.ending()):
+            return  # Its memory counted as neither a model's nor an ending worker's. Look again.
         self._send_away(victims, sleepers)
         self._is_busy = bool(asking or victims)
 
@@ -150,12 +154,14 @@ class GpuBudget:
             need = Need(size, is_new, self._is_still_lacking(survey, uuid, asker))
             plan = plan_room(gpu := survey.gpu(uuid), need, finders[0], finders[1], monotonic())
             if plan.is_refused and row.purpose != TO_START:
-                movable = sum(holder.resident.size for find in finders for holder in find())
-                asker.answer(
-                    REFUSED, describe_refusal(gpu, size, survey.own_bytes(asker, uuid), movable)
-                )
+                own, now = survey.own_bytes(asker, uuid), monotonic()
+                asker.lacking_since = min(asker.lacking_since, now)
+                if not fits_alone(gpu, own + size) or now - asker.lacking_since > _LACKING_SECONDS:
+                    movable = sum(holder.resident.size for find in finders for holder in find())
+                    asker.answer(REFUSED, describe_refusal(gpu, size, own, movable))
                 return plan
             if not (plan.is_met or plan.is_refused):
+                asker.lacking_since = math.inf
                 return plan
         return Plan(is_met=True)
 

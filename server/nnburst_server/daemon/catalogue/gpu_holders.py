@@ -41,6 +41,7 @@ class Sleeper:
         self.link, self.worker, self.row = link, worker, row
         self.can_sleep = bool(number or worker.is_for_object)
         self.granted_at = self.started_at = -math.inf
+        self.lacking_since = math.inf
         self.holders_at_failure: int | None = None
         self._told_at = self._slow_until = -math.inf
 
@@ -75,6 +76,7 @@ class Sleeper:
 
     def answer(self, verdict: int, refusal: str = "") -> None:
         self.granted_at, self.holders_at_failure = monotonic(), None
+        self.lacking_since = math.inf
         if self.row.purpose == TO_START:
             self.started_at = self.granted_at
         self.row.refusal = refusal.encode()
@@ -96,7 +98,7 @@ class GpuSurvey:
         host_can_hold: Callable[[int, WorkerProcess], bool],
     ) -> None:
         """`leaving` has the ids of workers that have ended lately, or are about to."""
-        self._sleepers, self._models, self._leaving = sleepers, models, set(leaving)
+        self._sleepers, self._models, self.leaving = sleepers, models, set(leaving)
         self._limit, self._host_can_hold = limit, host_can_hold
         self._now = monotonic()
         # First, so that what falls asleep meanwhile counts twice, and not as free twice.
@@ -111,7 +113,7 @@ class GpuSurvey:
     @cached_property
     def _in_full(self) -> dict[bytes, Counter[int]]:
         """What each of the driver's workers has on each GPU."""
-        ours = {m.worker.pid for m in self._models if m.worker} | self._leaving
+        ours = {m.worker.pid for m in self._models if m.worker} | self.leaving
         found: dict[bytes, Counter[int]] = defaultdict(Counter)
         for uuid, use in read_gpus().items():
             found[uuid].update({pid: size for pid, size in use.by_process.items() if pid in ours})
@@ -128,7 +130,7 @@ class GpuSurvey:
         starting = sum(
             self._now - s.started_at < _CONTEXT_SECONDS and not s.sizes.total() and uuid in s.sizes
             for s in self._sleepers
-            if not s.row.request
+            if not (s.row.request or s.worker.is_ending)  # A destructor leaves no tensors either.
         )
         coming = sum(self.wanted_by(sleeper)[uuid] for sleeper in self._granted)
         coming += starting and starting * self._context_bytes(uuid)
@@ -173,7 +175,7 @@ class GpuSurvey:
         files_that_sleep = (m for m in self._models if m.counters.can_sleep and not m.object_source)
         others = set(self._models) - set(files_that_sleep)
         found += self._unloadable((m for m in others if m.worker not in sleeping), uuid, asker)
-        ending = sum(self._in_full[uuid][pid] for pid in self._leaving)
+        ending = sum(self._in_full[uuid][pid] for pid in self.leaving)
         return found + [Holder(Resident(None, ending, -math.inf, 0.0))] * bool(ending)
 
     def last_resorts(self, uuid: bytes, asker: Sleeper | None) -> list[Holder[Victim]]:
@@ -204,7 +206,7 @@ class GpuSurvey:
 
     def _may_sleep(self, sleeper: Sleeper, asker: Sleeper | None) -> bool:
         row = sleeper.row
-        if sleeper is asker or not sleeper.can_sleep or sleeper.worker.pid in self._leaving:
+        if sleeper is asker or not sleeper.can_sleep or sleeper.worker.pid in self.leaving:
             return False
         if row.state == FALLING_ASLEEP:
             return True
@@ -223,7 +225,7 @@ class GpuSurvey:
             if not (replica := model.replica) or not (size := self.model_bytes(model, uuid)):
                 continue
             is_asking = asker and asker.worker is replica.worker and model.object_source
-            if is_asking or replica.worker.pid in self._leaving:
+            if is_asking or replica.worker.pid in self.leaving:
                 continue
             if not model.eviction:
                 if not model.must_stay:

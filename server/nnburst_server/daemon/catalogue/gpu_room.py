@@ -74,6 +74,10 @@ def plan_room(
     return Plan(victims=_choose(quick, best, now)) if quick else Plan(is_met=True)
 
 
+def fits_alone(gpu: Gpu, size: int) -> bool:
+    return size <= min(gpu.total, gpu.limit)
+
+
 def describe_refusal(gpu: Gpu, size: int, own: int, movable: int) -> str:
     """`own` is what it has on the GPU, with its context. `size` is what it wants besides."""
     needs = f"it needs at least {megabytes(own + size)} of GPU memory"

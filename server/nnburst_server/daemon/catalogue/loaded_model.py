@@ -469,8 +469,8 @@ class LoadedModel:
             else:
                 self._log.info("%r has been idle for %g s, and is unloaded", self.name, limit)
             self.life.move(UNLOAD)
-            self.past_counters, self.replica, self.worker = self.counters, None, None
             worker.is_ending |= self._workers.models_in(worker) == 1
+            self.past_counters, self.replica, self.worker = self.counters, None, None
             if eviction and eviction.is_for_a_new_worker:
                 self.size = 0
                 self.note_use()
