@@ -60,6 +60,7 @@ def test_a_model_and_a_bound_call_say_which_version_answered(publish, update, lo
     assert model.version == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{}, {"max_batch": 8}])
 def test_no_call_fails_or_mixes_under_changes_and_kills(
     start_driver, publish, update, load, name, keywords
@@ -167,8 +168,8 @@ def test_a_version_outlives_its_files(
         file.write_bytes(b"overwritten in place")
     for number in 1, 2, 3:
         if number == 2:
-            shutil.rmtree(temporary)
-            temporary.mkdir()
+            shutil.rmtree(temporary, ignore_errors=True)  # The daemon may be removing a version.
+            temporary.mkdir(exist_ok=True)
         kill(own.worker(name))
         assert answer(model) == answer(load(name, own)) == number
         for weight, values in models.layer_weights(number + 1).items():
