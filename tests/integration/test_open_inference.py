@@ -1,5 +1,6 @@
 """The Open Inference Protocol, with NVIDIA's unmodified client, in one process with nnburst."""
 
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -137,6 +138,22 @@ def test_system_shared_memory(client, served):
     client.unregister_system_shared_memory("both")
     eventually(lambda: memory.name not in mapped_pools(served.worker("relu")))
     with pytest.raises(InferenceServerException, match="no shared memory region"):
+        client.infer("relu", [x])
+
+
+def test_a_region_goes_with_its_segment(client, served, cleanup):
+    segment = Path(f"/dev/shm/region-{os.getpid()}")
+    cleanup.callback(segment.unlink, missing_ok=True)
+    (x := triton.InferInput("x", [6], "FP32")).set_shared_memory("left", 24)
+    for values in X, -X:  # A client dies, and its successor uses the same names.
+        segment.write_bytes(values.tobytes())
+        client.register_system_shared_memory("left", segment.name, 24)
+        np.testing.assert_array_equal(client.infer("relu", [x]).as_numpy("y"), values.clip(0))
+        assert segment.name in mapped_pools(served.worker("relu"))
+        segment.unlink()
+    eventually(lambda: segment.name not in mapped_pools(served.worker("relu")))
+    assert "left" not in client.get_system_shared_memory_status().regions
+    with pytest.raises(InferenceServerException, match="its segment is deleted"):
         client.infer("relu", [x])
 
 

@@ -163,6 +163,7 @@ class InferenceRunner:
 
     def tidy(self) -> None:
         """Lets go of unregistered regions, and of workspaces and sequences that lie unused."""
+        self.regions.forget_deleted()
         registered = {region.token for region in self.regions.all().values()}
         oldest = monotonic() - IDLE_SECONDS
         for (name, share), workspaces in self._workspaces.copy().items():
