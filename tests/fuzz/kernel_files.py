@@ -8,7 +8,6 @@ import os
 import struct
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 from nnburst_server.contexts import host_facts
 from nnburst_server.daemon.supervision import hangs, process_memory
@@ -60,10 +59,5 @@ def run(data):
     process_memory._cgroup_files.cache_clear()
     room = limit - used + cache - min(limit // 10, 1 << 30) if 0 < limit < 1 << 40 else math.inf
     assert process_memory.free_bytes(root) == min(room, (1 << 39) - (1 << 30))
-    with patch.object(capacity, "Path", lambda path: _within(root, path)):
-        assert capacity.threads() <= (pids or math.inf)
+    assert capacity.threads(root) <= (pids or math.inf)
     assert hangs._read_ticks(root / "proc/1") == used + cache
-
-
-def _within(root, path):
-    return Path(f"{root}{path}" if path.startswith(("/proc/", "/sys/")) else path)

@@ -23,7 +23,7 @@ from nnburst_shared.objects.messages import (
 )
 
 _SIZE, _GUARD = 4 * PAGE, b"\xa5" * PAGE
-exchange.loads = lambda pickled, buffers: [bytes(pickled), buffers or []]
+exchange.loads = lambda pickled, buffers: [bytes(pickled), buffers or [], None]
 exchange._WORTH_BORROWING_BYTES = 256  # So that a small buffer is read as a large one.
 _mappings = [mmap.mmap(-1, _SIZE + 2 * PAGE) for _ in range(4)]
 _call, _reply, *_pools = (memoryview(mapping)[PAGE:-PAGE] for mapping in _mappings)
@@ -53,7 +53,7 @@ def read_and_answer(ways):
     assert BATCH.pack(*key) == _call[HEADER.size :][: BATCH.size]
     number, length, count, *_ = exchange.read_header(_call)
     try:
-        _, buffers = reader.read_call(length, count, *ways)
+        _, buffers, _ = reader.read_call(length, count, *ways)
     except Exception:  # The performer answers that the call cannot be read.
         buffers = []
     # A count past 64 bits would break `status` for everybody.
@@ -72,7 +72,7 @@ def check_round_trip(data, ways):
     places = [(kinds[len(content) % 5], 2000 * at) for at, content in enumerate(contents)]
     write_call(pickled, contents, places)
     reader = exchange.Exchange(Counters(), _call, _reply, _pools)
-    found, buffers = reader.read_call(*exchange.read_header(_call)[1:3], *ways)
+    found, buffers, _ = reader.read_call(*exchange.read_header(_call)[1:3], *ways)
     assert [found, *map(bytes, buffers)] == [pickled, *contents]
 
     reader.write_reply(7, (messages.VALUE, pickled, list(map(PickleBuffer, contents)), None))

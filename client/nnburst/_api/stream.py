@@ -77,14 +77,12 @@ class Stream:
     def _resume(self, method: str, *args: Any) -> Any:
         if not self._drop.is_pending:
             raise StopIteration
-        token = destination.set(self._kind_sent)
         try:
-            reply = self._caller.call(self._operation(method, args), self._handle.deadline())
+            with receiving(self._kind_sent):
+                reply = self._caller.call(self._operation(method, args), self._handle.deadline())
         except BaseException:
             self._drop()  # An item may have been lost, so the stream cannot go on.
             raise
-        finally:
-            destination.reset(token)
         return reply[1] if reply[0] == VALUE else self._item(reply, StopIteration)
 
     async def _resume_async(self, method: str, *args: Any) -> Any:

@@ -100,6 +100,7 @@ class MessageWorkspace(Workspace):
         """The workspace must be IDLE."""
         if (kind_sent := destination.get()) or self._pickler.room:
             self._offer_room(call, kind_sent)
+        call.append(self._pickler.room)
         try:
             if batch.state == ONLY_COPIED:  # So that the worker can tell a repeated call at once.
                 self._pickler.apart = call[2][2]
@@ -188,7 +189,6 @@ class MessageWorkspace(Workspace):
         self._pickler.room, (kind, _, gpu) = None, kind_sent.partition(":")
         if kind == "cuda" and self._shared.gpu_sharing.may_try:
             self._pickler.room = self._rooms.room_for(call[2:4], int(gpu))
-            call.append(self._pickler.room)
 
     def _check_repeatable(self, error: retry.Interruption) -> None:
         """A call that is not pure has marked the page before it began."""

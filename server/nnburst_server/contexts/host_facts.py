@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from nnburst_shared.system.cgroups import cgroup_folders
+
 # By their names in /proc/cpuinfo.
 _INSTRUCTION_SETS = {
     **{name: name for name in ("sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "amx_tile")},
@@ -28,19 +30,6 @@ def instruction_sets(root: Path = Path("/")) -> frozenset[str]:
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores in the affinity mask, or fewer if a cgroup's quota, rounded up, is less."""
     return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
-
-
-def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
-    """Of this process's cgroup and each above it, in either version of cgroups."""
-    folders, memberships = [], []
-    with suppress(OSError):
-        memberships = (root / "proc/self/cgroup").read_bytes().split(b"\n")
-    for membership in filter(None, memberships):
-        _, controllers, group = os.fsdecode(membership).split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            levels = (own := Path(group.lstrip("/"))), *own.parents
-            folders += [root / "sys/fs/cgroup" / controllers / level for level in levels]
-    return folders
 
 
 def _quotas(root: Path) -> list[float]:

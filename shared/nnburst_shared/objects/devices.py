@@ -1,8 +1,6 @@
 """What `device` means for an object: where its arguments go, and as what its results come back."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -67,10 +65,15 @@ def kind_sent(arguments: object) -> str:
     return max(kinds, key=lambda kind: (kind.startswith("cuda"), kind == "cpu", kind == AS_ARRAYS))
 
 
-@contextmanager
-def receiving(kind: str) -> Iterator[None]:
-    token = destination.set(kind)
-    try:
-        yield
-    finally:
-        destination.reset(token)
+class receiving:
+    """Within it, results come back as that `destination`. A class is quicker than a generator."""
+
+    __slots__ = ("_token",)
+
+    def __init__(self, kind: str) -> None:
+        self._token = destination.set(kind)
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        destination.reset(self._token)

@@ -29,11 +29,11 @@ INTERFACE = Interface(
 )
 
 CALL, GET, SET, DELETE, NAMES, COPY, RESUME, NOTHING, CALL_ON_ROWS = range(9)
-"""A call's kinds. Its pickle is a list: [target, name, args, kwargs, dropped, modes, directory].
+"""A call's kinds. Its pickle is [target, name, args, kwargs, dropped, modes, directory, room].
 
-A caller that offers a `GpuRoom` adds that. The target is a part's or a stream's `Address`, or None
-for the object. `dropped` has the numbers of the references that the caller has let go of, and the
-negated numbers of calls that it has given up.
+The target is a part's or a stream's `Address`, or None for the object. `dropped` has the numbers of
+the references that the caller has let go of, and the negated numbers of calls that it has given up.
+`room` is the `GpuRoom` that it offers, or None.
 
 The `args` of a CALL_ON_ROWS are the positions or keywords of the arguments that have rows, their
 outlines, their leaves, each leaf's name in `pad`, the real `args`, in which None stands for the

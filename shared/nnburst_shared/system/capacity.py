@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..contract.errors import ResourceExhaustedError
 from . import mapping
+from .cgroups import cgroup_folders
 
 FOR_NEWCOMERS = 0.75
 FOR_CLIENTS = 0.875
@@ -20,17 +21,12 @@ def descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def threads() -> int:
+def threads(root: Path = Path("/")) -> int:
     """The least of `ulimit -u` and the limits of this process's cgroups. Workers share it."""
     found = [resource.getrlimit(resource.RLIMIT_NPROC)[0] % 2**64]  # RLIM_INFINITY is -1.
-    with suppress(OSError):
-        for line in filter(None, Path("/proc/self/cgroup").read_bytes().split(b"\n")):
-            _, controllers, group = os.fsdecode(line).split(":", 2)
-            for level in Path(group), *Path(group).parents:
-                with suppress(OSError, ValueError):  # The file is missing, or says "max".
-                    found.append(
-                        int(Path(f"/sys/fs/cgroup/{controllers}{level}/pids.max").read_bytes())
-                    )
+    for folder in cgroup_folders("pids", root):
+        with suppress(OSError, ValueError):  # The file is missing, or says "max".
+            found.append(int((folder / "pids.max").read_bytes()))
     return min(found)
 
 

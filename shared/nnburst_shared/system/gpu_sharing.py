@@ -17,6 +17,7 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from ..contract.elements import round_up
 from ..contract.errors import DeviceUnavailableError
 from .finalizers import Finalizer
 
@@ -112,7 +113,7 @@ def open_memory(handle: bytes, uuid: bytes, gpu: int) -> GpuMemory:
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def _release(gpu: int, function: str, address: int) -> None:

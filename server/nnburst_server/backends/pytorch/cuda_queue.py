@@ -14,15 +14,13 @@ from .arrays import as_array, as_tensor, numpy_dtype
 from .cuda_native import NativeQueue, can_launch
 from .exported import Exported
 from .graph_cache import GraphCache
+from .pinning import LARGEST_PINNED_RESULT_BYTES, SMALL_PART_BYTES
 from .residence import Residence
 
 _MOST_GRAPHS = 64
-# Below this, stacking on the host is quicker than a transfer for each part.
-_SMALL_PART_BYTES = 32 << 10
 # A copy from memory that is not pinned blocks, and must not keep the GIL for long.
 _LARGE_PART_BYTES = 8 << 20
 _SMALL_RESULT_BYTES = 256 << 10
-_LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float32, torch.int64)}
 
 
@@ -88,7 +86,7 @@ def _is_small(result: torch.Tensor) -> bool:
 
 
 def _download(result: torch.Tensor) -> Array:
-    is_pinned = result.nbytes <= _LARGEST_PINNED_RESULT_BYTES
+    is_pinned = result.nbytes <= LARGEST_PINNED_RESULT_BYTES
     copy = torch.empty(result.shape, dtype=result.dtype, pin_memory=is_pinned)
     # After a copy that does not block, freeing the memory would record an event on this queue.
     # By then the queue may be capturing for another call.
@@ -103,7 +101,7 @@ def _queue_rows(whole: torch.Tensor, stack: Stack, handle: int) -> bool:
     target, row_bytes = first, whole.nbytes // max(1, whole.shape[0])
     for part in stack.parts:
         is_plain = isinstance(part, np.ndarray) and part.flags.c_contiguous
-        if not (is_plain and _SMALL_PART_BYTES <= part.nbytes <= _LARGE_PART_BYTES):
+        if not (is_plain and SMALL_PART_BYTES <= part.nbytes <= _LARGE_PART_BYTES):
             return False
         if part.shape[1:] != whole.shape[1:] or copy(target, part.ctypes.data, part.nbytes, handle):
             return False
@@ -117,7 +115,7 @@ def _fill(whole: torch.Tensor, stack: Stack) -> None:
     if axis is None:
         whole.copy_(_tensor(parts[0]), non_blocking=True)
         return
-    is_small = parts[0].nbytes < _SMALL_PART_BYTES and not any(map(torch.is_tensor, parts))
+    is_small = parts[0].nbytes < SMALL_PART_BYTES and not any(map(torch.is_tensor, parts))
     if stack.padded_extents or is_small:
         whole.copy_(as_tensor(stack.to_array()), non_blocking=True)
         return

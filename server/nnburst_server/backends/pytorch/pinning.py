@@ -13,6 +13,9 @@ import torch
 
 from nnburst_shared.contract.types import Array
 
+# Below this, joining a batch on the host is quicker than a transfer for each part.
+SMALL_PART_BYTES = 32 << 10
+LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _PORTABLE = 1
 # An update binds every request anew, and pinning each pool again would take longer than the rest.
 _LINGER_SECONDS = 0.5

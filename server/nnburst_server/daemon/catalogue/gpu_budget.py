@@ -76,8 +76,7 @@ class GpuBudget:
             self._ended_at = {
                 p: at for p, at in self._ended_at.items() if now - at < _ENDING_SECONDS
             }
-            ending = (pid for pid, w in workers.items() if w.is_ending and not w.exited.is_set())
-            self._ended_at |= dict.fromkeys(ending, now)
+            self._ended_at |= {worker.pid: now for worker in self._workers.ending() if worker.pid}
             given = self._all_sleepers(), self._models(), self._ended_at, self.limit
         return GpuSurvey(*given, self._host_can_hold)
 

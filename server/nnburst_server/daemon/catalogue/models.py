@@ -26,6 +26,7 @@ from .budget import MemoryBudget
 from .gpu_budget import GpuBudget
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
+from .model_loader import ModelLoader
 from .model_states import FAILED, LOADING, READY, RETIRE, UNLOADED
 from .object_sources import ObjectSource
 from .object_states import ObjectStates
@@ -148,16 +149,16 @@ class Catalogue:
             if key not in self.loaded:
                 if len(self.loaded) >= limits.MODELS:
                     raise past_limit("loaded models", len(self.loaded) + 1, limits.MODELS)
-                self.loaded[key] = LoadedModel(
-                    key,
-                    source,
+                ModelLoader(
+                    new := LoadedModel(key, source, self.changed),
                     self._workers,
                     self.changed,
                     lambda: self.idle_limit,
                     self.budget,
                     self.gpu_budget,
                     predecessor,
-                )
+                ).start()
+                self.loaded[key] = new
             if (model := self.loaded[key]) is not hold.model:
                 self.release(hold)
             hold.model = model

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 
 from nnburst_shared.contract import limits
@@ -23,7 +24,7 @@ from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
 from ...statistics.counters import Counters
-from . import object_updates, updates_in_place
+from . import object_updates
 from .departures import Departure
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
@@ -34,6 +35,7 @@ from .patience import Patience
 from .snapshots import snapshot
 from .sources import Source
 from .stored_names import StoredName, StoredNames
+from .updates_in_place import change_in_place
 from .versions import ModelSpec, Overlay, Version
 
 # A worker may die for another reason than the new version, such as another model in it.
@@ -148,7 +150,9 @@ class Names:
             source = make(spec := old.replicas[0])
             new = ModelSpec(spec.key._replace(digest=source.identify().digest), source)
             version = replace(old, replicas=[new], origin=None, number=old.number + 1)
-            if not self._change_in_place(version, changed, patience):
+            entry, holds = self.entries[name], partial(self._all_holds, name)
+            switch = partial(setattr, entry, "version", version)
+            if not change_in_place(self._models, holds, version, changed, patience, switch):
                 self._change(version, patience, is_update=True)
             self._store(name)
             return version.number
@@ -169,7 +173,7 @@ class Names:
             if entry := self.entries.get(name):
                 with models.changed:
                     entry.version = replace(old, number=number)
-                    for hold in (*entry.holds, *self._followers(name)):
+                    for hold in self._all_holds(name):
                         hold.version = number
                 self._store(name)
             del on_record
@@ -248,38 +252,6 @@ class Names:
             for hold in prepared.values():
                 self._models.release(hold)
         departure.await_switch()
-
-    def _change_in_place(
-        self, version: Version, changed: Collection[str], patience: Patience
-    ) -> bool:
-        """Returns False, having changed nothing, if the version needs models of its own."""
-        name, models, (key, source) = version.name, self._models, version.replicas[0]
-        entry, stored = self.entries[name], source.identify().weights
-        with models.changed:
-            replicas = updates_in_place.own_replicas([*entry.holds, *self._followers(name)])
-        if not (stored and replicas):
-            return False
-        weights = stored._replace(weights={weight: stored.weights[weight] for weight in changed})
-        numbers, has_switched = {replica.number for replica in replicas}, False
-        try:
-            if not updates_in_place.stage(replicas, weights, name, entry.version.number, patience):
-                return False
-            with models.changed:
-                holds = [*entry.holds, *self._followers(name)]
-                if {r.number for r in updates_in_place.own_replicas(holds)} != numbers:
-                    return False
-                patience.check(name)
-                patience.settle(name, version.number)
-                for replica in replicas:
-                    models.change_content(replica.model, key.digest, source)
-                for hold in holds:
-                    hold.version = version.number
-                entry.version, has_switched = version, True
-        finally:
-            if not has_switched:
-                updates_in_place.discard(replicas)
-        updates_in_place.swap(replicas, version.number)
-        return True
 
     def _await_workers(self, name: str, patience: Patience) -> None:
         """A switch cannot be undone, and ends only once the followers' workers have obeyed it.
@@ -372,6 +344,9 @@ class Names:
         hold.version = version.number
         if hold.idle_limit != math.inf or not hold.client:
             hold.idle_limit = version.idle_limit
+
+    def _all_holds(self, name: str) -> list[Hold]:
+        return [*self.entries[name].holds, *self._followers(name)]
 
     def _followers(self, name: str) -> list[Hold]:
         holds = (hold for model in self._models.loaded.values() for hold in model.holds)

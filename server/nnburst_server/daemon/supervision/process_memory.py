@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from ...contexts.host_facts import cgroup_folders
+from nnburst_shared.system.cgroups import cgroup_folders
 
 # A large process takes a while to die.
 _RECENT_SECONDS = 5.0

@@ -175,6 +175,8 @@ class Handler(ABC, Generic[R]):
 
     def update_counters(self) -> None:
         """Before they are read."""
+        if self.native_batcher:
+            self.native_batcher.add_sizes(self.counters)
 
     def follow_load(self, load: Load) -> None:
         """Called a few times a second while the model is in use."""

@@ -78,8 +78,7 @@ class Exchange:
             self._take_buffers(end, count, lends_own, copies_own, copies_shared) if count else None
         )
         fields: list[Any] = loads(call[BODY_AT:end], buffers=buffers)
-        if len(fields) > 7 and fields[7]:
-            self._gpu_room = fields[7]
+        self._gpu_room = fields[-1] or self._gpu_room
         return fields
 
     def write_reply(self, number: int, packed: Packed) -> None:

@@ -17,7 +17,7 @@ from nnburst_shared.objects.status_page import CALL_TIMEOUT_NS, CLIENTS, HAS_UPD
 
 from ... import control, native
 from ...backends import RowAxes, gpu_memory
-from ...native import DECLINED, ENGINE, RAN, NativeCall
+from ...native import ENGINE, NativeCall
 from ...statistics.counters import Counters
 from ..handling.handler import Call, ClientState, Handler
 from ..handling.request import Request, RequestSource
@@ -30,6 +30,7 @@ from .holdings import Holder
 from .hosted import HostedObject
 from .lanes import Flow, Lanes, drive
 from .lone_calls import FIRST
+from .native_answers import NativeAnswers
 from .new_states import StateLoader
 from .performer import Performer
 from .repeats import RepeatRunner
@@ -55,40 +56,12 @@ class ObjectRequest(Request):
         self.exchange = Exchange(self.counters, call, room[: size if fits else 0], pools)
         self.member = Member(self.exchange, holder)
         self.was_in_place = False
-        self.in_native_loop = _NativeAnswers(self.exchange, holder, performer)
+        self.in_native_loop = NativeAnswers(self.exchange, holder, performer)
         self.repeat = handler.repeats.repeat_of(self.exchange) if handler.repeats else None
 
     @property
     def in_loop(self) -> NativeRequest | None:
         return None if self.repeat and not self.repeat.is_posted else super().in_loop
-
-
-class _NativeAnswers:
-    """The native loop's engine. It answers what needs no waiting, and hands Python the rest."""
-
-    def __init__(self, exchange: Exchange, holder: Holder, performer: Performer) -> None:
-        self._exchange, self._holder, self._performer = exchange, holder, performer
-        self._unfinished: tuple[int, Flow[None]] | None = None
-
-    def __call__(self, request: int, executor: int) -> int:
-        exchange, turns = self._exchange, self._performer.turns
-        if turns.streams or turns.calls or turns.waiting:
-            _, _, _, kind, thread, task = read_header(exchange.call)
-            if turns.waiting or not turns.is_free_for(kind, (thread, task)):
-                return DECLINED
-        flow, self._unfinished = self._performer.answer(exchange, self._holder), None
-        try:
-            if not next(flow, None):
-                return RAN if exchange.overflow is None else DECLINED
-        except BaseException as error:  # The loop would take it for a success.
-            flow = _failing(error)
-        self._unfinished = read_header(exchange.call)[0], flow
-        return DECLINED
-
-    def take_unfinished(self) -> Flow[None] | None:
-        """The rest of the posted call, if the loop has begun it."""
-        (number, flow), self._unfinished = self._unfinished or (-1, None), None
-        return flow if number == read_header(self._exchange.call)[0] else None
 
 
 ObjectCall = Call[ObjectRequest]
@@ -199,8 +172,7 @@ class ObjectHandler(Handler[ObjectRequest]):
         return NativeRun(alone, counts_bytes=False)
 
     def update_counters(self) -> None:
-        if self.native_batcher:
-            self.native_batcher.add_sizes(self.counters)
+        super().update_counters()
         if tenant := gpu_memory.of_worker:
             tenant.count_in(self.counters)
 
@@ -399,8 +371,3 @@ def _is_wanted(call: ObjectCall) -> bool:
     except Exception:
         return False
     return True
-
-
-def _failing(error: BaseException) -> Flow[None]:
-    yield from ()
-    raise RuntimeError(f"the worker could not answer: {error!r}")

@@ -155,8 +155,7 @@ class Performer:
         self, kind: int, call: list[Any], modes: Modes, callers: Callers, finish: Finish[Any] | None
     ) -> Any:
         """Returns what `finish` does, a packed result or error, or a coroutine to await."""
-        address, name, args, kwargs = call[:4]
-        room = call[7] if len(call) > 7 else None
+        address, name, args, kwargs, _, _, _, room = call
         call.clear()
         callers.enter()
         hosted = self.hosted

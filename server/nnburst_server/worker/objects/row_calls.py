@@ -40,7 +40,7 @@ class RowCall:
 
     def __init__(self, fields: list[Any]) -> None:
         self.fields = fields
-        _, self.name, args, _, self.dropped, self.modes, directory = fields[:7]
+        _, self.name, args, _, self.dropped, self.modes, directory, _ = fields
         _, _, self.leaves, self.pad_names, _, of_batch = args
         self.directory = of_batch or directory  # The caller may have moved between the two.
 
@@ -110,7 +110,7 @@ class RowRunner:
         """Runs a call with other leaves, which the object may keep."""
         performer, callers = self.performer, Callers(waiting, call.directory)
         try:
-            unfold_call(fields := call.fields[:7], leaves)
+            unfold_call(fields := [*call.fields[:-1], None], leaves)  # A room is one caller's.
         except BaseException as error:
             return performer.packer.error(error), None
         for exchange in waiting:

@@ -12,13 +12,10 @@ import torch
 from nnburst_shared.objects.nesting import replace_dense
 
 from ...backends import cuda_driver
-from ...backends.pytorch.pinning import Pin
+from ...backends.pytorch.pinning import LARGEST_PINNED_RESULT_BYTES, SMALL_PART_BYTES, Pin
 from .exchange import Exchange
 from .lanes import Flow, Lanes
 
-# Below this, joining on the host is quicker than a transfer for each part.
-_SMALL_PART_BYTES = 32 << 10
-_LARGEST_PINNED_RESULT_BYTES = 64 << 20
 _BATCHES_BETWEEN_MEASUREMENTS = 256
 _LINGERING = 0.3
 """Of the time that launching a batch takes."""
@@ -53,7 +50,7 @@ class Transfers:
             return torch.cat([part.to(self._device) for part in parts])
         if type(first) is not np.ndarray or first.dtype not in _DTYPES:
             return None
-        if first.nbytes < _SMALL_PART_BYTES or not all(part.flags.c_contiguous for part in parts):
+        if first.nbytes < SMALL_PART_BYTES or not all(part.flags.c_contiguous for part in parts):
             return None
         for exchange in exchanges:
             if exchange not in self._pins:
@@ -131,4 +128,4 @@ def _start_download(dense: Any) -> Any:
     if not (is_made and dense.is_cuda and dense.layout == torch.strided):
         return dense
     plain = dense.detach().resolve_conj().resolve_neg().contiguous()
-    return plain.to("cpu", non_blocking=plain.nbytes <= _LARGEST_PINNED_RESULT_BYTES)
+    return plain.to("cpu", non_blocking=plain.nbytes <= LARGEST_PINNED_RESULT_BYTES)

@@ -11,6 +11,7 @@ from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ... import control, native
 from ...backends import Environment, Load, Program, RowAxes
+from ...system.gate import Gate
 from ...tensors import TensorHandle, TensorInfo
 from ..handling.handler import Call, ClientState, Handler
 from ..loop.batcher import NativeBatcher
@@ -23,7 +24,6 @@ from .stacking import Member
 from .steps import SteppingClient
 from .tried_stacking import TriedStacker
 from .warming import warm
-from .weight_changes import WeightChanges
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +57,10 @@ class TensorHandler(Handler[TensorRequest]):
         self._stacker: TriedStacker | None = None
         self._members: weakref.WeakKeyDictionary[TensorRequest, Member | None]
         self._members = weakref.WeakKeyDictionary()
-        self._changes = WeightChanges() if program.updates_in_place else None
+        self._gate = Gate() if program.updates_in_place else None
+        """It keeps runs in Python apart from the moments at which the weights change."""
+        self._version = 0
+        """Of the name, from the first update in place on."""
         self._staged: Callable[[int], None] | None = None
 
     def allow_batches(
@@ -95,19 +98,18 @@ class TensorHandler(Handler[TensorRequest]):
         return member and (stacker.kind_of_call(member, request.client.state), member.rows)
 
     def execute(self, calls: Sequence[TensorCall]) -> None:
-        if not self._changes:
+        if not self._gate:
             return self._execute(calls)
-        with self._changes as version:
-            for call in calls if version else ():
-                call.note_version(version)
+        with self._gate:
+            for call in calls if self._version else ():
+                call.note_version(self._version)
             return self._execute(calls)
 
     def native(self, call: TensorCall) -> NativeRun | None:
         return None if call.request.staged_inputs else call.request.native_run()
 
     def update_counters(self) -> None:
-        if self.native_batcher:
-            self.native_batcher.add_sizes(self.counters)
+        super().update_counters()
         self.engine.count_gpu_memory(self.counters)
 
     def follow_load(self, load: Load) -> None:
@@ -131,11 +133,11 @@ class TensorHandler(Handler[TensorRequest]):
                 return self.engine.compile()
             case control.CallEngine(_, function):
                 return self.engine.call_engine(function)
-            case control.StageWeights(_, weights, present) if self._changes:
+            case control.StageWeights(_, weights, present) if self._gate:
                 self._staged = None
                 self._staged = self.engine.stage_weights(weights.arrays())
                 # A burst that opens during the switch is told the new version too early.
-                self._changes.version = present if self._staged else self._changes.version
+                self._version = present if self._staged else self._version
                 return bool(self._staged)
             case control.SwapWeights(_, version):
                 self._swap_weights(version)
@@ -148,11 +150,12 @@ class TensorHandler(Handler[TensorRequest]):
 
     def _swap_weights(self, version: int) -> None:
         put_in_place, self._staged = self._staged, None
-        if version and put_in_place and self._changes:
-            with self._changes.changing_to(version):
+        if version and put_in_place and self._gate:
+            with self._gate.closed():
                 if self._stacker:
                     self._stacker.trial.try_again()
                 put_in_place(version)
+                self._version = version
 
     def _execute(self, calls: Sequence[TensorCall]) -> None:
         call = calls[0]
