@@ -46,7 +46,7 @@ lint: setup
 
 # As an installed package has it. Without it, every new worker would compile its modules.
 bytecode: setup
-	$(BIN)/python -m compileall -q client server shared
+	$(BIN)/python -m compileall -q client server shared tests
 
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)

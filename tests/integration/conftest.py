@@ -21,6 +21,23 @@ from tests.support.puppet import Puppet
 from tests.support.waiting import PATIENCE
 
 _numbers = itertools.count()
+_FIXTURES_WITH_PROCESSES = {"on_demand", "share", "start_driver"}
+_HELPERS_WITH_PROCESSES = {"cli", "client", "run_client"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A sweep that starts processes for each case is slow. `make test` runs one of its cases."""
+    sampled = set()
+    for item in items:
+        fixtures = _FIXTURES_WITH_PROCESSES.intersection(item.fixturenames)
+        helpers = _HELPERS_WITH_PROCESSES.intersection(item.function.__code__.co_names)
+        if hasattr(item, "callspec") and (fixtures or helpers):
+            is_typical = item.callspec.params.get("transport", "channel") == "channel"
+            if is_typical and item.function not in sampled:
+                sampled.add(item.function)
+            else:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=["grpc", "channel", "channel-without-extension"])

@@ -24,6 +24,8 @@ from tests.support.drivers import is_gone, kill, suspended
 from tests.support.open_inference import infer, strict_loads
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 GZIP = {"Content-Encoding": "gzip"}
 BINARY = {"Inference-Header-Content-Length": "0"}
@@ -89,13 +91,11 @@ def test_a_large_request_for_the_index(own):
         assert_refused(own, body, headers, 2, 64, path="/v2/repository/index")
 
 
-@pytest.mark.slow
 def test_binary_data_past_the_limit(own):
     assert_refused(own, spaces(2000, 31), GZIP | BINARY, 3, 128)
     assert_refused(own, [bytes(MIB)] * 1030, BINARY, 3, 1500)
 
 
-@pytest.mark.slow
 def test_a_compressed_grpc_message_past_the_limit(own):
     before = peak(own)
     with grpc.insecure_channel(own.ports["listen"]) as channel:

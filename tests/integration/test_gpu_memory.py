@@ -14,6 +14,8 @@ from tests.support.fake_gpu import CONTEXT, MB, Network, OtherEngine
 from tests.support.needs import need
 from tests.support.waiting import eventually, in_thread
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):

@@ -91,6 +91,7 @@ def test_daemon_killed_while_it_starts_blocks_no_restart(start_driver):
     assert own.status()["pid"] == own.process.pid
 
 
+@pytest.mark.slow
 def test_allocate_run_free_returns_to_the_baseline(load, saved, driver):
     path = saved(models.add(1))
     model = load(path)

@@ -31,6 +31,8 @@ from tests.support.puppet import FREEZE, HOLD, HOLD_UNCANCELLABLY, vector
 from tests.support.slow_objects import Slow, keep_the_gil
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
+pytestmark = pytest.mark.slow
+
 LONG = 3.5
 """More than the limit, the grace, and the ticks that the daemon needs to notice both."""
 TRANSPORTS = "channel", "grpc"

@@ -17,6 +17,8 @@ from tests.support.needs import need
 from tests.support.objects import Tool
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
+pytestmark = pytest.mark.slow
+
 FOR_TWO = "--memory", "400M"
 
 

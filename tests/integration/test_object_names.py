@@ -42,6 +42,7 @@ def follow(driver, name, cleanup):
     return follow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords", [{}, {"concurrency": 4}, {"replicas": 2}, {"batched": ["double"]}], ids=str
 )
@@ -293,6 +294,7 @@ def test_a_shared_object_is_updated_by_its_name(share, update, name, start_drive
         weights.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_module_takes_a_learners_state(deploy, follow, update, device, driver, name):
     torch = need_module("torch")

@@ -15,7 +15,8 @@ from tests.support.needs import IN_CI, need, need_opencl
 from tests.support.puppet import seen, vector
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.timeout(900)  # PoCL compiles each kernel on first use.
+# PoCL compiles each kernel on first use.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture
@@ -41,7 +42,6 @@ def capabilities(driver):
     return {device["name"]: device["capabilities"] for device in driver.status()["devices"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("largest", [48, 1])
 def test_device_with_small_work_groups(start_driver, saved, largest):
     need_opencl()

@@ -32,6 +32,8 @@ from tests.support.open_inference import infer, strict_loads, tensor
 from tests.support.puppet import HOLD, vector
 from tests.support.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 ANY_PORT = "127.0.0.1:0"
 PORTS = "--http", ANY_PORT, "--listen", ANY_PORT, "--metrics", ANY_PORT
 X = np.ones((1, 3), np.float32)
@@ -323,7 +325,6 @@ def test_other_hosts_get_a_part_of_the_threads(start):
         assert Stream(flood, own, "unix").step(18, sequence_start=True) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("port", ["listen", "unix"])
 def test_each_sequence_has_a_stream_and_a_connection(start, port):
     # With asyncio, since a thousand of tritonclient's threaded streams stall their own process.
@@ -366,7 +367,6 @@ def test_each_sequence_has_a_stream_and_a_connection(start, port):
             print(file=crowd.stdin, flush=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("port", ["listen", "unix"])
 def test_long_calls_of_every_kind_leave_room_for_others(start, port, puppet):
     own, slow = start(), puppet()

@@ -114,6 +114,7 @@ def run(root, program):
     return trace, root.state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{}, {"batched": ["scale"]}, {"concurrency": 3}], ids=str)
 def test_random_programs(share, keywords):
     shared = share(Node, **keywords)

@@ -93,6 +93,7 @@ def test_rows_may_be_passed_by_position_or_by_keyword(check):
     assert max(check(lambda x, mask: (x * mask, x.sum(1)), calls)["batch_sizes"]) == 3
 
 
+@pytest.mark.slow
 def test_tensors_of_every_type_and_a_modules_own_call(share, gate, driver):
     torch = need_module("torch")
 
@@ -132,6 +133,7 @@ TABLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", TABLES)
 @pytest.mark.parametrize("index", ["numbered", "labelled", "repeated"])
 def test_tables_keep_their_index(check, function, index):

@@ -19,6 +19,8 @@ from tests.support.needs import need_module
 from tests.support.objects import Weights
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 X = np.zeros(4, np.float32)
 
 

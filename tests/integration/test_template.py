@@ -12,6 +12,8 @@ from tests.support.drivers import PLUGIN, is_gone, kill, suspended
 from tests.support.onnx_models import build, node, value
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def load_new(saved, cleanup):

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from nnburst.cli.control import read_status
+from nnburst.hal._launch import DAEMON_COMMAND
 
 from .waiting import PATIENCE, eventually
 
@@ -25,13 +26,13 @@ NNBURST = [sys.executable, "-m", "nnburst"]
 
 
 class Driver:
-    """`nnburst serve`, with the puppet backend installed."""
+    """The program that `nnburst serve` executes, with the puppet backend installed."""
 
     def __init__(self, folder, *arguments, prefix=(), start=True):
         self.path = str(Path(folder) / "driver.sock")
         self.address = f"unix:{self.path}"
         self.log = Path(folder) / "driver.log"
-        self._command = [*prefix, *NNBURST, "serve", *arguments, "--address", self.address]
+        self._command = [*prefix, *DAEMON_COMMAND, *arguments, "--address", self.address]
         self.process = None
         if start:
             self.start()

@@ -16,7 +16,8 @@ from tests.support import onnx_models as models
 from tests.support.needs import need_opencl
 from tests.support.onnx_models import build, node, value
 
-pytestmark = pytest.mark.timeout(600)  # PoCL compiles each variant on first use.
+# PoCL compiles each variant on first use.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 quick = settings(max_examples=60)
 ints, pick = st.integers, st.sampled_from
 any_shape = shapes.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=5)
