@@ -17,6 +17,7 @@ import numpy as np
 from tests.support import networks, onnx_models, real_models
 from tests.support.drivers import ROOT, Driver
 
+from .core_profile import CoreProfile
 from .latency import relu
 from .rounds import BIN_EDGES
 
@@ -40,13 +41,28 @@ def timed_round(clients, way, length=SECONDS):
     return np.array(counts) / np.maximum(seconds, length), np.sum(histograms, axis=0)
 
 
-def measure(report, clients, title, targets):
+def measure(report, driver, clients, title, targets):
     ways = "private", *targets
+    profiles = {way: CoreProfile(driver, clients) for way in ways}
+
+    def profiled_round(way):
+        with profiles[way].watching():
+            return timed_round(clients, way)
+
+    def show_profile(way):
+        calls = sum(found[way][1].sum() for found in rounds)
+        rate = statistics.median(found[way][0].sum() for found in rounds)
+        cores = min(len(clients), len(os.sched_getaffinity(0)))
+        report.row(
+            "  µs of a core for each call", cores / rate * 1e6, profiles[way].describe(calls)
+        )
+
     for way in ways:
         timed_round(clients, way)
-    rounds = [{way: timed_round(clients, way) for way in ways} for _ in range(ROUNDS)]
+    rounds = [{way: profiled_round(way) for way in ways} for _ in range(ROUNDS)]
     private = statistics.median(found["private"][0].sum() for found in rounds)
     report.heading(f"{title}, {len(clients)} clients: private copies make {private:.0f} calls/s")
+    show_profile("private")
     for way, target in targets.items():
         ratios = sorted(found[way][0].sum() / found["private"][0].sum() for found in rounds)
         rates = np.mean([found[way][0] for found in rounds], axis=0)
@@ -56,6 +72,7 @@ def measure(report, clients, title, targets):
         report.row(way, statistics.median(ratios), spread, at_least=target)
         report.row("  p99, of the mean", p99 * rates.mean(), f"{p99 * 1e6:.0f} µs", at_most=6)
         report.row("  slowest client, of the average", rates.min() / rates.mean(), at_least=0.5)
+        show_profile(way)
 
 
 def start_clients(stack, driver, count):
@@ -81,8 +98,9 @@ def cases(folder, cores):
 def against_private_copies(report, folder, prefix=()):
     """Every model is loaded with default settings."""
     cores = len(os.sched_getaffinity(0))
-    with Driver(folder, prefix=prefix) as driver, ExitStack() as stack:
+    with Driver(folder, "--metrics=127.0.0.1:0", prefix=prefix) as driver, ExitStack() as stack:
         clients = start_clients(stack, driver, 4 * cores)
+        driver.status()  # The first one probes the devices.
         for title, path, feeds, counts in cases(folder, cores):
             if not re.search(os.environ.get("MODELS", ""), title):
                 continue
@@ -93,7 +111,7 @@ def against_private_copies(report, folder, prefix=()):
             tell(clients[: max(counts)], "load", str(path), feeds_path)
             driver.await_rest()
             for count, targets in counts.items():
-                measure(report, clients[:count], title, targets)
+                measure(report, driver, clients[:count], title, targets)
             tell(clients[: max(counts)], "close")
 
 
