@@ -4,6 +4,13 @@
 #define INTS(name) global const int *name, int name##_at
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 
+// A group of one needs no barrier, and on some processors PoCL's compiler aborts at one.
+#if GROUP_SIZE > 1
+#define WAIT_FOR_GROUP barrier(CLK_LOCAL_MEM_FENCE)
+#else
+#define WAIT_FOR_GROUP
+#endif
+
 #define ACTIVATION int function, float fa, float fb
 #define WINDOW                                                       \
     int height, int out_height, int stride_y, int dilation_y, int pad_y, \

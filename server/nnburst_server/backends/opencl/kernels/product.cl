@@ -95,14 +95,14 @@ KERNEL multiply(IN(a), IN(b), OUT(y), int rows, int columns, int depth, int spli
                 sums[part][3] += of_a.w * of_b;
             }
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
+        WAIT_FOR_GROUP;
         EACH_PART
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             ((local float *)a_tile[LEVEL(!A_TRANSPOSED, i)])[LINE(!A_TRANSPOSED, i)] = a_next[part][i];
             ((local float *)b_tile[LEVEL(B_TRANSPOSED, i)])[LINE(B_TRANSPOSED, i)] = b_next[part][i];
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
+        WAIT_FOR_GROUP;
     }
 
     y += y_at + split * count;

@@ -2,16 +2,16 @@
 
 float over_group(float own, bool is_max, local float *shared) {
     int lane = get_local_id(0);
-    barrier(CLK_LOCAL_MEM_FENCE);
+    WAIT_FOR_GROUP;
     shared[lane] = own;
     for (int reach = GROUP_SIZE / 2; reach > 0; reach /= 2) {
-        barrier(CLK_LOCAL_MEM_FENCE);
+        WAIT_FOR_GROUP;
         if (lane < reach) {
             float near = shared[lane], far = shared[lane + reach];
             shared[lane] = is_max ? fmax(near, far) : near + far;
         }
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    WAIT_FOR_GROUP;
     return shared[0];
 }
 
