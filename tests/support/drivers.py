@@ -135,8 +135,19 @@ def client(source, *arguments, prefix=()):
     with subprocess.Popen([*command, *map(str, arguments)], text=True, cwd=ROOT, **pipes) as child:
         try:
             yield child
+        except BaseException as error:
+            error.add_note(f"The script's status is {child.poll()}. {_unread(child.stderr)}")
+            raise
         finally:
             child.kill()
+
+
+def _unread(pipe):
+    """Without waiting, since the script's children may hold the pipe open."""
+    with suppress(BlockingIOError, ValueError):
+        os.set_blocking(pipe.fileno(), False)
+        return os.read(pipe.fileno(), 1 << 16).decode(errors="replace")
+    return ""
 
 
 def finish(child):
