@@ -55,6 +55,7 @@ def age(driver, name):
     return driver.model(name)["running"][0]["seconds"]
 
 
+@pytest.mark.slow
 def test_a_method_that_holds_the_gil(share, driver, name, gate, shows):
     slow, known, new = (share(Slow, name=name) for _ in range(3))
     for _ in range(5):  # From now on the native loop takes their calls.
@@ -183,6 +184,7 @@ def test_metrics_and_odd_text(start_driver, share, gate):
     assert 'x"}\\n\\x1b[2J:' in table and "\x1b" not in table
 
 
+@pytest.mark.slow
 def test_all_drivers(folder):
     # With a /dev/shm of its own, so that it finds no other test's drivers.
     script = """

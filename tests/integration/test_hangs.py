@@ -99,6 +99,7 @@ def test_burst_does_not_reuse_memory_that_the_worker_still_has(connect, puppet):
     assert (late.tolist(), y.tolist()) == ([0] * 4, [8, 1, 1, 1])
 
 
+@pytest.mark.slow
 def test_load_that_times_out_leaves_nothing(load, puppet, driver):
     slow = puppet(on_prepare="hold")
     loading = in_thread(load, slow.path, timeout=2)
@@ -158,6 +159,7 @@ def test_ctrl_c_interrupts_a_wait(driver, puppet, transport):
         assert finish(child) == "interrupted\ninterrupted\n2.0 5.0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("polling", ["1", "0"])
 def test_interrupt_at_any_instruction_leaves_calls_right(driver, saved, monkeypatch, polling):
     monkeypatch.setenv("NNBURST_POLLING", polling)
@@ -223,6 +225,7 @@ def test_second_signal_does_not_wait(load, start_driver, puppet):
     assert isinstance(running.exception(), nnburst.DeadObjectError)
 
 
+@pytest.mark.slow
 def test_idle_processes_block_instead_of_polling(start_driver, saved, transport):
     """The processes are this test's own, since shared ones clean up after earlier tests."""
     # The product is large enough for the engine to use its threads, which like to spin.

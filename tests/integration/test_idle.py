@@ -56,6 +56,7 @@ def test_the_next_call_brings_it_back_whatever_became_of_its_file(thrifty, load,
     assert set(call(ZEROS).flat) == {1}
 
 
+@pytest.mark.slow
 def test_a_name_has_its_own_limit_and_keeps_its_updates(publish, update, load, name, driver):
     publish(models.two_layers(1), idle_unload=1)
     worker = woken_worker(driver, name, model := load(name))

@@ -135,6 +135,7 @@ def test_they_outlast_a_driver_on_demand(on_demand):
         assert said.count("before the kill") == said.count("before the exit") == 1
 
 
+@pytest.mark.slow
 def test_a_chatty_object_fills_nothing_though_nobody_reads_stderr(folder, cleanup):
     path = f"{folder}/s"
     serving = subprocess.Popen([*NNBURST, "serve", "--address", path], stderr=subprocess.PIPE)
@@ -164,6 +165,7 @@ def following(driver, name):
             follower.kill()
 
 
+@pytest.mark.slow
 def test_following_across_rotations_and_a_restart(start_driver, share):
     own = start_driver()
     printer = share(Printer, on=own, args=["built"], name="p")

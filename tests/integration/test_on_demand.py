@@ -56,6 +56,7 @@ def test_it_takes_the_users_limits_and_not_its_first_clients(on_demand, saved, h
             assert status()["pid"] == daemon.pid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", ["socket", "folder"])
 def test_a_cleaner_deletes_its_files(on_demand, saved, deleted):
     path, socket = saved(models.add(1)), Path(default_path())

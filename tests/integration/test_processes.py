@@ -180,6 +180,7 @@ def test_pickle_is_a_reference_to_that_very_content(load, saved, driver):
         twin.run([0] * 9999)
 
 
+@pytest.mark.slow
 def test_gunicorn_with_preload(driver, saved, folder, transport):
     path = saved(models.add(1))
     (folder / "app.py").write_text(
@@ -261,6 +262,7 @@ def test_on_demand_driver_is_started_again_and_stopped(on_demand, saved, folder)
     eventually(lambda: is_gone(second))
 
 
+@pytest.mark.slow
 def test_idle_driver_leaves_after_its_last_client(start_driver, saved):
     own = start_driver("--idle-exit=2")
     with nnburst.load(saved(models.add(1)), address=own.address):

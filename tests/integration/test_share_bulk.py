@@ -204,6 +204,7 @@ def test_a_table_keeps_its_labels(two, index):
     assert len(model.batches) > 2
 
 
+@pytest.mark.slow
 def test_tensors(two):
     torch = need_module("torch")
     given = TEXTS, torch.tensor(GRID), torch.tensor(GRID).bfloat16()

@@ -82,6 +82,7 @@ def test_items_that_are_read_ahead_keep_their_values_and_their_end(share):
     assert list(stream) == []
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_loses_its_stream(share):
     stream = (tool := share()).numbers(10**9)
     assert next(stream) == 0

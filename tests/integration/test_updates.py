@@ -26,6 +26,7 @@ def with_weights(model, weights):
     return changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "shape"),
     [(networks.mlp, (3, 256)), (lambda: networks.resnet_18((1, 3, 32, 32)), (1, 3, 32, 32))],
@@ -47,6 +48,7 @@ def test_weights_that_the_engine_packs_or_folds(
     np.testing.assert_array_equal(*follower.run(x).values(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
 @pytest.mark.parametrize("is_external", [False, True])
 def test_a_large_model_in_parts(publish, update, driver, name, folder, device, is_external):
