@@ -18,12 +18,14 @@ _PAUSE_SECONDS = 1.0
 class CaptureGate(Gate):
     """Closing it gives way to a long run, and to another capture."""
 
-    _stays_open_until = 0.0
+    def __init__(self) -> None:
+        super().__init__(_PATIENCE_SECONDS)
+        self._stays_open_until = 0.0
 
-    def _close(self, seconds: float | None = None) -> bool:
+    def _close(self) -> bool:
         if self._is_closed or (self._inside and monotonic() < self._stays_open_until):
             return False
-        if not (is_alone := super()._close(_PATIENCE_SECONDS)):
+        if not (is_alone := super()._close()):
             self._stays_open_until = monotonic() + _PAUSE_SECONDS
         return is_alone
 

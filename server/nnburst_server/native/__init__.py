@@ -100,6 +100,7 @@ class BatcherFields(Structure):
         ("crowd", c_int64),
         ("linger_ns", c_int64),
         ("ended_at", c_int64),
+        ("answered", c_int64),
         ("batches_to_skip", c_int64),
         ("sizes", c_int64 * (MOST_MEMBERS + 1)),
     )

@@ -43,7 +43,7 @@ int begin_batch(Loop *loop, Call *first) {
 void end_batch(Loop *loop, Executor *executor, Batcher *batcher, int count, int outcome) {
     if (outcome == RAN) batcher->sizes[count]++;
     if (batcher->shares_device) batcher->crowd = batcher->running_calls + count_waiting(loop, batcher);
-    if (batcher->linger_ns) batcher->ended_at = now_ns();
+    if (batcher->linger_ns) batcher->ended_at = now_ns(), batcher->answered = count;
     batcher->running_calls -= count;
     batcher->running--;
     share_calls(loop, executor, &loop->parked);

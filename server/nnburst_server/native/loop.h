@@ -23,7 +23,7 @@ typedef struct {
     _Atomic int64_t running, running_calls;
     _Atomic int64_t crowd; /* The calls that ran or waited when a batch last ended. */
     volatile int64_t linger_ns; /* How long after that a batch waits for as many. */
-    int64_t ended_at, batches_to_skip;
+    int64_t ended_at, answered, batches_to_skip;
     _Atomic int64_t sizes[MOST_MEMBERS + 1]; /* How many batches have had each number of calls. */
 } Batcher;
 

@@ -28,6 +28,6 @@ int should_linger(Batcher *batcher, int count) {
     if (count >= batcher->crowd || batcher->running > 1 || !batcher->linger_ns) return 0;
     if (batcher->batches_to_skip) return batcher->batches_to_skip-- < 0;
     if (now_ns() - batcher->ended_at < batcher->linger_ns) return 1;
-    if (2 * count <= batcher->crowd) batcher->batches_to_skip = BATCHES_AFTER_A_MISS;
+    if (2 * (batcher->crowd - count) > batcher->answered) batcher->batches_to_skip = BATCHES_AFTER_A_MISS;
     return 0;
 }

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 class Gate:
     """Any number of threads may be inside `with gate`. Closing it goes ahead of new ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience_seconds: float | None = None) -> None:
+        self._patience_seconds = patience_seconds
         self._changed = threading.Condition()
         self._inside = 0
         self._is_closed = False
@@ -36,10 +37,12 @@ class Gate:
             if is_alone:
                 self._open()
 
-    def _close(self, seconds: float | None = None) -> bool:
+    def _close(self) -> bool:
         """This one gives up only for a timeout, so only one thread at a time may close it."""
         self._is_closed = True
-        if not (is_alone := self._changed.wait_for(lambda: not self._inside, seconds)):
+        if not (
+            is_alone := self._changed.wait_for(lambda: not self._inside, self._patience_seconds)
+        ):
             self._open()
         return is_alone
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import mmap
 import os
 import signal
 from contextlib import suppress
@@ -40,6 +41,13 @@ def adopt_orphans() -> bool:
 
 def has_one_thread() -> bool:
     return len(os.listdir("/proc/self/task")) == 1
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    """It counts shared pages whole. 0 for a process that has gone."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def set_title(title: str) -> None:

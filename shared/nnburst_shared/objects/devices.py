@@ -68,12 +68,13 @@ def kind_sent(arguments: object) -> str:
 class receiving:
     """Within it, results come back as that `destination`. A class is quicker than a generator."""
 
-    __slots__ = ("_token",)
+    __slots__ = "_kind", "_token"
 
     def __init__(self, kind: str) -> None:
-        self._token = destination.set(kind)
+        self._kind = kind
 
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> None:
+        self._token = destination.set(self._kind)
 
     def __exit__(self, *_: object) -> None:
         destination.reset(self._token)

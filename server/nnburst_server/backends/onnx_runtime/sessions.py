@@ -2,19 +2,24 @@
 
 A session with threads serves a lone caller. For many callers, or for runs too small to gain from
 threads, a small model gets a second session without any. A large one has its threads paused.
-Runs of microseconds queue for a session's locks, so a tiny model gets a session for each executor.
+Runs on many cores contend for a session's locks and reference counts, which slows them by a sixth.
+So a tiny model gets a session for each executor. Sharing one among a few gains nothing.
 """
 
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
-from time import monotonic, thread_time
+from math import inf
+from time import monotonic
 
+from ...system.processes import resident_bytes
 from .. import Load
 from .c_session import CSession
 
-_TINY_MODEL_BYTES = 128 << 10
-# A model that takes longer to open has computed large constants, which every session would hold.
-_TINY_OPENING_SECONDS = 0.02
+_TINY_MODEL_BYTES = 2 << 20
+# A tiny file may compute large constants, which every session would hold.
+_BYTES_FOR_EACH, _BYTES_TO_SPARE = 4 << 20, 16 << 20
+# Opening takes a core from the calls, and an update may soon replace all sessions.
+_OPENING_SECONDS_IN_A_TICK = 0.01
 
 
 class Sessions:
@@ -36,7 +41,7 @@ class Sessions:
         self.uses_threads = c_int64(threads > 1)
         self._most_threads = most_threads
         self._open_another = open_another
-        self._is_tiny = model_bytes <= _TINY_MODEL_BYTES
+        self._bytes_left = _BYTES_TO_SPARE if model_bytes <= _TINY_MODEL_BYTES else -inf
         self._with_threads = first if threads > 1 else None
         self._without = [] if threads > 1 else [first]
         self._retired: list[tuple[float, object]] = []
@@ -71,10 +76,13 @@ class Sessions:
         self, callers: int, open_another: Callable[[int], CSession]
     ) -> list[CSession]:
         wanted = min(len(self.of_executor), 2 * callers) if callers > 1 else 1
-        while len(self._without) < (wanted if self._is_tiny else 1):
-            began = thread_time()
+        until = monotonic() + _OPENING_SECONDS_IN_A_TICK
+        while not self._without or (
+            len(self._without) < wanted and self._bytes_left > 0 and monotonic() < until
+        ):
+            before = resident_bytes()
             self._without.append(open_another(1))
-            self._is_tiny &= thread_time() - began < _TINY_OPENING_SECONDS
+            self._bytes_left += _BYTES_FOR_EACH - max(0, resident_bytes() - before)
         return self._without
 
     def _use(self, sessions: list[CSession], uses_threads: bool) -> None:

@@ -14,7 +14,8 @@ from time import monotonic
 from nnburst_shared.contract.errors import ResourceExhaustedError
 from nnburst_shared.contract.sizes import megabytes
 
-from ..supervision.process_memory import free_bytes, resident_bytes
+from ...system.processes import resident_bytes
+from ..supervision.process_memory import free_bytes
 from ..supervision.worker_process import WorkerProcess
 from ..supervision.workers import Workers
 from .loaded_model import Eviction, LoadedModel

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import mmap
 import re
 import sys
 from contextlib import suppress
@@ -10,6 +9,8 @@ from pathlib import Path
 from time import monotonic
 
 from nnburst_shared.system.cgroups import cgroup_folders
+
+from ...system.processes import resident_bytes
 
 # A large process takes a while to die.
 _RECENT_SECONDS = 5.0
@@ -28,15 +29,8 @@ _CGROUP_FILES = (
 
 
 def proportional_bytes(pid: int) -> int:
-    """A process's memory, with its share of the pages that others have too."""
+    """A process's memory, with its share of the pages that others have too. It is slow to read."""
     return _read_number(f"/proc/{pid}/smaps_rollup", b"Pss:") << 10
-
-
-def resident_bytes(pid: int) -> int:
-    """Far quicker to read, but it counts shared pages whole."""
-    with suppress(OSError):
-        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    return 0
 
 
 def family_of(parent: int) -> list[int]:

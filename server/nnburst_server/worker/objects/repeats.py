@@ -148,9 +148,8 @@ class RepeatRunner:
         turns, form = self._turns, members[0].form
         if turns.calls or turns.streams or turns.waiting or turns.bulk_calls:
             return DECLINED
-        if not (
-            form.can_tell(sum([member.rows for member in members])) and turns.presence.try_hold()
-        ):
+        can_divide = count == 1 or form.can_tell(sum([member.rows for member in members]))
+        if not (can_divide and turns.presence.try_hold()):
             return DECLINED
         try:
             outcome = DECLINED if form.fault else self._run(members)

@@ -17,7 +17,7 @@ from .exchange import Exchange
 from .lanes import Flow, Lanes
 
 _BATCHES_BETWEEN_MEASUREMENTS = 256
-_LINGERING = 0.3
+_LINGERING = 0.6
 """Of the time that launching a batch takes."""
 _DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhilefd"}
 

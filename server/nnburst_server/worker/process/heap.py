@@ -1,10 +1,8 @@
 """Tunes glibc's allocator. With another C library these do nothing."""
 
 import ctypes
-import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _libc = ctypes.CDLL(None)
@@ -35,10 +33,6 @@ def trim_own() -> None:
     """Also the end of this thread's heap, which shrinks only as a large block of it is freed."""
     with returning_freed_memory():
         bytearray(100 << 10)
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 def _tune(most_mappings: int, trim_threshold: int, top_pad: int) -> None:

@@ -14,6 +14,7 @@ from nnburst_shared.contract.errors import DeadObjectError
 
 from ... import control
 from ...statistics.counters import Counters
+from ...system.processes import resident_bytes
 from ..channel.end import Channel
 from ..handling.handler import ClientState, Handler
 from ..scheduling.load_monitor import LoadMonitor
@@ -43,7 +44,7 @@ class WorkerModels:
         self._monitor.follow(handler, threads, is_automatic)
         self.loaded[handler.number] = handler
         if len(self.loaded) == 1:
-            self._resident_bytes_at_rest = heap.resident_bytes()
+            self._resident_bytes_at_rest = resident_bytes()
 
     def unload(self, number: int) -> Counters | None:
         with nullcontext() if self.updates.is_active else heap.returning_freed_memory():
@@ -156,7 +157,7 @@ class WorkerModels:
     def _release_memory(self) -> None:
         """Gives back what the largest call has needed. A call may come at any moment."""
         self._release_caches()
-        if heap.resident_bytes() - self._resident_bytes_at_rest < _LEAST_WORTH_RELEASING_BYTES:
+        if resident_bytes() - self._resident_bytes_at_rest < _LEAST_WORTH_RELEASING_BYTES:
             return  # It would only make the next call slower.
         for channel in self._channels:
             if channel.burst.handler.has_heavy_requests:

@@ -59,8 +59,9 @@ class Regions:
 
     def forget_deleted(self) -> None:
         """Or the workers would keep the memory of every client that has died."""
-        with self._lock:
-            self._by_name = {n: r for n, r in self._by_name.items() if not r.is_deleted}
+        if gone := {region.token for region in self.all().values() if region.is_deleted}:
+            with self._lock:
+                self._by_name = {n: r for n, r in self._by_name.items() if r.token not in gone}
 
     def get(self, name: str) -> RegisteredRegion:
         if not (region := self._by_name.get(name)):
