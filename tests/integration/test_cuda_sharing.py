@@ -169,6 +169,22 @@ def test_weights_are_replaced_in_place(torch, exported, start_driver):
         assert model.run(ones(1, 8))["output"][0, 0] == expected
 
 
+def test_whole_updates_and_partial_ones_in_turn(torch, exported, start_driver):
+    """The worker keeps the files of whole ones pinned, and a partial one has another size."""
+    at = {"address": start_driver().address}
+    parts = {"weight": torch.ones(512, 512), "bias": torch.zeros(512)}
+    content = exported(lambda self, x: x @ self.weight + self.bias, torch.ones(2, 512), **parts)
+    nnburst.publish("model", content, device="cuda", max_batch=4, **at)
+    with nnburst.load("model", **at) as model:
+        for value in range(2, 30):
+            weights = {"bias": value * ones(512)}
+            if value % 7 < 5:
+                weights["weight"] = (weight := value) * ones(512, 512)
+            nnburst.update("model", weights, **at)
+            for _ in range(4):
+                assert (model.run(ones(1, 512))["output"] == 512 * weight + value).all()
+
+
 def copied_bytes(driver, name):
     return driver.model(name)["bytes_copied"]
 

@@ -119,6 +119,14 @@ def test_each_gets_its_own_rows(callers, driver, name):
     assert values_of(answers)[0] == [10]
 
 
+def test_a_lone_call_stays_in_the_loop(callers):
+    """Leaving it would stall the batches around it."""
+    proxies, _ = callers
+    answers = [proxies[0].scale(row(n)) for n in range(5)]
+    assert values_of(answers) == [[n] for n in range(5)]
+    assert all(answer.in_loop for answer in answers)
+
+
 def test_callers_that_call_back_to_back(callers, way):
     def call(number):
         for value in range(1000 * number, 1000 * number + 300):
@@ -187,3 +195,26 @@ def test_a_caller_that_gives_up(callers, driver, name):
     handle.call_timeout = None
     assert values_of([proxy.scale(row(5)) for proxy in proxies]) == [[5]] * 4
     assert not driver.model(name)["restarts"]
+
+
+class Describer:
+    def describe(self, x, y=None, z=None):
+        facts = [type(x).__name__, str(x.dtype), x.tolist(), x is y, repr(y), repr(z)]
+        return [facts] * len(x)
+
+
+@pytest.mark.parametrize("batched", [["describe"], {"describe": ["x", "y"]}])
+def test_calls_that_only_look_alike(share, batched):
+    """The client remembers how it has taken a call apart."""
+    shared, own = share(Describer, batched=batched), Describer()
+    x, other = np.arange(6.0).reshape(2, 3), np.ones((2, 3))
+    (frozen := x + 1).setflags(write=False)
+    (lent := nnburst.empty(x.shape, x.dtype))[...] = 7
+    turned, strided = np.asfortranarray(x), np.arange(12.0).reshape(2, 6)[:, ::2]
+    calls = [((a,), {}) for a in (x, other, frozen, lent, turned, strided, x.astype(">f8"), x[:1])]
+    calls += [((x, y), {}) for y in (0.0, -0.0, 0, False, None, other, x + 2, np.array(1.0))]
+    calls += [((x, np.array(2.0)), {}), ((x,), {"y": 1}), ((x,), {"z": 1}), ((x,), {"z": other})]
+    calls += [((), {"x": x, "y": other}), ((), {"y": x, "x": other})]
+    calls += [((x, x), {})] * (type(batched) is dict)
+    for args, kwargs in 2 * [call for call in calls for _ in range(3)]:
+        assert shared.describe(*args, **kwargs) == own.describe(*args, **kwargs)

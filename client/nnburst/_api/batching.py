@@ -2,7 +2,8 @@
 
 import hashlib
 import zlib
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,18 @@ from .._calls.object_caller import Operation
 from .._calls.resilient_object import ResilientObject
 
 _MOST_ROWS = 2**32 - 1
+_MOST_KNOWN_CALLS = 64
 _NUMBERS = type(None), bool, int, float
+
+
+class _KnownCall(NamedTuple):
+    """What folding has made of a call, which holds for any with the same signature."""
+
+    operation: Operation
+    """Without its leaves."""
+    key: BatchKey
+    positions: list[int]
+    """Of the leaves, among the call's arguments."""
 
 
 class BatchedMethod:
@@ -39,13 +51,41 @@ class BatchedMethod:
         self._parameters, self._row_names = facts["batched"][name]
         self._pad = facts["pad"]
         self._picklers: list[_Digester] = []
+        self._known: dict[Hashable, _KnownCall] = {}
 
     def prepare(self, operation: Operation) -> tuple[Operation, BatchKey]:
+        """Calls get the very same key only if they differ in nothing but their leaves' values."""
+        values = [*operation[3], *operation[4].values()]
         try:
+            signature = _signature(values, operation[4])
+            if known := self._known.get(signature):
+                return _with_leaves(
+                    known.operation, [values[n] for n in known.positions]
+                ), known.key
             found = self._fold(operation)
         except Exception:  # The call itself says what cannot be pickled.
             found = NOT_COMPARABLE
-        return (operation, BatchKey(0, self._number, found)) if isinstance(found, int) else found
+        if isinstance(found, int):
+            return operation, BatchKey(0, self._number, found)
+        if signature:
+            self._remember(signature, values, [*range(len(operation[3])), *operation[4]], *found)
+        return found
+
+    def _remember(
+        self,
+        signature: Hashable,
+        values: list[Any],
+        places: list[int | str],
+        folded: Operation,
+        key: BatchKey,
+    ) -> None:
+        arrays = {places[n]: n for n, value in enumerate(values) if type(value) is np.ndarray}
+        with_rows, _, leaves, *_ = folded[3]
+        if key.state == ONLY_COPIED and len(leaves) == len(arrays):
+            if len(self._known) >= _MOST_KNOWN_CALLS:
+                self._known.clear()
+            positions = [arrays[place] for place in with_rows if place in arrays]
+            self._known[signature] = _KnownCall(_with_leaves(folded, []), key, positions)
 
     def _fold(self, operation: Operation) -> tuple[Operation, BatchKey] | int:
         """Returns what keeps the call out of any batch, if something does."""
@@ -107,6 +147,30 @@ class _Digester(ArgumentPickler):
         ):
             return bytes, (classes.version_of(value),)  # Its pickle differs between processes.
         return reduced
+
+
+def _signature(values: list[Any], keywords: Iterable[str]) -> Hashable:
+    """None unless all are numbers, or arrays of them. It replaces each tensor by its array."""
+    facts: list[object] = [len(set(map(id, values))), current_modes(), *keywords]
+    for at, value in enumerate(values):
+        if (kind := type(value)) in _NUMBERS:
+            facts.append((kind, repr(value)))  # Equal numbers may differ, as 0.0 and -0.0 do.
+            continue
+        if kind is not np.ndarray:
+            values[at] = value = _as_array(value)
+        if (
+            value is None
+            or (dtype := value.dtype).kind not in "biufc"
+            or dtype.metadata is not None
+        ):
+            return None
+        facts.append((kind, dtype, value.shape, value.flags.num))
+    return tuple(facts)
+
+
+def _with_leaves(folded: Operation, leaves: list[Array]) -> Operation:
+    _, _, method, (places, nodes, _, pad_names, args, directory), kwargs = folded
+    return CALL_ON_ROWS, None, method, (places, nodes, leaves, pad_names, args, directory), kwargs
 
 
 def _describe(folding: Folding) -> tuple[list[object], int] | None:

@@ -107,7 +107,7 @@ class ObjectHandle:
         deadline = self.deadline()
         if not (self.facts.get("device") and operation[0] == CALL):
             return self._call(routed, batch, caller, deadline)
-        with receiving(kind_sent(operation[3:])):
+        with receiving(kind_sent(*operation[3:])):
             while _lacks_gpu_sharing(*(answer := self._call(routed, batch, caller, deadline))):
                 pass
         return answer
@@ -119,7 +119,7 @@ class ObjectHandle:
         attempt = partial(self._call_async, routed, batch, caller, self.deadline())
         if not (self.facts.get("device") and operation[0] == CALL):
             return await attempt()
-        with receiving(kind_sent(operation[3:])):
+        with receiving(kind_sent(*operation[3:])):
             while _lacks_gpu_sharing(*(answer := await attempt())):
                 pass
         return answer

@@ -95,6 +95,8 @@ class MessageWorkspace(Workspace):
         self._results = ResultMemory(_KEPT_RESULTS)
         self._room, self._pages = _FIRST_BYTES, _FIRST_BYTES // PAGE
         self._batch = NO_BATCH
+        self._latest: tuple[BatchKey, list[Any], bytes] = NO_BATCH, [], b""
+        """A call on rows: its key, what follows its arguments, and its pickle."""
 
     def write(self, kind: int, call: list[Any], batch: BatchKey) -> PlacedCall:
         """The workspace must be IDLE."""
@@ -102,15 +104,14 @@ class MessageWorkspace(Workspace):
             self._offer_room(call, kind_sent)
         call.append(self._pickler.room)
         try:
-            if batch.state == ONLY_COPIED:  # So that the worker can tell a repeated call at once.
-                self._pickler.apart = call[2][2]
-            pickled, buffers = self._pickler.dumps(call)
+            if batch.state == ONLY_COPIED:
+                pickled, buffers = self._pickle_rows(call, batch)
+            else:
+                pickled, buffers = self._pickler.dumps(call)
         except Exception as error:
             if kind == CALL_ON_ROWS:
                 unfold_call(call)
             raise self._pickler.refusal(call[1], call[2], call[3], error) from None
-        finally:
-            self._pickler.apart = ()
         size = end = BODY_AT + len(pickled)
         pools: Sequence[hal.Memory] = ()
         if buffers:
@@ -184,6 +185,20 @@ class MessageWorkspace(Workspace):
         ):  # One result too large for /dev/shm must not fail all others.
             self._resize(self._room, _FIRST_BYTES // PAGE)
             raise
+
+    def _pickle_rows(self, call: list[Any], key: BatchKey) -> tuple[bytes, list[PickleBuffer]]:
+        """The leaves lie beside the pickle, so that the worker can tell a repeated call at once."""
+        leaves, (earlier, rest, pickled) = call[2][2], self._latest
+        if key is earlier and call[4:] == rest:
+            return pickled, list(map(PickleBuffer, leaves))
+        try:
+            self._pickler.apart = leaves
+            pickled, buffers = self._pickler.dumps(call)
+        finally:
+            self._pickler.apart = ()
+        if [id(memoryview(buffer).obj) for buffer in buffers] == list(map(id, leaves)):
+            self._latest = key, call[4:], pickled
+        return pickled, buffers
 
     def _offer_room(self, call: list[Any], kind_sent: str) -> None:
         self._pickler.room, (kind, _, gpu) = None, kind_sent.partition(":")

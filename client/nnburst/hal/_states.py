@@ -32,10 +32,12 @@ class StateWriter:
             if self.spare:
                 with suppress(OSError):  # Another client has taken it.
                     os.rename(f"{SHM_DIRECTORY}/{self.spare}", path)
+                    if os.path.getsize(path) != packed.size:  # A worker may have pinned its pages.
+                        os.truncate(path, 0)  # Others still map it.
+                        os.unlink(path)
             with os_errors(f"cannot put the state in {SHM_DIRECTORY}", ResourceExhaustedError):
                 cleanup.callback(os.close, file := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-                if os.fstat(file).st_size != packed.size:
-                    os.ftruncate(file, packed.size)
+                if not os.fstat(file).st_size:
                     os.posix_fallocate(file, 0, packed.size)
                 memory = self._mapped.of(file)
             packed.write(memory)

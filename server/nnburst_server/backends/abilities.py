@@ -10,6 +10,7 @@ from nnburst_shared.system.gpu_sharing import GpuPlace
 
 from ..statistics.counters import Counters
 from ..tensors import TensorHandle, TensorInfo
+from ..tensors.weights import WeightFile
 from .environment import Environment, Load
 from .rows import RowAxes, RowFindings, misnamed_output
 from .runner import Runner, RunnerOutputs
@@ -65,7 +66,7 @@ class OwnState:
 class Updating:
     updates_in_place = False
 
-    def stage_weights(self, weights: Mapping[str, Array]) -> Callable[[int], None] | None:
+    def stage_weights(self, file: WeightFile) -> Callable[[int], None] | None:
         """With `updates_in_place`: checks them, and gets them ready while runs go on.
 
         Returns what puts them in place, or None for `with_weights`. That is called with the name's

@@ -29,11 +29,14 @@ class WeightFile(NamedTuple):
     path: str
     weights: Mapping[str, Weight]
     """The latest come last."""
+    is_recycled: bool = False
+    """Whether later updates will come in the very same pages."""
 
-    def arrays(self) -> dict[str, Array]:
-        """Views of the file. Writing to them does not change it."""
-        has_bytes = os.path.getsize(self.path) > 0
-        data = np.memmap(self.path, np.uint8, "c") if has_bytes else np.empty(0, np.uint8)
+    def arrays(self, data: Array | None = None) -> dict[str, Array]:
+        """Views of `data`, or else of the file, which writing to them does not change."""
+        if data is None:
+            has_bytes = os.path.getsize(self.path) > 0
+            data = np.memmap(self.path, np.uint8, "c") if has_bytes else np.empty(0, np.uint8)
         for name, weight in self.weights.items():
             if not is_plain_memory(weight.dtype):
                 raise InvalidArgumentError(f"the model has no weight {name!r} of {weight.dtype}")

@@ -1,6 +1,7 @@
 """What `device` means for an object: where its arguments go, and as what its results come back."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,11 @@ def moved_to(device: Any, value: Any) -> Any:
     return replace_dense(value, move)
 
 
-def kind_sent(arguments: object) -> str:
+def kind_sent(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The `destination` of a call's results. A GPU goes before the CPU, and that before arrays."""
+    arguments = [*args, *kwargs.values()]
+    if set(map(type, arguments)) == {np.ndarray} and holds_numbers(arguments[0]):
+        return AS_ARRAYS
     kinds = [""]
 
     def note(dense: Any) -> Any:

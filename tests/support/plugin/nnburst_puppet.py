@@ -93,8 +93,8 @@ class ScalingProgram(PuppetProgram):
     def with_weights(self, weights, environment):
         return ScalingProgram(self.script, self.options, self.weights | self._checked(weights))
 
-    def stage_weights(self, weights):
-        staged = self._checked(weights)
+    def stage_weights(self, file):
+        staged = self._checked(file.arrays())
 
         def put_in_place(version):
             for name, value in staged.items():

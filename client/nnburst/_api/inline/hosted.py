@@ -150,7 +150,7 @@ class InlineObject:
         target = self.find(address)
         if self._settings.replicas > 1:
             refuse_changes(self._settings.replicas, kind, target, name)
-        sent = kind_sent((args, kwargs)) if self._device and kind == CALL else ""
+        sent = kind_sent(args, kwargs) if self._device and kind == CALL else ""
         try:
             if sent and self._device.type == "cuda":  # A new thread has no context yet.
                 sys.modules["torch"].cuda.current_stream(self._device).query()

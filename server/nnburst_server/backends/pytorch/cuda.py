@@ -17,6 +17,7 @@ from nnburst_shared.system.gpu_sharing import GpuPlace
 from ...native import NativeCall
 from ...statistics.counters import Counters
 from ...tensors import TensorHandle, TensorInfo
+from ...tensors.weights import WeightFile
 from .. import Binding, Environment, Program, gpu_memory
 from ..capture_gate import gate
 from ..rows import RowAxes, RowFindings
@@ -26,7 +27,7 @@ from .arrays import as_tensor
 from .cuda_native import NativeModel
 from .cuda_queue import CudaQueue, copy_all
 from .exported import Exported, engine_errors
-from .pinning import Pin
+from .pinning import Pin, PinnedFiles
 from .queue_pool import QueuePool
 from .recorder import CAN_CAPTURE
 from .residence import Residence
@@ -67,18 +68,20 @@ class CudaProgram(Program):
         captures = is_plain and CAN_CAPTURE and can_be_captured(function.module)
         self.rounds_shapes = captures
         self.pool = pool or QueuePool(residence, _QUEUES, captures)
+        self._updates = PinnedFiles(2)  # The driver's two files take turns.
 
     def with_weights(self, weights: Mapping[str, Array], environment: Environment) -> "CudaProgram":
         with self.residence.at_work(), gate, engine_errors("cannot take the new weights"):
             function = self.function.with_weights(weights)
         return CudaProgram(function, self._device, self.residence, environment.counters)
 
-    def stage_weights(self, weights: Mapping[str, Array]) -> Callable[[int], None] | None:
-        if not (pairs := self.function.targets_of(weights)):
-            return None
-        targets, sources = [t for t, _ in pairs], [as_tensor(array) for _, array in pairs]
-        if sum(source.nbytes for source in sources) <= _MOST_STAGED_BYTES:
-            with self.residence.at_work(), gate, engine_errors("cannot take the new weights"):
+    def stage_weights(self, file: WeightFile) -> Callable[[int], None] | None:
+        with self.residence.at_work(), gate, engine_errors("cannot take the new weights"):
+            weights = file.arrays(self._updates.map(file.path) if file.is_recycled else None)
+            if not (pairs := self.function.targets_of(weights)):
+                return None
+            targets, sources = [t for t, _ in pairs], [as_tensor(array) for _, array in pairs]
+            if sum(source.nbytes for source in sources) <= _MOST_STAGED_BYTES:
                 sources = [
                     torch.empty_like(target).copy_(source, non_blocking=True)
                     for target, source in zip(targets, sources, strict=True)

@@ -6,12 +6,14 @@ import queue
 import threading
 import time
 import weakref
+from collections import deque
 from contextlib import suppress
 
 import numpy as np
 import torch
 
 from nnburst_shared.contract.types import Array
+from nnburst_shared.system.mapped_files import MappedFiles
 
 # Below this, joining a batch on the host is quicker than a transfer for each part.
 SMALL_PART_BYTES = 32 << 10
@@ -33,6 +35,20 @@ class Pin:
             base = base.obj if isinstance(base, memoryview) else base.base
         if isinstance(base, mmap.mmap) and _register(base):
             weakref.finalize(self, lambda: _dropped.put((time.monotonic(), base)))
+
+
+class PinnedFiles:
+    """Keeps the latest few pinned. Their pages must stay the same, so none may change its size."""
+
+    def __init__(self, most: int) -> None:
+        self._mapped = MappedFiles(most)
+        self._pins: deque[Pin] = deque(maxlen=most)
+
+    def map(self, path: str) -> Array:
+        with open(path, "r+b") as file:
+            memory = self._mapped.of(file.fileno())
+        self._pins.append(Pin(memory))
+        return memory
 
 
 def _address(pool: mmap.mmap) -> int:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 
@@ -23,9 +23,9 @@ from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.system.clock import deadline_after, seconds_left
 
 from ... import control
-from ...statistics.counters import Counters
 from . import object_updates
 from .departures import Departure
+from .entries import Entry
 from .keyed_locks import KeyedLocks
 from .loaded_model import Hold, LoadedModel, Predecessor, Replica
 from .models import Catalogue
@@ -35,7 +35,7 @@ from .patience import Patience
 from .snapshots import snapshot
 from .sources import Source
 from .stored_names import StoredName, StoredNames
-from .updates_in_place import change_in_place
+from .updates_in_place import await_swaps, begin_swaps
 from .versions import ModelSpec, Overlay, Version
 
 # A worker may die for another reason than the new version, such as another model in it.
@@ -43,30 +43,6 @@ _MOST_TRIES, _RETRY_SECONDS = 4, 30.0
 _LONGEST_WARMING_SECONDS = control.WARMING_SECONDS + 5
 _LOCK_CHECK_SECONDS = 0.1
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Entry:
-    version: Version
-    holds: list[Hold] = field(default_factory=list)
-    """The name's own: one for each replica."""
-    is_published: bool = False
-    """By a client, and not from the driver's command line."""
-    departing: list[LoadedModel] = field(default_factory=list)
-    past_counters: Counters = field(default_factory=Counters)
-    past_restarts: int = 0
-    states: ObjectStates = field(default_factory=ObjectStates)
-    """For a model. Only its folder and its spare are used."""
-
-    @property
-    def models(self) -> list[LoadedModel]:
-        return [hold.model for hold in self.holds if hold.model]
-
-    def totals_before(self) -> tuple[Counters, int]:
-        """The counters and the restarts of its earlier versions."""
-        leaving = [model for model in self.departing if model not in self.models]
-        counters = sum((model.counters for model in leaving), self.past_counters)
-        return counters, self.past_restarts + sum(model.restarts for model in leaving)
 
 
 class Names:
@@ -151,10 +127,10 @@ class Names:
             new = ModelSpec(spec.key._replace(digest=source.identify().digest), source)
             version = replace(old, replicas=[new], origin=None, number=old.number + 1)
             entry, holds = self.entries[name], partial(self._all_holds, name)
-            switch = partial(setattr, entry, "version", version)
-            if not change_in_place(self._models, holds, version, changed, patience, switch):
+            if not (swaps := begin_swaps(self._models, holds, entry, version, changed, patience)):
                 self._change(version, patience, is_update=True)
             self._store(name)
+            await_swaps(swaps)
             return version.number
 
     def update_object(

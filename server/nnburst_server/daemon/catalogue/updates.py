@@ -122,7 +122,7 @@ def _overlaid(
             )
     # Only the first version owns the model's file. The weights of the others go with them.
     first = source.storage[0] if earlier and isinstance(source, Snapshot) else source
-    content = Content(file, _new_digest(), WeightFile(copy.path, placed))
+    content = Content(file, _new_digest(), WeightFile(copy.path, placed, copy is state))
     return Snapshot(source, content, (first, copy))
 
 

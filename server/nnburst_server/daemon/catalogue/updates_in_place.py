@@ -1,13 +1,15 @@
 """Gives a name's loaded models new weights where they are, if they can take them so."""
 
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
+from typing import Any
 
 from nnburst_shared.contract.errors import DeadObjectError
 from nnburst_shared.system.clock import seconds_left
 
 from ... import control
 from ...tensors.weights import WeightFile
+from .entries import Entry
 from .loaded_model import Hold, LoadedModel, Replica
 from .models import Catalogue
 from .patience import Patience
@@ -16,45 +18,53 @@ from .versions import Version
 _CHECK_SECONDS = 0.1
 
 
-def change_in_place(
+Swaps = list[tuple[Replica, Future[Any]]]
+
+
+def begin_swaps(
     models: Catalogue,
     find_holds: Callable[[], list[Hold]],
+    entry: Entry,
     version: Version,
     changed: Collection[str],
     patience: Patience,
-    switch: Callable[[], None],
-) -> bool:
-    """Returns False, having changed nothing, if the version needs models of its own.
+) -> Swaps:
+    """Gives the entry this version, and `await_swaps` must follow.
 
-    Both functions are called under the catalogue's lock. `switch` gives the name this version.
+    Empty, with nothing changed, if the version needs models of its own.
     """
     name, (key, source) = version.name, version.replicas[0]
     with models.changed:
         replicas = _own_replicas(find_holds())
     if not (replicas and (stored := source.identify().weights)):
-        return False
+        return []
     weights = stored._replace(weights={weight: stored.weights[weight] for weight in changed})
-    numbers, has_switched = {replica.number for replica in replicas}, False
+    numbers = {replica.number for replica in replicas}
     try:
-        if not _stage(replicas, weights, name, version.number - 1, patience):
-            return False
+        if not _stage(replicas, weights, name, entry.version.number, patience):
+            return []
         with models.changed:
             holds = find_holds()
             if {replica.number for replica in _own_replicas(holds)} != numbers:
-                return False
+                return []
             patience.check(name)
             patience.settle(name, version.number)
             for replica in replicas:
                 models.change_content(replica.model, key.digest, source)
             for hold in holds:
                 hold.version = version.number
-            switch()
-            has_switched = True
+            entry.version = version
     finally:
-        for replica in () if has_switched else replicas:
+        for replica in () if entry.version is version else replicas:
             replica.worker.post(control.SwapWeights(replica.number, 0))
-    _swap(replicas, version.number)
-    return True
+    return [(r, r.worker.submit(control.SwapWeights(r.number, version.number))) for r in replicas]
+
+
+def await_swaps(swaps: Swaps) -> None:
+    """A worker that fails at it is replaced by one that loads the new version."""
+    for replica, answer in swaps:
+        if (error := answer.exception()) and not isinstance(error, DeadObjectError):
+            replica.worker.kill(f"the worker could not take an update: {error}")
 
 
 def _own_replicas(holds: Sequence[Hold]) -> list[Replica]:
@@ -75,14 +85,6 @@ def _stage(
         return all(answer.result() for answer in answers)
     except DeadObjectError:
         return False
-
-
-def _swap(replicas: Sequence[Replica], version: int) -> None:
-    """A worker that fails at it is replaced by one that loads the new version."""
-    answers = [r.worker.submit(control.SwapWeights(r.number, version)) for r in replicas]
-    for replica, answer in zip(replicas, answers, strict=True):
-        if (error := answer.exception()) and not isinstance(error, DeadObjectError):
-            replica.worker.kill(f"the worker could not take an update: {error}")
 
 
 def _is_only_for(model: LoadedModel, holds: Sequence[Hold]) -> bool:

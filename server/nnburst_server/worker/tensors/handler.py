@@ -135,7 +135,7 @@ class TensorHandler(Handler[TensorRequest]):
                 return self.engine.call_engine(function)
             case control.StageWeights(_, weights, present) if self._gate:
                 self._staged = None
-                self._staged = self.engine.stage_weights(weights.arrays())
+                self._staged = self.engine.stage_weights(weights)
                 # A burst that opens during the switch is told the new version too early.
                 self._version = present if self._staged else self._version
                 return bool(self._staged)

@@ -21,7 +21,7 @@ from nnburst_shared.contract.types import Interface
 from nnburst_shared.system.clock import deadline_after
 
 from ....statistics.counters import Counters
-from ...catalogue.names import Entry
+from ...catalogue.entries import Entry
 from ...catalogue.versions import describe_options
 from ...driver import Driver
 from ...monitoring.rows import rows
