@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,7 @@ import nnburst
 from nnburst.cli.timing import compare
 from nnburst_server.daemon.supervision.gpus import read_gpus
 from tests.support.drivers import Driver
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE
 
 from .cuda import CLIENTS, save_resnet
 from .gpu_sharing_client import GIGABYTES, MODELS, call_layers, share_layers
@@ -64,6 +65,13 @@ def bare_copy_seconds(size):
     return min(seconds_of(host.cuda) for _ in range(3))
 
 
+def end_model(driver, models, number):
+    """Returns when its worker has gone. Until then it holds up NVIDIA's driver."""
+    worker = driver.worker(f"layers{number}")
+    nnburst.release(models[number])
+    worker.wait(PATIENCE)
+
+
 def turns(report, folder):
     with Driver(folder, f"--gpu-memory={BUDGET_GIGABYTES}G") as driver, ExitStack() as stack:
         before, peak = used_bytes(), [0]
@@ -89,15 +97,16 @@ def turns(report, folder):
         switches = [seconds_of(call_layers, models[n % MODELS], n % MODELS) for n in range(12)][4:]
         for client in clients:
             client.stdin.close()
-        # With the two that are awake gone, a wake needs no sleep.
-        for number in 2, 3:
-            nnburst.release(models[number])
-            eventually(lambda number=number: not driver.model(f"layers{number}"))
-        eventually(lambda: used_bytes() - before < 6e9)
-        wakes = [
-            seconds_of(call_layers, models[n], n) - seconds_of(call_layers, models[n], n)
-            for n in (4, 5)
-        ]
+            client.wait()
+        known_wakes = {row["name"]: row["wakes"] for row in driver.status()["models"]}
+        # With those that are awake gone, a wake needs no sleep.
+        end_model(driver, models, 2)
+        wakes = []
+        for last, n in pairwise((3, 4, 5, 6, 7, 0, 1)):
+            end_model(driver, models, last)
+            first, second = (seconds_of(call_layers, models[n], n) for _ in range(2))
+            assert driver.model(f"layers{n}")["wakes"] > known_wakes[f"layers{n}"]
+            wakes.append(first - second)
     bare = bare_copy_seconds(GIGABYTES * 10**9)
     report.heading(
         f"{MODELS} models of {GIGABYTES} GB in {BUDGET_GIGABYTES} GB, 8 clients at random: "
@@ -105,9 +114,8 @@ def turns(report, folder):
     )
     report.row("the GPU's peak, of the budget", peak[0] / BUDGET_GIGABYTES / 1e9, "", 1)
     report.row("the slowest client, of the mean", min(counts) / np.mean(counts))
-    report.row(
-        "a wake, of a bare copy", np.mean(wakes) / bare, f"that takes {1e3 * bare:.0f} ms", 1.5
-    )
+    detail = f"that takes {1e3 * bare:.0f} ms; the slowest {max(wakes) / bare:.2f}"
+    report.row("a wake, of a bare copy", np.median(wakes) / bare, detail, 1.5)
     report.row("with another's sleep before it", np.median(switches) / bare)
 
 

@@ -82,7 +82,7 @@ def start_clients(stack, driver, count):
 
 
 def cases(folder, cores):
-    """Yields a title, a path, inputs, and the targets for each number of clients."""
+    """Yields a title, a path or what downloads it, inputs, and targets by number of clients."""
     mlp = onnx_models.save(networks.mlp(), folder / "mlp.onnx")
     feeds = {"x": np.random.default_rng(0).normal(size=(1, 256)).astype(np.float32)}
     both = {BOUND: 0.85, COPYING: 0.7}
@@ -92,7 +92,7 @@ def cases(folder, cores):
     yield "Relu over 1 MB", *relu(folder, 2**18), {cores: {BOUND: 0.9}}
     yield "Relu over 64 floats", *relu(folder, 64), {cores: {BOUND: 0.6}}
     yield "kws_ref_model.tflite", real_models.KWS, real_models.kws_feeds(), {cores: {COPYING: 0.75}}
-    yield "MiniLM", real_models.minilm(), real_models.minilm_feeds(), {cores: {COPYING: 0.85}}
+    yield "MiniLM", real_models.minilm, real_models.minilm_feeds(), {cores: {COPYING: 0.85}}
 
 
 def against_private_copies(report, folder, prefix=()):
@@ -104,7 +104,7 @@ def against_private_copies(report, folder, prefix=()):
         for title, path, feeds, counts in cases(folder, cores):
             if not re.search(os.environ.get("MODELS", ""), title):
                 continue
-            if not os.path.exists(path):
+            if not os.path.exists(path := path() if callable(path) else path):
                 report.heading(f"Skipped: {path} is missing")
                 continue
             np.savez(feeds_path := str(folder / "feeds.npz"), **feeds)

@@ -37,7 +37,10 @@ from .tensors import CudaFactory, tensor_of
 _QUEUES = 3
 _SHORTEST_LENGTH = 16
 # Up to this length a batch's time hardly depends on it, so all such requests share a batch.
-_SHORTEST_CLASS = 128
+_SHORTEST_CLASS = 64
+# With more work, the GPU limits a model and padding costs. With less, Python and each batch do.
+_HEAVY_WORK = 50_000_000
+_MOST_EXACT_ROWS = 8
 # An update of more is copied straight from the host, while the model waits.
 _MOST_STAGED_BYTES = 256 << 20
 _log = logging.getLogger(__name__)
@@ -45,7 +48,6 @@ _log = logging.getLogger(__name__)
 
 class CudaProgram(Program):
     device_queues = _QUEUES
-    batches_at_once = 2  # In Python a third would only wait for the GIL.
     updates_in_place = True
 
     def __init__(
@@ -60,6 +62,8 @@ class CudaProgram(Program):
         self.interface = function.interface
         self.placement = {device: function.operators}
         self.function = function
+        self._is_heavy = function.work > _HEAVY_WORK
+        self.batches_at_once = _QUEUES if self._is_heavy else 2
         self._device = device
         self.residence = residence
         self.counters = counters
@@ -82,10 +86,7 @@ class CudaProgram(Program):
                 return None
             targets, sources = [t for t, _ in pairs], [as_tensor(array) for _, array in pairs]
             if sum(source.nbytes for source in sources) <= _MOST_STAGED_BYTES:
-                sources = [
-                    torch.empty_like(target).copy_(source, non_blocking=True)
-                    for target, source in zip(targets, sources, strict=True)
-                ]
+                sources = list(map(partial(_staged, is_pinned=file.is_recycled), targets, sources))
         return partial(self._overwrite, targets, sources)
 
     def take_over_state(self, earlier: Program) -> None:
@@ -110,11 +111,12 @@ class CudaProgram(Program):
             return rows, lengths
         longer = [
             next_half_step(n)
-            if n > _SHORTEST_CLASS // 2
+            if n > _SHORTEST_CLASS
             else next_power_of_two(max(n, _SHORTEST_LENGTH))
             for n in lengths
         ]
-        return rows and next_half_step(rows), longer
+        is_exact = not rows or (self._is_heavy and rows <= _MOST_EXACT_ROWS)
+        return rows if is_exact else next_half_step(rows), longer
 
     def takes_shapes(self, shapes: Mapping[str, Shape]) -> bool:
         try:
@@ -124,7 +126,7 @@ class CudaProgram(Program):
         return True
 
     def length_class(self, length: int) -> int:
-        return next_power_of_two(max(length, _SHORTEST_CLASS))
+        return next_power_of_two(max(length, _SHORTEST_CLASS * (1 if self._is_heavy else 2)))
 
     def runner(
         self, inputs: Sequence[str], outputs: RunnerOutputs, config: ExecutionConfig
@@ -237,6 +239,13 @@ class _CudaBinding(Binding):
         address = tenant.address if tenant else None
         model = NativeModel(queues, inputs, address, program.pool.version, retained=self)
         return NativeCall(None, model, c_int64(1), program.interface, batch_engine="run_cuda")
+
+
+def _staged(target: torch.Tensor, source: torch.Tensor, is_pinned: bool) -> torch.Tensor:
+    """The source, in a form that takes only a moment to copy while the model waits."""
+    if is_pinned and (source.dtype, source.stride()) == (target.dtype, target.stride()):
+        return source
+    return torch.empty_like(target).copy_(source, non_blocking=True)
 
 
 def _exit_if_broken(queue: CudaQueue) -> None:

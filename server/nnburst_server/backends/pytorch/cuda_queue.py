@@ -1,6 +1,8 @@
 """A queue of work on the GPU: a `torch.cuda.Stream`, with the graphs that it has captured."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Lock
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from .pinning import LARGEST_PINNED_RESULT_BYTES, SMALL_PART_BYTES
 from .residence import Residence
 
 _MOST_GRAPHS = 64
+_TURN_SECONDS = 0.1
 # A copy from memory that is not pinned blocks, and must not keep the GIL for long.
 _LARGE_PART_BYTES = 8 << 20
 _SMALL_RESULT_BYTES = 256 << 10
@@ -27,11 +30,12 @@ _NUMPY_DTYPES = {kind: numpy_dtype(kind) for kind in (torch.float16, torch.float
 class CudaQueue:
     """Runs one execution at a time. Shapes that it sees twice become a CUDA graph."""
 
-    def __init__(self, residence: Residence, captures: bool) -> None:
+    def __init__(self, residence: Residence, captures: bool, launching: Lock) -> None:
         recorder = residence.lend_recorder(self)
         self.stream = recorder.stream
         self._handle = self.stream.cuda_stream
         self._cache = GraphCache(recorder, _MOST_GRAPHS, captures)
+        self._launching = launching
         self.in_loop = NativeQueue(self._handle)
 
     def launch(
@@ -49,7 +53,7 @@ class CudaQueue:
             if not _queue_rows(whole, stack, self._handle):
                 _fill(whole, stack)
         if not graph:
-            with gate:
+            with self._eager_turn(), gate:
                 results = function(inputs)
             if self._cache.is_due(shapes):
                 self._capture(function, inputs, shapes)
@@ -65,6 +69,19 @@ class CudaQueue:
             self._download_small(result) if array is None else array
             for result, array in zip(results, large, strict=True)
         ]
+
+    @contextmanager
+    def _eager_turn(self) -> Iterator[None]:
+        """Two threads that launch at once take twice as long as in turn, for trading the GIL.
+
+        A model that cannot be captured may wait for the GPU meanwhile, so it takes no turn.
+        """
+        has_turn = not self._cache.has_given_up and self._launching.acquire(timeout=_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._launching.release()
 
     def _download_small(self, result: torch.Tensor) -> Array:
         array = np.empty(result.shape, _NUMPY_DTYPES[result.dtype])

@@ -162,6 +162,12 @@ class Exported:
         self._versions = weakref.WeakSet([self])
         """They share the weights that no update has named."""
 
+    @property
+    def work(self) -> int:
+        """Roughly that of a pass: its weights. Tensor cores take narrow ones far faster."""
+        weights = filter(torch.is_tensor, self._initial)
+        return sum(w.numel() // (1 if w.element_size() >= 4 else 10) for w in weights)
+
     def with_weights(self, weights: Mapping[str, Array]) -> "Exported":
         """Shares all else with this one."""
         other = copy.copy(self)

@@ -12,7 +12,8 @@ from .residence import Residence
 
 class QueuePool:
     def __init__(self, residence: Residence, count: int, captures: bool) -> None:
-        self.queues = [CudaQueue(residence, captures) for _ in range(count)]
+        launching = threading.Lock()
+        self.queues = [CudaQueue(residence, captures, launching) for _ in range(count)]
         self.is_shared_with_loop = captures and bool(native.path())
         self.version = c_int64()
         """The name's, once the weights have been replaced in place. The loop reads it."""

@@ -51,6 +51,8 @@ def with_weights(
 
 def is_overlaid(source: Source) -> bool:
     """Whether its updates lie in one file beside the model's own."""
+    if isinstance(source, Snapshot) and source.identify().weights:
+        return True
     with suppress(OSError), open(source.path, "rb") as model:
         return not splicing.is_onnx(model)
     return False

@@ -20,11 +20,11 @@ def agree(alone: Sequence[Array], together: Sequence[Array], epsilon: float) -> 
     expected, found = (np.concatenate([a.ravel() for a in side]) for side in (alone, together))
     if not (own := epsilon_of(expected)):
         return np.array_equal(expected, found)
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    expected, found = expected.astype(wide), found.astype(wide)
+    if expected.itemsize < 4:
+        expected, found = expected.astype(np.float32), found.astype(np.float32)
     # A result near zero has the rounding of the larger numbers that it was made from.
     sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    usual = float(np.median(sizes)) if sizes.size else 0.0
+    usual = float(np.partition(sizes, middle := sizes.size // 2)[middle]) if sizes.size else 0.0
     tolerance = min(max(_ROUNDINGS * max(epsilon, own), _LEAST_TOLERANCE), _MOST_TOLERANCE)
     with np.errstate(all="ignore"):
         return np.allclose(found, expected, tolerance, tolerance * usual, equal_nan=True)
