@@ -142,8 +142,10 @@ def test_a_language_model_sleeps(start_driver, share, cleanup):
     given = {"address": driver.address, "device": "cuda", "name": "lm"}
     model = cleanup.enter_context(nnburst.language_model(language_models.tiny, **given))
     expected = model.generate("the cat", max_new_tokens=20)
-    room = (4_000_000_000 - driver.model("lm")["gpu_memory_bytes"] >> 20) - 700
-    counter = share(COUNTER, driver, args=[0, room])
+    counter = share(COUNTER, driver, args=[0, 1])
+    assert counter.scratch(1) == 1
+    taken = sum(row["gpu_memory_bytes"] for row in driver.status()["models"])
+    assert counter.scratch((4_000_000_000 - taken >> 20) + 16) == 1  # A little more than is left.
     for turn in 1, 2:
         assert counter.count()[0] == turn
         assert model.generate("the cat", max_new_tokens=20) == expected
