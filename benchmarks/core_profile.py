@@ -3,15 +3,16 @@
 import re
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import urlopen
 
 import numpy as np
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 
 class CoreProfile:
-    """It adds up all the rounds of one way of calling. The driver needs `--metrics`."""
+    """It adds up all the rounds of one way of calling. The driver needs `--metrics`.
+
+    Idle time includes the wait before each round, so compare it with that of private copies.
+    """
 
     def __init__(self, driver, clients):
         self._driver, self._clients = driver, clients
@@ -37,9 +38,7 @@ class CoreProfile:
     def _read_counts(self):
         status = self._driver.status()
         pids = {row["worker_pid"] for row in status["models"]} | {c.pid for c in self._clients}
-        with urlopen(f"http://{status['metrics']}/metrics") as page:
-            families = text_string_to_metric_families(page.read().decode())
-        totals = {family.name: sum(s.value for s in family.samples) for family in families}
+        totals = {name: sum(s.value for s in own) for name, own in self._driver.metrics().items()}
         runs, seconds = totals["nnburst_executions"], totals["nnburst_compute_seconds"]
         return np.array([sum(map(_count_migrations, pids)), runs, seconds])
 

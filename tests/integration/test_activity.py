@@ -6,10 +6,8 @@ import re
 import socket
 import sys
 import time
-from urllib.request import urlopen
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import nnburst
 from tests.support import onnx_models as models
@@ -172,9 +170,7 @@ def test_metrics_and_odd_text(start_driver, share, gate):
     with gate.accept()[0]:
         in_thread(slow.echo, 1)
         eventually(lambda: activity(own, name) == ([odd], 1))
-        with urlopen(f"http://{own.status()['metrics']}/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-        found = {family.name: family.samples for family in families}
+        found = own.metrics()
         table = cli("status", "--address", own.address).stdout
     labels = {"model": name, "device": "cpu"}
     [waiting], [calls] = found["nnburst_waiting_calls"], found["nnburst_running_calls"]

@@ -3,10 +3,8 @@
 import json
 import os
 import re
-from urllib.request import urlopen
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import nnburst
 from nnburst_server.daemon.supervision import process_memory
@@ -43,10 +41,9 @@ def test_every_call_is_in_the_histograms(start_driver, load, saved, puppet, engi
     for phase in "queue", "compute":
         assert 0 < row[f"{phase}_p50_seconds"] <= row[f"{phase}_p99_seconds"]
     assert engine == "in C" or row["compute_p50_seconds"] >= 0.002 * 7 / 8
-    with urlopen(f"http://{own.status()['metrics']}/metrics") as response:
-        families = {f.name: f for f in text_string_to_metric_families(response.read().decode())}
+    families = own.metrics()
     for phase in "queue", "compute":
-        *buckets, count, total = families[f"nnburst_{phase}_latency_seconds"].samples
+        *buckets, count, total = families[f"nnburst_{phase}_latency_seconds"]
         assert count.value == buckets[-1].value == 100 and total.value > 0
         median = next(float(bucket.labels["le"]) for bucket in buckets if bucket.value >= 50)
         assert row[f"{phase}_p50_seconds"] <= median

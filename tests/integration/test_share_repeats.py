@@ -12,6 +12,7 @@ import pytest
 
 import nnburst
 from tests.support.gates import queued
+from tests.support.needs import need_module
 from tests.support.objects import Tool
 from tests.support.waiting import eventually, in_thread
 
@@ -218,3 +219,12 @@ def test_calls_that_only_look_alike(share, batched):
     calls += [((x, x), {})] * (type(batched) is dict)
     for args, kwargs in 2 * [call for call in calls for _ in range(3)]:
         assert shared.describe(*args, **kwargs) == own.describe(*args, **kwargs)
+
+
+@pytest.mark.slow
+def test_tensors_that_only_look_alike(share):
+    torch, shared = need_module("torch"), share(Describer, batched={"describe": ["x", "y"]})
+    x, other = torch.arange(6.0).reshape(2, 3), torch.ones(2, 3)
+    calls = [(x, other), (other, x), (x, x), (x.numpy(), other), (x.T.contiguous().T, other)]
+    for args in 2 * [call for call in calls for _ in range(3)]:
+        assert shared.describe(*args) == Describer().describe(*args)

@@ -10,8 +10,10 @@ import textwrap
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from nnburst.cli.control import read_status
 from nnburst.hal._launch import DAEMON_COMMAND
@@ -51,6 +53,12 @@ class Driver:
 
     def status(self):
         return read_status(self.path)
+
+    def metrics(self):
+        """The samples of each family, by its name. The driver needs `--metrics`."""
+        with urlopen(f"http://{self.status()['metrics']}/metrics") as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {family.name: family.samples for family in families}
 
     def model(self, name):
         """The model's row in the status, or None."""

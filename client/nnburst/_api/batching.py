@@ -59,9 +59,8 @@ class BatchedMethod:
         try:
             signature = _signature(values, operation[4])
             if known := self._known.get(signature):
-                return _with_leaves(
-                    known.operation, [values[n] for n in known.positions]
-                ), known.key
+                leaves = [values[at] for at in known.positions]
+                return _with_leaves(known.operation, leaves), known.key
             found = self._fold(operation)
         except Exception:  # The call itself says what cannot be pickled.
             found = NOT_COMPARABLE
@@ -151,20 +150,17 @@ class _Digester(ArgumentPickler):
 
 def _signature(values: list[Any], keywords: Iterable[str]) -> Hashable:
     """None unless all are numbers, or arrays of them. It replaces each tensor by its array."""
-    facts: list[object] = [len(set(map(id, values))), current_modes(), *keywords]
+    facts: list[object] = [current_modes(), *keywords]
+    places: dict[int, int] = {}  # An array that is there twice must arrive as one.
     for at, value in enumerate(values):
         if (kind := type(value)) in _NUMBERS:
             facts.append((kind, repr(value)))  # Equal numbers may differ, as 0.0 and -0.0 do.
             continue
-        if kind is not np.ndarray:
-            values[at] = value = _as_array(value)
-        if (
-            value is None
-            or (dtype := value.dtype).kind not in "biufc"
-            or dtype.metadata is not None
-        ):
+        values[at] = array = value if kind is np.ndarray else _as_array(value)
+        if array is None or array.dtype.kind not in "biufc" or array.dtype.metadata is not None:
             return None
-        facts.append((kind, dtype, value.shape, value.flags.num))
+        first = places.setdefault(id(value), at)
+        facts.append((kind, array.dtype, array.shape, array.flags.num, first))
     return tuple(facts)
 
 

@@ -40,9 +40,8 @@ class Gate:
     def _close(self) -> bool:
         """This one gives up only for a timeout, so only one thread at a time may close it."""
         self._is_closed = True
-        if not (
-            is_alone := self._changed.wait_for(lambda: not self._inside, self._patience_seconds)
-        ):
+        is_alone = self._changed.wait_for(lambda: not self._inside, self._patience_seconds)
+        if not is_alone:
             self._open()
         return is_alone
 
