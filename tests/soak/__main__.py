@@ -18,6 +18,7 @@ from .client import WORKLOADS
 from .faults import Faults
 from .stages import STAGES
 from .tally import CHECKED, EVENTS, FAILURES, SLOWEST_MS, TIMEOUTS, WRONG
+from .workload import LOSSES_LOG
 
 SIDE_CLIENTS = 2
 REPORT_SECONDS = 60
@@ -66,9 +67,24 @@ class Soak:
     def failures(self):
         """By driver, with the number of workers that it has taken for stuck."""
         return {
-            stage: (stage.counts()[:, FAILURES].sum(), stage.driver.log.read_text().count("stuck"))
+            stage: (read_losses(stage), stage.driver.log.read_text().count("stuck"))
             for stage in self.stages
         }
+
+
+def read_losses(stage):
+    path = stage.driver.log.with_name(LOSSES_LOG)
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def unexplained(losses):
+    """Each client may hear late of an earlier kill, once for each object that has replicas."""
+    heard = set()
+    for loss in losses:
+        may_be_late, client, kind, _ = loss.split(" ", 3)
+        if may_be_late == "0" or (client, kind) in heard:
+            yield loss
+        heard.add((client, kind))
 
 
 def check(soak, calls, faults):
@@ -103,8 +119,8 @@ def check(soak, calls, faults):
     for stage in soak.stages:
         problems += [f"{name} grew" for name in leaks.growths(stage, first[stage], last[stage])]
         (errors, stuck), (errors_before, stuck_before) = failed[stage], failed_before[stage]
-        if errors > errors_before and stuck == stuck_before:
-            problems.append(f"calls to {stage.name} failed while no worker or daemon was killed")
+        if (news := list(unexplained(errors[len(errors_before) :]))) and stuck == stuck_before:
+            problems.append(f"calls failed while no worker or daemon was killed: {news}")
         if "Traceback" in stage.driver.log.read_text():
             problems.append(f"{stage.driver.log} has a traceback")
     assert not problems, problems

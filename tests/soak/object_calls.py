@@ -14,6 +14,8 @@ from .workload import Workload, on_threads
 
 
 class Replicas(Workload):
+    has_replicas = True
+
     def connect(self):
         settings = {"batched": ["negate"], "replicas": 2, "call_timeout": self.limit}
         return self.share("Negator", "negator", **settings)
@@ -154,6 +156,8 @@ class Streams(Workload):
 
 class PublishedObject(Workload):
     """Each answer or stream is of one version, and of none before the latest finished change."""
+
+    has_replicas = True
 
     def connect(self):
         self.progress = Progress(self.folder, OBJECT)

@@ -11,6 +11,7 @@ from .tally import FAILURES, ROUNDS, SLOWEST_MS, TIMEOUTS, Tally
 LIMITS = None, None, 0.05, 2.0
 """The timeouts that calls have."""
 LOSSES = nnburst.DeadObjectError, nnburst.DeviceUnavailableError, nnburst.StateLostError
+LOSSES_LOG = "losses.log"
 
 
 class Workload:
@@ -22,6 +23,8 @@ class Workload:
     """The length of a round. Quick kinds have longer ones, to keep the rate of calls high."""
     pause = 0.0
     """Seconds after each round. Costly kinds leave the cores to the others."""
+    has_replicas = False
+    """If so, a client hears of a replica's loss only when it next reaches that one."""
 
     def __init__(self, folder, address, number):
         self.folder, self.address, self.number = folder, address, number
@@ -39,8 +42,11 @@ class Workload:
             self.tally.add(ROUNDS)
         except nnburst.MissedDeadlineError:
             self.tally.add(TIMEOUTS)
-        except LOSSES:
+        except LOSSES as error:
             self.tally.add(FAILURES)
+            may_be_late = self.has_replicas and isinstance(error, nnburst.StateLostError)
+            with open(self.folder / LOSSES_LOG, "a") as log:
+                print(f"{may_be_late:d} {self.number} {type(self).__name__} {error!r}", file=log)
             time.sleep(0.02)
         counts = self.tally.counts
         counts[SLOWEST_MS] = max(counts[SLOWEST_MS], int(1000 * (time.monotonic() - began)))
