@@ -929,7 +929,9 @@ class PublishReply(google.protobuf.message.Message):
     object, or no `data` for a model, nothing is changed and the version is 0.
     """
     spare: builtins.str
-    """A file below /dev/shm that an earlier state lay in, perhaps. To use it again, rename it first."""
+    """A file below /dev/shm that an earlier state lay in, perhaps. To use it again, rename it first.
+    Workers keep its pages, so take a new file for a state of another size.
+    """
     takes_state: builtins.bool
     """For a model: whether its weights may come in `state`, which saves the driver a copy."""
     @property
