@@ -24,7 +24,9 @@ def agree(alone: Sequence[Array], together: Sequence[Array], epsilon: float) -> 
         expected, found = expected.astype(np.float32), found.astype(np.float32)
     # A result near zero has the rounding of the larger numbers that it was made from.
     sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    usual = float(np.partition(sizes, middle := sizes.size // 2)[middle]) if sizes.size else 0.0
+    # A mask may fill most of a result with one huge number, so the largest counts once.
+    largest = sizes.max(initial=0)
+    usual = float(np.median(np.append(sizes[sizes < largest], np.float64(largest))))
     tolerance = min(max(_ROUNDINGS * max(epsilon, own), _LEAST_TOLERANCE), _MOST_TOLERANCE)
     with np.errstate(all="ignore"):
         return np.allclose(found, expected, tolerance, tolerance * usual, equal_nan=True)
