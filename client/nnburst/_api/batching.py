@@ -157,7 +157,7 @@ def _signature(values: list[Any], keywords: Iterable[str]) -> Hashable:
             facts.append((kind, repr(value)))  # Equal numbers may differ, as 0.0 and -0.0 do.
             continue
         values[at] = array = value if kind is np.ndarray else _as_array(value)
-        if array is None or array.dtype.kind not in "biufc" or array.dtype.metadata is not None:
+        if array is None or not _holds_numbers(array) or array.dtype.metadata is not None:
             return None
         first = places.setdefault(id(value), at)
         facts.append((kind, array.dtype, array.shape, array.flags.num, first))

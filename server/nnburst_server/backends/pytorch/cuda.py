@@ -63,6 +63,7 @@ class CudaProgram(Program):
         self.placement = {device: function.operators}
         self.function = function
         self._is_heavy = function.work > _HEAVY_WORK
+        # Where Python is the limit, a third batch would only wait for the GIL.
         self.batches_at_once = _QUEUES if self._is_heavy else 2
         self._device = device
         self.residence = residence

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -162,7 +163,7 @@ class Exported:
         self._versions = weakref.WeakSet([self])
         """They share the weights that no update has named."""
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Roughly that of a pass: its weights. Tensor cores take narrow ones far faster."""
         weights = filter(torch.is_tensor, self._initial)
