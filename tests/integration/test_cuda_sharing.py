@@ -3,6 +3,7 @@
 import asyncio
 import io
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -185,6 +186,26 @@ def test_whole_updates_and_partial_ones_in_turn(torch, exported, start_driver):
             nnburst.update("model", weights, **at)
             for _ in range(4):
                 assert (model.run(ones(1, 512))["output"] == 512 * weight + value).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64"])
+def test_weights_from_the_gpu_in_any_layout(torch, exported, driver, name, dtype):
+    def state(seed):
+        torch.manual_seed(seed)
+        numbers = torch.randint(9, (7, 6), device="cuda").to(getattr(torch, dtype))
+        return {"turned": numbers.T, "gapped": numbers[:, 1], "single": numbers[2, 3]}
+
+    def forward(self, x):
+        return x + (self.turned * self.gapped + self.single).float()
+
+    first = {key: value.cpu().contiguous() for key, value in state(0).items()}
+    content, at = exported(forward, torch.ones(2, 6, 7), **first), {"address": driver.address}
+    nnburst.publish(name, content, device="cuda", **at)
+    with nnburst.load(name, **at) as model:
+        for seed in range(1, 5):
+            nnburst.update(name, weights := state(seed), **at)
+            expected = forward(SimpleNamespace(**weights), 1).cpu().numpy()
+            np.testing.assert_array_equal(model.run(ones(2, 6, 7))["output"][1], expected)
 
 
 def copied_bytes(driver, name):

@@ -26,7 +26,7 @@ from ._device import Device
 from ._fence import Fence, new_fence
 from ._session import ClientSession
 from ._states import StateWriter
-from ._weights import PackedWeights, shared_weights, weight_arrays
+from ._weights import PackedWeights, checked_weights, shared_weights
 
 # A model's weights that come as a state stay in memory, and others on disk.
 _MOST_STATE_BYTES = 64 << 20
@@ -121,7 +121,7 @@ class Connection(Closing):
             reply = self._session.rpc.call("IDriver/findName", question, pb.PublishReply, deadline)
             writer = StateWriter()
         while not reply.version:
-            arrays = {} if reply.is_object else weight_arrays(weights)
+            arrays = {} if reply.is_object else checked_weights(weights)
             if reply.is_object:
                 with writer.shared(PackedState(weights)) as state:
                     reply = send(pb.UpdateRequest(state=state, keys=map(wire.encode_text, weights)))

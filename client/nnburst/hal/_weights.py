@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nnburst_shared.contract import wire
 from nnburst_shared.contract.elements import dtype_named, round_up
 from nnburst_shared.contract.errors import InvalidArgumentError, ResourceExhaustedError, os_errors
 from nnburst_shared.contract.types import Array
-from nnburst_shared.objects.tensors import is_tensor, tensor_bytes
+from nnburst_shared.objects.tensors import is_plain_tensor, is_tensor, tensor_bytes, write_tensor
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system import ownership
 from nnburst_shared.system.lockfile import remove
@@ -24,28 +24,46 @@ from nnburst_shared.system.raw_tensors import is_plain_memory, onnx_type, stored
 _LEAST_BYTES_FOR_A_FILE, _MOST_FILES = 1 << 20, 128
 
 
-def weight_arrays(weights: Mapping[str, Any]) -> dict[str, Array]:
-    return {name: _as_array(name, value) for name, value in weights.items()}
+class _OnDevice(NamedTuple):
+    """A tensor that stays where it is until its bytes have a place to go."""
+
+    tensor: Any
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+_Weight = Array | _OnDevice
+
+
+def checked_weights(weights: Mapping[str, Any]) -> dict[str, _Weight]:
+    return {name: _checked(name, value) for name, value in weights.items()}
 
 
 class PackedWeights:
     """For a file that the driver takes over."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
+    def __init__(self, arrays: Mapping[str, _Weight]) -> None:
         self.request, self.size = pb.UpdateRequest(), 0
         self._contents = []
         for name, array in arrays.items():
             _describe(self.request, name, array).offset = start = round_up(self.size)
-            self._contents.append((start, content := _stored(array)))
-            self.size = start + content.size + 1  # A file is never empty.
+            end = start + stored_bytes(array.dtype, array.shape)
+            self._contents.append((slice(start, end), array))
+            self.size = end + 1  # A file is never empty.
 
     def write(self, memory: Array) -> None:
-        for start, content in self._contents:
-            memory[start : start + content.size] = content
+        for place, array in self._contents:
+            if isinstance(array, _OnDevice):
+                write_tensor(array.tensor, memory[place])
+            else:
+                memory[place] = _stored(array)
 
 
 @contextmanager
-def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator[pb.UpdateRequest]:
+def shared_weights(
+    arrays: Mapping[str, _Weight], may_use_files: bool
+) -> Iterator[pb.UpdateRequest]:
     """The shared memory and the files that the request names last for the block."""
     sizes = sorted((array.nbytes for array in arrays.values()), reverse=True)
     least = max([_LEAST_BYTES_FOR_A_FILE, *(size + 1 for size in sizes[_MOST_FILES:][:1])])
@@ -69,7 +87,7 @@ def shared_weights(arrays: Mapping[str, Array], may_use_files: bool) -> Iterator
         yield request
 
 
-def _describe(request: pb.UpdateRequest, name: str, array: Array) -> pb.UpdateRequest.Weight:
+def _describe(request: pb.UpdateRequest, name: str, array: _Weight) -> pb.UpdateRequest.Weight:
     kind = pb.ElementType.ValueType(onnx_type(array.dtype))
     return request.weights.add(name=wire.encode_text(name), element_type=kind, extents=array.shape)
 
@@ -85,10 +103,12 @@ def _in_a_file(content: Array) -> BinaryIO | None:
     return None
 
 
-def _as_array(name: str, value: Any) -> Array:
+def _checked(name: str, value: Any) -> _Weight:
     try:
         if is_tensor(value):
             dtype = dtype_named(str(value.dtype).removeprefix("torch."))
+            if not value.is_cpu and is_plain_tensor(value) and is_plain_memory(dtype):
+                return _OnDevice(value, dtype, tuple(value.shape), value.nbytes)
             return tensor_bytes(value).view(dtype).reshape(value.shape)
         array = np.asarray(value)
         if array.dtype.kind in "OSU":
@@ -99,7 +119,9 @@ def _as_array(name: str, value: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def _stored(array: Array) -> Array:
+def _stored(array: _Weight) -> Array:
+    if isinstance(array, _OnDevice):
+        return tensor_bytes(array.tensor)
     if is_plain_memory(array.dtype):
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     packed = np.empty(stored_bytes(array.dtype, array.shape), np.uint8)

@@ -18,7 +18,7 @@ import numpy as np
 from ..contract.elements import dtype_named
 from ..contract.errors import InvalidArgumentError
 from ..contract.types import Array
-from .tensors import find_torch, is_plain_tensor, tensor_bytes
+from .tensors import find_torch, is_plain_tensor, write_tensor
 
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 64
@@ -51,10 +51,8 @@ class PackedState:
         for key, dtype, shape, offset in self._table:
             if type(value := self._state[key]) is np.ndarray:
                 np.copyto(np.ndarray(shape, dtype, elements, offset), value)
-            elif value.is_cpu:  # PyTorch's threads would go on spinning while the worker copies.
-                elements[offset : offset + value.nbytes] = tensor_bytes(value)
             else:
-                _view(elements, dtype, shape, offset).copy_(value.detach())
+                write_tensor(value, elements[offset : offset + value.nbytes])
 
 
 def read_state(memory: Array) -> MutableMapping[str, Any]:

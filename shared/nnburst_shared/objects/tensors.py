@@ -72,6 +72,14 @@ def tensor_bytes(tensor: Any) -> Array:
     return np.asarray(TensorContent(plain, plain.data_ptr(), plain.nbytes))
 
 
+def write_tensor(tensor: Any, memory: Array) -> None:
+    """Fills aligned bytes with a plain tensor's elements in order. From a GPU that is one copy."""
+    if tensor.is_cpu:  # PyTorch's threads would go on spinning while a worker reads the bytes.
+        memory[:] = tensor_bytes(tensor)
+    elif tensor.nbytes:
+        find_torch().from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+
+
 def array_dtype(tensor: Any) -> str | None:
     return _ARRAY_DTYPES.get(str(tensor.dtype)) if tensor.numel() else None
 
