@@ -23,13 +23,20 @@ def agree(alone: Sequence[Array], together: Sequence[Array], epsilon: float) -> 
     if expected.itemsize < 4:
         expected, found = expected.astype(np.float32), found.astype(np.float32)
     # A result near zero has the rounding of the larger numbers that it was made from.
-    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    # A mask may fill most of a result with one huge number, so the largest counts once.
-    largest = sizes.max(initial=0)
-    usual = float(np.median(np.append(sizes[sizes < largest], np.float64(largest))))
+    usual = _median_size(expected)
     tolerance = min(max(_ROUNDINGS * max(epsilon, own), _LEAST_TOLERANCE), _MOST_TOLERANCE)
     with np.errstate(all="ignore"):
         return np.allclose(found, expected, tolerance, tolerance * usual, equal_nan=True)
+
+
+def _median_size(numbers: Array) -> float:
+    """Without np.median, which is several times slower and may overflow."""
+    if not (sizes := np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])).size:
+        return 0.0
+    # A mask may fill most of a result with one huge number, so the largest counts once.
+    count = 1 + np.count_nonzero(sizes < sizes.max())
+    sizes.partition(middle := count // 2)
+    return float(sizes[middle]) / 2 + float(sizes[: count - middle].max()) / 2
 
 
 def epsilon_of(array: Array) -> float:
