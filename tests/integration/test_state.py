@@ -9,6 +9,7 @@ import pytest
 
 import nnburst
 from nnburst import hal
+from nnburst.hal._session import ClientSession
 from nnburst_server.backends.onnx_runtime.device_runner import DeviceRunner
 from nnburst_server.backends.runner import RunnerOutputs
 from nnburst_server.statistics.counters import Counters
@@ -162,6 +163,25 @@ def test_a_crash_is_reported_once_also_after_a_reset(load, saved, driver, way):
         with pytest.raises(nnburst.StateLostError):
             run(ONES)
         assert [run(ONES)[0, 0] for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_reset_that_finds_the_daemon_dead_still_starts_afresh(load, monkeypatch, way):
+    """A worker outlives its daemon for a moment. Here that moment lasts."""
+
+    def find_it_dead(*_):
+        raise nnburst.DeadObjectError("cannot reach the driver")
+
+    model = load(sequences.running_sum(), state=TOTAL, max_batch=4)
+    run, bound = caller(way, model, (1, 3)), caller("bound run", model, (1, 3))
+    monkeypatch.setattr(ClientSession, "reset", find_it_dead)
+    for is_first_call_on_a_new_burst in False, True:
+        assert [call(ONES)[0, 0] for call in (run, bound) * 5] == list(range(1, 11))
+        model.reset()
+        first = caller("bound run", model, (1, 3)) if is_first_call_on_a_new_burst else run
+        assert [call(ONES)[0, 0] for call in (first, bound, run)] == [1, 2, 3]
+        model.reset()
+        model.reset()
 
 
 def test_a_first_shape_that_cannot_be_known_must_be_passed(load):

@@ -124,8 +124,11 @@ class ResilientPreparedModel:
     def reset(self, deadline: int | None) -> None:
         self.check_open()
         if (prepared := self._prepared) and prepared.is_stateful:
-            with suppress(DeadObjectError):  # Its replacement starts afresh too.
+            try:
                 prepared.reset(deadline=deadline)
+            except DeadObjectError:  # Its replacement starts afresh too.
+                if self._prepared is prepared:
+                    self._prepared = None
         self.has_run = False
         self._lost_states.clear()
 

@@ -135,6 +135,13 @@ class Burst(Closing):
         transport.close()
         self._scratch.clear()
 
+    def _die(self, reason: str) -> None:
+        """Later executions raise DeadObjectError, even if the worker could still answer them."""
+        if not isinstance(transport := self._transport, EndedTransport):
+            self.has_channel = False
+            self._transport = EndedTransport(DeadObjectError, reason, transport.model_version)
+            transport.close()
+
     def _after_fork(self) -> None:
         self._transport = EndedTransport(DeadObjectError, "the burst was inherited through fork()")
         self._idle = True

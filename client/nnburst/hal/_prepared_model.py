@@ -8,11 +8,13 @@ from typing import Any
 
 from nnburst_shared.channel.caller import Caller
 from nnburst_shared.contract import wire
+from nnburst_shared.contract.errors import DeadObjectError
 from nnburst_shared.contract.types import CONFIG_LEVEL, ExecutionResult, Interface
 from nnburst_shared.contract.validation import check_feature_level
 from nnburst_shared.proto import hal_pb2 as pb
 from nnburst_shared.system.clock import check_deadline
 from nnburst_shared.system.closing import Closing
+from nnburst_shared.system.weak_bag import WeakBag
 
 from ._burst import Burst
 from ._executions import RequestSender, ReusableExecution, StoredRequestSender
@@ -36,6 +38,7 @@ class PreparedModel(Closing):
         self.feature_level = feature_level
         self._session = session
         self._uses_channel = uses_channel
+        self._bursts: WeakBag[Burst] = WeakBag()
         with session.creating("prepared model") as self._remote:
             reply = prepare(self._remote.reference.id)
             check_feature_level(reply.feature_level, feature_level)
@@ -103,11 +106,19 @@ class PreparedModel(Closing):
 
     def configure_execution_burst(self, *, deadline: int | None = None) -> Burst:
         transport = partial(self._open_transport, check_deadline(deadline))
-        return Burst(self._session, self._interface, self.feature_level, transport)
+        burst = Burst(self._session, self._interface, self.feature_level, transport)
+        self._bursts.add(burst)
+        return burst
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model, and so its bursts, to the first state."""
-        self._session.reset("IPreparedModel", self._remote.reference, deadline)
+        try:
+            self._session.reset("IPreparedModel", self._remote.reference, deadline)
+        except DeadObjectError as error:
+            # A worker outlives its daemon for a moment, and would answer from the old state.
+            for burst in self._bursts:
+                burst._die(str(error))
+            raise
 
     def call_engine(self, function: str, *, deadline: int | None = None) -> Any:
         """Calls a function of the engine that is no execution, such as "end_profiling"."""

@@ -36,9 +36,9 @@ class Transport(Protocol):
 
 class EndedTransport:
     is_released = True
-    model_version = 0
 
-    def __init__(self, kind: type[Error], reason: str) -> None:
+    def __init__(self, kind: type[Error], reason: str, model_version: int = 0) -> None:
+        self.model_version = model_version
         self._kind = kind
         self._reason = reason
 
