@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import signal
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,6 +42,14 @@ def adopt_orphans() -> bool:
 
 def has_one_thread() -> bool:
     return len(os.listdir("/proc/self/task")) == 1
+
+
+def read_of_threads(pid: int, name: str) -> Iterator[tuple[int, bytes]]:
+    """Each thread's id, and its file of that name. One that ends meanwhile hides no other."""
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                yield int(thread), Path(f"/proc/{pid}/task/{thread}/{name}").read_bytes()
 
 
 def resident_bytes(pid: int | str = "self") -> int:

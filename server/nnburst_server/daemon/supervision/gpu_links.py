@@ -7,12 +7,12 @@ import selectors
 import socket
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 
 from nnburst_shared.system import sockets
 
 from ...native.gpu_ledger import GPUS, TENANTS, Ledger, Tenant
+from ...system.processes import read_of_threads
 from .process_memory import family_of
 
 _LOOKS, _LOOK_SECONDS = 12, 0.02
@@ -57,13 +57,11 @@ class GpuLink:
         return looks[0][0] if is_still and not is_busy else 0.0
 
     def _is_busy(self) -> bool:
-        for pid in family_of(self.pid):
-            with suppress(OSError):
-                for thread in set(os.listdir(f"/proc/{pid}/task")) - {str(self._ledger.own_thread)}:
-                    stat = Path(f"/proc/{pid}/task/{thread}/stat").read_bytes()
-                    if stat.rpartition(b")")[2].split()[0] in b"RDT":
-                        return True
-        return False
+        return any(
+            thread != self._ledger.own_thread and stat.rpartition(b")")[2].split()[0] in b"RDT"
+            for pid in family_of(self.pid)
+            for thread, stat in read_of_threads(pid, "stat")
+        )
 
 
 class GpuLinks:

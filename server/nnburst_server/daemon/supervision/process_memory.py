@@ -10,7 +10,7 @@ from time import monotonic
 
 from nnburst_shared.system.cgroups import cgroup_folders
 
-from ...system.processes import resident_bytes
+from ...system.processes import read_of_threads, resident_bytes
 
 # A large process takes a while to die.
 _RECENT_SECONDS = 5.0
@@ -37,9 +37,8 @@ def family_of(parent: int) -> list[int]:
     """The process, and all that it has started."""
     family = [parent]
     for pid in family:
-        with suppress(OSError):
-            lists = Path(f"/proc/{pid}/task").glob("*/children")
-            family += [int(child) for path in lists for child in path.read_bytes().split()]
+        for _, children in read_of_threads(pid, "children"):
+            family += map(int, children.split())
     return family
 
 
