@@ -165,13 +165,13 @@ def test_a_crash_is_reported_once_also_after_a_reset(load, saved, driver, way):
         assert [run(ONES)[0, 0] for _ in range(2)] == [1, 2]
 
 
+def find_it_dead(*_):
+    raise nnburst.DeadObjectError("cannot reach the driver")
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_reset_that_finds_the_daemon_dead_still_starts_afresh(load, monkeypatch, way):
     """A worker outlives its daemon for a moment. Here that moment lasts."""
-
-    def find_it_dead(*_):
-        raise nnburst.DeadObjectError("cannot reach the driver")
-
     model = load(sequences.running_sum(), state=TOTAL, max_batch=4)
     run, bound = caller(way, model, (1, 3)), caller("bound run", model, (1, 3))
     monkeypatch.setattr(ClientSession, "reset", find_it_dead)
@@ -182,6 +182,22 @@ def test_a_reset_that_finds_the_daemon_dead_still_starts_afresh(load, monkeypatc
         assert [call(ONES)[0, 0] for call in (first, bound, run)] == [1, 2, 3]
         model.reset()
         model.reset()
+
+
+@pytest.mark.parametrize("is_of_burst", [False, True])
+def test_a_burst_dies_with_a_reset_that_finds_the_daemon_dead(
+    driver, saved, monkeypatch, is_of_burst
+):
+    with hal.connect(driver.address) as connection:
+        prepared = connection.device().prepare_model(saved(models.add(1)))
+        burst, pool = prepared.configure_execution_burst(), hal.Memory(16)
+        request = hal.Request([hal.Argument(0, 0, 8, (2,))], [hal.Argument(0, 8, 8)], [pool])
+        burst.execute(request)
+        monkeypatch.setattr(ClientSession, "reset", find_it_dead)
+        for call in (burst if is_of_burst else prepared).reset, lambda: burst.execute(request):
+            with pytest.raises(nnburst.DeadObjectError, match="cannot reach"):
+                call()
+        assert prepared.configure_execution_burst().execute(request).output_shapes
 
 
 def test_a_first_shape_that_cannot_be_known_must_be_passed(load):

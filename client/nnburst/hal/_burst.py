@@ -90,7 +90,11 @@ class Burst(Closing):
 
     def reset(self, *, deadline: int | None = None) -> None:
         """Returns a stateful model to the first state."""
-        self._session.reset("IBurst", self._remote.reference, deadline)
+        try:
+            self._session.reset("IBurst", self._remote.reference, deadline)
+        except DeadObjectError as error:
+            self._die(str(error))
+            raise
 
     def cancel(self) -> None:
         """Cancels the execution that is running or started. Any thread may call this.
