@@ -13,7 +13,6 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
@@ -149,8 +148,7 @@ def test_an_upload_that_is_cut_off_gives_its_memory_back(own):
 
 def test_large_json_is_handled_outside_the_daemon(own):
     def codecs():
-        children = psutil.Process(own.process.pid).children()
-        return [c for c in children if not is_gone(c) and "json_process" in " ".join(c.cmdline())]
+        return own.titled("json_process")
 
     assert not codecs() and post(own, request(100_000))[0] == 200
     [codec] = codecs()

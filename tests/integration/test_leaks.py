@@ -17,6 +17,7 @@ from tests.support.drivers import (
     client,
     entries_of,
     mapped_pools,
+    of_living,
     run_client,
     shm_entries,
 )
@@ -182,8 +183,7 @@ def test_process_that_only_attached_leaves_the_segment(start_driver, saved, clea
         prepared = connection.device().prepare_model(saved(models.relu()))
         arguments = [hal.Argument(0, 0, 256)], [hal.Argument(0, 256, 256)]
         prepared.execute(hal.Request(*arguments, [hal.Memory(segment)]))
-    commands = [" ".join(process.cmdline()) for process in own.processes()]
-    assert not [command for command in commands if "resource_tracker" in command]
+    assert "resource_tracker" not in str(of_living(psutil.Process.cmdline, own.processes()))
     own.stop()
     assert os.path.exists(f"/dev/shm/{segment.name}")
     assert "leaked" not in own.log.read_text()

@@ -17,7 +17,7 @@ import nnburst
 from nnburst_server.daemon.supervision.logs import DRIVERS_BYTES, MODELS_BYTES, MOST_MODELS
 from nnburst_shared.system import log_files
 from tests.support import onnx_models as models
-from tests.support.drivers import NNBURST, cli, kill
+from tests.support.drivers import NNBURST, cli, kill, of_living
 from tests.support.objects import Tool
 from tests.support.puppet import CRASH
 from tests.support.waiting import eventually
@@ -71,7 +71,8 @@ def test_prints_native_writes_and_records(share, start_driver, name):
     assert not re.search("too detailed|chatter|20%|another's line|listening", own)
     assert "another's line" in whole and f"{name!r} is ready" in own
     folder = Path(log_files.folder_of(driver.path))
-    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+    files = of_living(os.stat, (folder, *folder.iterdir())).values()
+    assert len(files) > 1 and not any(file.st_mode & 0o077 for file in files)
 
 
 @pytest.mark.parametrize(("level", "seen"), [(None, "w"), ("DEBUG", "diw")])
@@ -149,8 +150,8 @@ def test_a_chatty_object_fills_nothing_though_nobody_reads_stderr(folder, cleanu
         printer.apply(lambda _: print("y" * 20_000_000, "the end"))
         assert psutil.Process(serving.pid).memory_info().rss < before + 10e6
     eventually(lambda: "the end" in cli("logs", "chatty", "--address", path).stdout)
-    sizes = [file.stat().st_size for file in Path(log_files.folder_of(path)).iterdir()]
-    assert sum(sizes) <= 2 * (DRIVERS_BYTES + MODELS_BYTES)
+    sizes = of_living(os.path.getsize, Path(log_files.folder_of(path)).iterdir())
+    assert sum(sizes.values()) <= 2 * (DRIVERS_BYTES + MODELS_BYTES)
     assert len(log_files.models_logs(path)) == MOST_MODELS
 
 

@@ -16,7 +16,7 @@ from nnburst import hal
 from nnburst_shared.channel import polling
 from tests.support import networks, real_models
 from tests.support import onnx_models as models
-from tests.support.drivers import client, finish, kill
+from tests.support.drivers import affinities, client, descriptors, finish, kill
 from tests.support.needs import need
 from tests.support.waiting import PATIENCE, eventually, in_thread
 
@@ -54,13 +54,7 @@ def callers(stack, path, driver, rows=1, cores=(None, None)):
 
 
 def pinned_cores(worker):
-    masks = []
-    for thread in worker.threads():
-        try:
-            masks.append(os.sched_getaffinity(thread.id))
-        except ProcessLookupError:
-            continue
-    return {mask.pop() for mask in masks if len(mask) == 1}
+    return {mask.pop() for mask in affinities(worker) if len(mask) == 1}
 
 
 def in_the_loop(model, x):
@@ -86,8 +80,7 @@ def test_a_caller_outside_the_workers_cores_is_served_within_them(start_driver, 
     with nnburst.load(path, address=own.address), ExitStack() as stack:
         for caller in callers(stack, path, own, cores=(CORES[0], CORES[-1])):
             finish(caller)
-        threads = own.worker(path.stem).threads()
-        assert all(os.sched_getaffinity(thread.id) == {CORES[-1]} for thread in threads)
+        assert set().union(*affinities(own.worker(path.stem))) == {CORES[-1]}
 
 
 def test_a_long_run_is_not_pinned_and_holds_up_no_quick_call(driver, saved):
@@ -153,8 +146,7 @@ def test_a_scribbled_board_changes_no_answer(start_driver, saved):
     own, path, noise = start_driver(), saved(models.add(1)), random.Random(0)
     with nnburst.load(path, address=own.address) as model:
         worker = own.worker(path.stem)
-        descriptors = Path(f"/proc/{worker.pid}/fd").iterdir()
-        file = next(fd for fd in descriptors if "nnburst-board" in os.readlink(fd))
+        file = next(fd for fd, target in descriptors(worker).items() if "nnburst-board" in target)
         with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as board:
             for step in range(12):
                 board[:] = noise.randbytes(len(board)) if step % 3 else bytes(len(board))

@@ -17,7 +17,7 @@ import pytest
 
 import nnburst
 from tests.support import onnx_models
-from tests.support.drivers import ROOT, cli, is_gone, kill
+from tests.support.drivers import ROOT, cli, descriptors, is_gone, kill
 from tests.support.gates import busy
 from tests.support.needs import need_module
 from tests.support.objects import Tool, Weights
@@ -334,8 +334,7 @@ def test_a_module_takes_a_learners_state(deploy, follow, update, device, driver,
 
 def test_states_take_bounded_memory_and_go_with_the_name(start_driver, deploy, update, name):
     def states():
-        found = f"/proc/{driver.process.pid}/fd"
-        links = (os.readlink(entry.path) for entry in os.scandir(found) if entry.is_symlink())
+        links = descriptors(driver.process).values()
         return [link for link in links if link.startswith("/dev/shm/nnburst-version-")]
 
     deploy(Weights, on=(driver := start_driver()))

@@ -19,7 +19,7 @@ from nnburst_server.daemon.rpc.network import read_guard
 from nnburst_shared.contract import serve_options
 from nnburst_shared.proto import hal_pb2, hal_pb2_grpc
 from tests.support import onnx_models as models
-from tests.support.drivers import NNBURST, cli, kill
+from tests.support.drivers import NNBURST, cli, kill, of_living
 from tests.support.open_inference import infer
 from tests.support.puppet import FAIL, vector
 from tests.support.waiting import eventually
@@ -34,7 +34,8 @@ def listener(*words):
 
 
 def test_nothing_listens_by_default(driver):
-    assert not any(process.net_connections("inet") for process in driver.processes())
+    sockets = of_living(lambda process: process.net_connections("inet"), driver.processes())
+    assert sockets and not any(sockets.values())
 
 
 def test_tcp_has_the_protocol_alone_and_tells_no_path(start_driver, saved, folder):

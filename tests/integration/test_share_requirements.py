@@ -17,7 +17,7 @@ import pytest
 import nnburst
 from nnburst import InvalidArgumentError
 from tests.support.crossing import assert_same, values
-from tests.support.drivers import ROOT, cli, is_gone, kill
+from tests.support.drivers import ROOT, cli, is_gone, kill, of_living
 from tests.support.environments import (
     VERSION,
     other_python,
@@ -83,7 +83,7 @@ def test_a_slow_making_can_time_out_or_be_killed_and_is_no_hang(
         assert own.model("late")["state"] == "loading" and "stuck" not in own.log.read_text()
         assert list(cache.glob("*/bin/python"))
         processes = own.processes()
-        assert "uv" in [process.name() for process in processes]
+        assert "uv" in of_living(psutil.Process.name, processes).values()
         own.kill()
         eventually(lambda: all(map(is_gone, processes)))
     own.start()

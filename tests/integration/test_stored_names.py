@@ -14,7 +14,7 @@ import nnburst
 from nnburst.cli.control import read_status
 from nnburst_shared.system.address import default_path
 from tests.support import onnx_models
-from tests.support.drivers import Driver, cli
+from tests.support.drivers import Driver, cli, of_living
 from tests.support.needs import need_module
 from tests.support.objects import Weights
 from tests.support.waiting import eventually
@@ -47,8 +47,8 @@ def restart(driver):
 
 
 def left(folder):
-    kept = (link.parent for link in Path("/dev/shm").glob("nnburst-version-*/.nnburst-names"))
-    in_memory = [at for at in kept if os.readlink(at / ".nnburst-names").startswith(str(folder))]
+    links = of_living(os.readlink, Path("/dev/shm").glob("nnburst-version-*/.nnburst-names"))
+    in_memory = [link.parent for link, names in links.items() if names.startswith(str(folder))]
     return [*(folder / "tmp").glob("nnburst-*"), *folder.glob("*.names"), *in_memory]
 
 

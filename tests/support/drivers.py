@@ -75,20 +75,17 @@ class Driver:
         daemon = psutil.Process(self.process.pid)
         return [daemon, *daemon.children(recursive=True)]
 
-    def _titled(self, title):
-        found = []
-        for process in psutil.Process(self.process.pid).children():
-            with suppress(psutil.Error):
-                found += [process] * (title in " ".join(process.cmdline()))
-        return found
+    def titled(self, title):
+        commands = of_living(psutil.Process.cmdline, psutil.Process(self.process.pid).children())
+        return [process for process, command in commands.items() if title in " ".join(command)]
 
     def templates(self):
-        return self._titled("nnburst_server.template")
+        return self.titled("nnburst_server.template")
 
     def spares(self):
         """The workers that have no model."""
         busy = {row["worker_pid"] for row in self.status()["models"]}
-        workers = self._titled("nnburst_server.worker")
+        workers = self.titled("nnburst_server.worker")
         return [worker for worker in workers if worker.pid not in busy]
 
     def await_rest(self):
@@ -188,6 +185,24 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
+
+
+def of_living(look, things):
+    """By process, thread or path, what `look` gives. It leaves out those that go meanwhile."""
+    found = {}
+    for thing in things:
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            found[thing] = look(thing)
+    return found
+
+
+def descriptors(process):
+    """What each descriptor leads to, by its path in /proc."""
+    return of_living(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
+
+
+def affinities(process):
+    return list(of_living(os.sched_getaffinity, (t.id for t in process.threads())).values())
 
 
 def kill(process):
