@@ -137,8 +137,6 @@ def test_hang_timeout_ends_a_load_that_makes_no_progress(start_driver, puppet):
 def test_ctrl_c_interrupts_a_wait(driver, puppet, transport):
     slow = puppet()
     script = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         model = nnburst.load(sys.argv[1], address=sys.argv[2], transport=sys.argv[3])
         call = model.bind()
         call.inputs["x"][0] = float(sys.argv[4])
