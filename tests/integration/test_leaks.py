@@ -54,26 +54,25 @@ def test_killed_clients_things_are_reclaimed_and_anothers_are_not(load, driver, 
 def test_next_start_sweeps_what_a_killed_daemon_left(saved, folder):
     # With a /dev/shm of its own, where no other driver sweeps first.
     script = """
-        from tests.support.drivers import Driver, client, shm_entries
+        from tests.support.drivers import Driver, client, shm_entries, suspended
         live, victim = Driver(sys.argv[2]), Driver(sys.argv[3], start=False)
         with live, nnburst.load(sys.argv[1], address=live.address) as model:
             model.run([1])
             live.await_rest()
-            live.process.send_signal(19)
-            before = shm_entries()
-            victim.start()
-            holder = "m = nnburst.load(sys.argv[1], address=sys.argv[2]); "
-            holder += "m.run([1]); print(); input()"
-            with client(holder, sys.argv[1], victim.address) as child:
-                child.stdout.readline()
-                victim.kill()
-            left = shm_entries() - before
-            assert left and os.path.exists(victim.path)
-            victim.start()
-            assert not left & shm_entries()
-            victim.stop()
-            assert shm_entries() == before
-            live.process.send_signal(18)
+            with suspended(live.process):
+                before = shm_entries()
+                victim.start()
+                holder = "m = nnburst.load(sys.argv[1], address=sys.argv[2]); "
+                holder += "m.run([1]); print(); input()"
+                with client(holder, sys.argv[1], victim.address) as child:
+                    child.stdout.readline()
+                    victim.kill()
+                left = shm_entries() - before
+                assert left and os.path.exists(victim.path)
+                victim.start()
+                assert not left & shm_entries()
+                victim.stop()
+                assert shm_entries() == before
             print(model.run([1, 2])["y"])
         print(os.listdir("/dev/shm"))
     """

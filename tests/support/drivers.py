@@ -169,9 +169,14 @@ def run_client(source, *arguments, **keywords):
 
 @contextmanager
 def suspended(process):
+    def have_all_threads_stopped():
+        threads = (thread.id for thread in process.threads())
+        states = of_living(lambda thread: psutil.Process(thread).status(), threads)
+        return set(states.values()) == {psutil.STATUS_STOPPED}
+
     process = psutil.Process(process.pid)
     process.suspend()
-    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    eventually(have_all_threads_stopped)
     try:
         yield
     finally:
